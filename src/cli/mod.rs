@@ -1,0 +1,61 @@
+//! Commands for people, on the same engine as the resources.
+
+mod install;
+mod snapshot;
+mod state;
+mod status;
+mod supervise;
+mod watch;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use std::process::ExitCode;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+/// A Terraform and OpenTofu provider for etcd in Docker. Terraform starts it by itself; these commands are for you.
+#[derive(Parser)]
+#[command(name = "terraform-provider-flexkube", version, arg_required_else_help = true)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Copy this program into your local provider mirror
+    Install,
+    /// Show members, leader, versions, sizes, alarms and certificates; exit 1 unless healthy
+    Status(status::Options),
+    /// Take one verified snapshot
+    Snapshot(snapshot::Options),
+    /// Print puts and deletes as JSON lines
+    Watch(watch::Options),
+    /// Watch, repair and back up every cluster in a state
+    Supervise(supervise::Options),
+}
+
+pub async fn run() -> Result<ExitCode> {
+    let command = Arguments::parse().command;
+    let stop = CancellationToken::new();
+    for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
+        let (mut signals, stop) = (signal(kind)?, stop.clone());
+        tokio::spawn(async move { signals.recv().await.inspect(|()| stop.cancel()) });
+    }
+    match command {
+        Command::Install => install::run()?,
+        Command::Status(options) => {
+            return stop.run_until_cancelled(status::run(options)).await.unwrap_or(Ok(ExitCode::FAILURE));
+        }
+        Command::Snapshot(options) => snapshot::run(options, &stop).await?,
+        Command::Watch(options) => stop.run_until_cancelled(watch::run(options)).await.unwrap_or(Ok(()))?,
+        Command::Supervise(options) => supervise::run(options, &stop).await?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Unlike `println!`, this does not panic when the reader of a pipe has gone.
+fn print(text: &str) -> std::io::Result<()> {
+    use std::io::Write;
+    writeln!(std::io::stdout(), "{text}")
+}

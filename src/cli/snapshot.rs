@@ -1,0 +1,82 @@
+//! `snapshot`, and the flags that say where snapshots go.
+
+use super::state::Source;
+use crate::cluster::observe::Observer;
+use crate::snapshot::{self, Location, S3, Shelf};
+use anyhow::{Context, Result, ensure};
+use indicatif::{ProgressBar, ProgressStyle};
+use std::num::NonZeroUsize;
+use tokio_util::sync::CancellationToken;
+
+#[derive(clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    source: Source,
+    /// A file (its name has an extension, such as .db), a directory, or an s3:// URL of either
+    #[arg(long, value_name = "PATH_OR_S3_URL")]
+    to: String,
+    /// After a success, delete all but so many of this cluster's snapshots in that directory
+    #[arg(long, value_name = "N")]
+    keep: Option<NonZeroUsize>,
+    #[command(flatten)]
+    s3: S3Options,
+}
+
+#[derive(Clone, clap::Args)]
+pub struct S3Options {
+    /// The URL of an S3 server other than AWS [default: AWS_ENDPOINT_URL]
+    #[arg(long, value_name = "URL")]
+    s3_endpoint: Option<String>,
+    /// [default: AWS_REGION]
+    #[arg(long, value_name = "REGION")]
+    s3_region: Option<String>,
+}
+
+impl S3Options {
+    pub fn locate(&self, text: &str) -> Result<Location> {
+        Location::parse(
+            text,
+            &S3 { endpoint: self.s3_endpoint.clone(), region: self.s3_region.clone(), ..S3::default() },
+        )
+        .map_err(anyhow::Error::msg)
+    }
+}
+
+pub async fn run(options: Options, stop: &CancellationToken) -> Result<()> {
+    let place = options.s3.locate(&options.to)?;
+    let dotted = |name: &str| !options.to.trim().ends_with('/') && std::path::Path::new(name).extension().is_some();
+    let is_file = match &place {
+        Location::File(path) => path.is_file() || !path.is_dir() && dotted(&options.to),
+        Location::Object(_, key) => dotted(key),
+    };
+    ensure!(
+        !is_file || options.keep.is_none(),
+        "--keep needs a directory, and {place} names one file. End a directory's name with a slash"
+    );
+    let find = async {
+        let cluster = options.source.one().await?;
+        let etcd = Observer::new(&options.source.pool()?, cluster.actor()).snapshot_source().await?;
+        anyhow::Ok((cluster, etcd))
+    };
+    let (cluster, etcd) = stop.run_until_cancelled(find).await.context("interrupted")??;
+    let bar = ProgressBar::no_length()
+        .with_style(ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes} {bytes_per_sec}")?);
+    let progress = |done, total| {
+        bar.set_length(total);
+        bar.set_position(done);
+    };
+    let shelf = Shelf { place: place.clone(), incarnation: cluster.spec.incarnation };
+    let taken = if is_file {
+        snapshot::take(&etcd.client, |_| place, stop, progress).await
+    } else {
+        shelf.add(&etcd.client, stop, progress).await
+    };
+    bar.finish_and_clear();
+    let taken = taken?;
+    eprintln!("Saved revision {}: {} bytes, SHA-256 {}", taken.revision, taken.size, taken.sha256);
+    super::print(&taken.location.to_string())?;
+    match options.keep {
+        Some(keep) => shelf.prune(&taken, keep.get()).await,
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,211 @@
+//! Looks after one cluster: observes it, repairs what an apply would, and does the optional chores.
+
+use super::metrics::Metrics;
+use crate::cli::state::Cluster;
+use crate::cluster::engine::{Engine, Mode};
+use crate::cluster::observe::{Observer, Survey};
+use crate::cluster::plan::{History, Verdict, plan};
+use crate::cluster::report::Report;
+use crate::host::Pool;
+use crate::snapshot::{Location, Shelf};
+use crate::support::{Problem, Timestamp, now};
+use anyhow::Result;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::time::{Instant, MissedTickBehavior};
+use tokio_util::sync::CancellationToken;
+
+/// Reading every certificate file costs the hosts far more than the rest of a look.
+const FILES_EVERY: Duration = Duration::from_secs(30);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(300);
+const REPAIR_LIMIT: Duration = Duration::from_secs(3600);
+
+#[derive(Clone)]
+pub struct Duties {
+    pub interval: Duration,
+    pub snapshots: Option<Location>,
+    pub snapshot_interval: Duration,
+    pub keep: Option<usize>,
+    /// In bytes.
+    pub defragment_above: Option<i64>,
+}
+
+/// Doubles the pause after each failure in a row.
+#[derive(Default)]
+struct Backoff {
+    failures: u32,
+    until: Option<Instant>,
+}
+
+impl Backoff {
+    fn is_over(&self) -> bool {
+        self.until.is_none_or(|until| until <= Instant::now())
+    }
+
+    fn fail(&mut self, first: Duration) -> Duration {
+        let pause = first.saturating_mul(2 << self.failures.min(10)).min(LONGEST_BACKOFF);
+        (self.failures, self.until) = (self.failures + 1, Some(Instant::now() + pause));
+        pause
+    }
+}
+
+pub struct Tender {
+    address: String,
+    /// The cluster's own first, then those of its member resources.
+    observers: Vec<(Arc<Observer>, Mode)>,
+    duties: Duties,
+    metrics: Arc<Metrics>,
+    stop: CancellationToken,
+}
+
+impl Tender {
+    pub fn new(
+        pool: &Arc<Pool>,
+        cluster: Cluster,
+        duties: Duties,
+        metrics: Arc<Metrics>,
+        stop: CancellationToken,
+    ) -> Self {
+        let observers = cluster
+            .actors()
+            .into_iter()
+            .map(|(actor, applied)| (Arc::new(Observer::new(pool, actor)), Mode::Repair { applied }))
+            .collect();
+        Self { address: cluster.address, observers, duties, metrics, stop }
+    }
+
+    /// A long snapshot does not hold up a repair.
+    pub async fn run(self) {
+        tokio::join!(self.watch(), self.back_up());
+    }
+
+    async fn watch(&self) {
+        let mut ticks = tokio::time::interval(self.duties.interval);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut backoffs: Vec<_> = self.observers.iter().map(|_| (Backoff::default(), None)).collect();
+        let mut files_read = Instant::now();
+        while self.stop.run_until_cancelled(ticks.tick()).await.is_some() {
+            let reread = files_read.elapsed() >= FILES_EVERY;
+            if reread {
+                files_read = Instant::now();
+            }
+            for (index, ((observer, mode), (backoff, reported))) in self.observers.iter().zip(&mut backoffs).enumerate()
+            {
+                if reread {
+                    observer.forget_all()
+                } else {
+                    observer.forget_data()
+                }
+                match self.round(observer, *mode, index == 0, backoff, reported).await {
+                    Err(_) if self.stop.is_cancelled() => return,
+                    Err(error)
+                        if error
+                            .downcast_ref::<Problem>()
+                            .is_some_and(|problem| problem.summary == Engine::STANDING_DOWN) =>
+                    {
+                        tracing::info!("{}: standing down: {error:#}", self.address);
+                    }
+                    Err(error) => {
+                        let pause = backoff.fail(self.duties.interval);
+                        tracing::error!("{}: repair failed, next try in {pause:?}: {error:#}", self.address);
+                        self.metrics.repaired(&self.address, false, backoff.failures == 1);
+                    }
+                    Ok(()) => {}
+                }
+            }
+            self.metrics.set_failing(&self.address, backoffs.iter().any(|(backoff, _)| backoff.failures > 0));
+        }
+    }
+
+    async fn round(
+        &self,
+        observer: &Arc<Observer>,
+        mode: Mode,
+        whole: bool,
+        backoff: &mut Backoff,
+        reported: &mut Option<&'static str>,
+    ) -> Result<()> {
+        let Some(survey) = self.stop.run_until_cancelled(observer.survey(None)).await.transpose()? else {
+            return Ok(());
+        };
+        let yields = mode.reason_to_yield(&survey.record, &observer.actor.owner);
+        if whole {
+            self.metrics.observed(&self.address, &Report::new(&survey), yields.is_some());
+        }
+        if let Some(reason) = yields.filter(|_| std::mem::replace(reported, yields) != yields) {
+            tracing::warn!("{}: standing down: {reason}", self.address);
+        }
+        if yields.is_some() {
+            return Ok(());
+        }
+        *reported = None;
+        let mut engine = Engine::on(observer.clone(), mode, &self.stop);
+        match plan(&observer.actor.goal(now()), &survey.seen, &History::default()) {
+            Verdict::Done if whole && self.wants_defragmenting(&survey) && backoff.is_over() => {
+                engine.defragment(self.duties.defragment_above.unwrap_or_default()).await?;
+                self.metrics.defragmented(&self.address);
+            }
+            Verdict::Done if backoff.is_over() || !self.wants_defragmenting(&survey) => *backoff = Backoff::default(),
+            _ if backoff.is_over() => {
+                let outcome = engine.update(None, REPAIR_LIMIT).await;
+                engine.take_warnings().iter().for_each(|warning| tracing::warn!("{}: {warning}", self.address));
+                outcome?;
+                *backoff = Backoff::default();
+                if engine.steps_done > 0 {
+                    self.metrics.repaired(&self.address, true, false);
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn wants_defragmenting(&self, survey: &Survey) -> bool {
+        self.duties.defragment_above.is_some_and(|least| Engine::next_to_defragment(&survey.seen, least).is_some())
+    }
+
+    /// The age counts from the newest snapshot that is there, so a restart does not take one too many.
+    async fn back_up(&self) {
+        let (Some(place), (observer, _)) = (self.duties.snapshots.clone(), &self.observers[0]) else { return };
+        let shelf = Shelf { place, incarnation: observer.actor.spec.incarnation.clone() };
+        let mut newest: Option<Timestamp> =
+            self.stop.run_until_cancelled(shelf.newest()).await.and_then(Result::ok).flatten();
+        let mut backoff = Backoff::default();
+        loop {
+            self.metrics.set_snapshot_time(&self.address, newest);
+            let age =
+                newest.map_or(Duration::MAX, |newest| Duration::from_secs((now() - newest).max(0).unsigned_abs()));
+            let due = (Instant::now() + self.duties.snapshot_interval.saturating_sub(age))
+                .max(backoff.until.unwrap_or(Instant::now()));
+            if self.stop.run_until_cancelled(tokio::time::sleep_until(due)).await.is_none() {
+                return;
+            }
+            let take = async {
+                let source = self
+                    .stop
+                    .run_until_cancelled(observer.snapshot_source())
+                    .await
+                    .ok_or(anyhow::anyhow!("interrupted"))??;
+                let taken = shelf.add(&source.client, &self.stop, |_, _| {}).await?;
+                tracing::info!("{}: saved {}", self.address, taken.location);
+                newest = Some(taken.taken_at);
+                if let Some(keep) = self.duties.keep { shelf.prune(&taken, keep).await } else { Ok(()) }
+            };
+            let outcome = take.await;
+            self.metrics.snapshotted(&self.address, outcome.is_ok());
+            match outcome {
+                Ok(()) => {
+                    backoff = Backoff {
+                        failures: 0,
+                        until: Some(Instant::now() + self.duties.snapshot_interval.min(Duration::from_secs(1))),
+                    }
+                }
+                Err(error) => tracing::error!(
+                    "{}: snapshot failed, next try in {:?}: {error:#}",
+                    self.address,
+                    backoff.fail(self.duties.interval)
+                ),
+            }
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! Whoever runs the loop: the cluster's resource or a member's, with what it wants and what it knows from before.
+
+use super::plan::Goal;
+use super::record::{Entry, Owner, Record};
+use super::spec::{Member, Seat, Spec};
+use crate::container::Helper;
+use crate::host::{HostKeys, Route};
+use crate::pki::{Certificate, Chain, Identity};
+use crate::support::Timestamp;
+use std::collections::BTreeMap;
+
+#[derive(Clone)]
+pub struct Actor {
+    pub spec: Spec,
+    pub owner: Owner,
+    pub wanted: Vec<Member>,
+    /// As of its last finished apply.
+    pub settled: Vec<Member>,
+    /// Those of an apply that failed, some of which may have joined.
+    pub attempted: Vec<Member>,
+    /// Earlier versions of `spec`, whose credentials the members may still ask for.
+    pub earlier: Vec<Spec>,
+    pub host_keys: HostKeys,
+}
+
+impl Actor {
+    pub fn for_cluster(spec: &Spec, prior: Option<&Spec>, attempt: Option<&Spec>) -> Self {
+        let members = |spec: Option<&Spec>| spec.into_iter().flat_map(|spec| spec.members.values().cloned()).collect();
+        let earlier: Vec<Spec> = prior.into_iter().chain(attempt).cloned().collect();
+        Self {
+            owner: Owner::Cluster,
+            wanted: members(Some(spec)),
+            settled: members(prior),
+            attempted: members(attempt),
+            host_keys: earlier.iter().chain([spec]).flat_map(|spec| spec.host_keys.clone()).collect(),
+            spec: spec.clone(),
+            earlier,
+        }
+    }
+
+    /// For whoever only looks or repairs.
+    pub fn as_applied(spec: &Spec) -> Self {
+        Self::for_cluster(spec, Some(spec), None)
+    }
+
+    pub fn for_member(
+        spec: &Spec,
+        name: &str,
+        wanted: Option<&Member>,
+        settled: Option<&Member>,
+        host_keys: HostKeys,
+    ) -> Self {
+        Self {
+            spec: spec.clone(),
+            owner: Owner::Member(name.into()),
+            wanted: wanted.into_iter().cloned().collect(),
+            settled: settled.into_iter().cloned().collect(),
+            attempted: vec![],
+            earlier: vec![],
+            host_keys: host_keys.into_iter().chain(spec.host_keys.clone()).collect(),
+        }
+    }
+
+    pub fn goal(&self, now: Timestamp) -> Goal {
+        let mut goal = Goal::new(self.wanted.iter(), self.attempted.iter().chain(&self.settled), now);
+        if self.owner == Owner::Cluster {
+            goal.auth_enabled = self.spec.auth_enabled;
+            goal.quota = self.wanted.iter().map(Member::quota).min();
+        }
+        goal
+    }
+
+    /// A member that is renamed has had two owners.
+    pub fn owns(&self, entry: &Entry) -> bool {
+        let earlier_name = |name: &String| {
+            self.owner != Owner::Cluster
+                && self.settled.iter().chain(&self.attempted).any(|member| member.name == *name)
+        };
+        entry.owner == self.owner || matches!(&entry.owner, Owner::Member(name) if earlier_name(name))
+    }
+
+    pub fn wanted_member(&self, seat: &Seat) -> Option<Member> {
+        self.wanted
+            .iter()
+            .cloned()
+            .chain(self.wanted.first().map(Member::stand_in))
+            .find(|member| member.seat() == *seat)
+    }
+
+    pub fn former_member(&self, seat: &Seat) -> Option<&Member> {
+        self.settled.iter().chain(&self.attempted).find(|member| member.seat() == *seat)
+    }
+
+    /// The newest description first.
+    pub fn known(&self) -> impl Iterator<Item = &Member> {
+        self.wanted.iter().chain(&self.settled).chain(&self.attempted).chain(self.spec.members.values())
+    }
+
+    pub fn member(&self, seat: &Seat) -> Option<Member> {
+        self.wanted_member(seat).or_else(|| self.known().find(|member| member.seat() == *seat).cloned())
+    }
+
+    /// The newest way to a host that we know. The record's routes have no secrets, so those borrow the cluster's.
+    pub fn route_to(&self, entry: &Entry) -> Route {
+        if let Some(member) = self.wanted.iter().find(|member| member.seat() == entry.seat) {
+            return member.route.clone();
+        }
+        let on_that_host =
+            self.known().find(|member| member.seat() == entry.seat || member.route.host_id() == entry.route.host_id());
+        let defaults = self.spec.defaults.ssh.as_ref();
+        match on_that_host {
+            Some(member) => self.with_current_login(&member.route),
+            None => entry.route.inheriting(defaults.or(self.known().find_map(|member| member.route.ssh.as_ref()))),
+        }
+    }
+
+    /// A leaving member that logged in as the cluster did follows an edit of the cluster's `ssh` block.
+    fn with_current_login(&self, route: &Route) -> Route {
+        let (Some(own), Some(new)) = (&route.ssh, &self.spec.defaults.ssh) else { return route.clone() };
+        let login = |ssh: &crate::host::Ssh| (ssh.password.clone(), ssh.private_key.clone());
+        let inherited = self
+            .earlier
+            .iter()
+            .filter_map(|spec| spec.defaults.ssh.as_ref())
+            .any(|old| login(old) == login(own) && login(old) != login(new));
+        match inherited {
+            true => {
+                Route::over(crate::host::Ssh { address: own.address.clone(), ..new.clone() }.or(&own.without_secrets()))
+            }
+            false => route.clone(),
+        }
+    }
+
+    /// What the record would say, for a cluster that was taken over and has none yet.
+    pub fn assumed_record(&self) -> Record {
+        let mut record = Record::new(&self.spec.incarnation, &self.spec.name);
+        if self.owner != Owner::Cluster {
+            record.entries.extend(self.spec.members.values().map(|member| Entry::new(member, &Owner::Cluster)));
+        }
+        let own: Vec<_> = self.settled.iter().filter(|member| record.entry(&member.seat()).is_none()).collect();
+        record.entries.extend(own.into_iter().map(|member| Entry::new(member, &self.owner)));
+        record
+    }
+
+    pub fn helper(&self, seat: &Seat) -> Helper {
+        let image = self.member(seat).map_or(self.spec.defaults.image.clone(), |member| member.image);
+        Helper { owner: format!("etcd-{}", seat.name), image }
+    }
+
+    /// By fingerprint.
+    pub fn cas(&self) -> BTreeMap<String, Certificate> {
+        let of_specs = self.earlier.iter().chain([&self.spec]).filter_map(|spec| spec.authority.bundle(None));
+        let chains: Vec<Chain> = of_specs.chain(self.known().filter_map(|member| member.trusted.clone())).collect();
+        chains.iter().flat_map(Chain::iter).map(|ca| (ca.fingerprint(), ca.clone())).collect()
+    }
+
+    /// What to show etcd, best first.
+    pub fn logins(&self, now: Timestamp) -> Vec<Identity> {
+        let mut roots: Vec<_> =
+            [&self.spec].into_iter().chain(&self.earlier).filter_map(|spec| spec.authority.root_now(now)).collect();
+        roots.dedup_by(|a, b| a.chain == b.chain);
+        roots
+    }
+}

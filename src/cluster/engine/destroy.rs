@@ -1,0 +1,140 @@
+//! Takes members off their hosts: containers and keys always, data only when told to.
+
+use super::Engine;
+use crate::cluster::observe::Survey;
+use crate::cluster::record::{ANNEX, Phase, Record};
+use crate::cluster::spec::{HOMES, Seat, default_data_dir, flags};
+use crate::container::{File, Files, Item, parent_and_name, within};
+use crate::support::Problem;
+use crate::support::all_ok;
+use anyhow::{Context, Result, bail};
+use std::time::Duration;
+
+impl Engine {
+    pub async fn destroy(&mut self, limit: Duration) -> Result<()> {
+        let work = async |engine: &mut Self| {
+            let mut survey = engine.look().await?;
+            let lost = |survey: &Survey| {
+                survey.record.entries.iter().filter(|entry| !survey.looks.contains_key(&entry.seat)).count()
+            };
+            if lost(&survey) * 2 > survey.record.entries.len() {
+                let detail = format!(
+                    "Most hosts cannot be reached, so nothing was removed and the state keeps the cluster's keys. Restore the \
+                     connection and destroy again. If the hosts are gone for good, use terraform state rm.{}",
+                    survey.silences()
+                );
+                bail!(Problem::new("The cluster cannot be destroyed", detail));
+            }
+            // Hosts that hold another cluster's record now, and nothing of this one, are not ours to write to.
+            if !survey.recorded
+                && survey
+                    .looks
+                    .values()
+                    .all(|(_, look)| look.found.is_none() && look.record().is_ok_and(|record| record.is_some()))
+            {
+                return Ok(());
+            }
+            while !engine.take_turn(&survey).await? {
+                survey = engine.look().await?;
+            }
+            survey.record.phase = Phase::Destroyed;
+            engine.claim(&survey).await?;
+            engine.turn.release().await;
+            engine.clean_up_all(&survey, engine.actor().spec.purge_data).await
+        };
+        self.within(limit, work).await
+    }
+
+    /// Takes one `flexkube_etcd_member` out. Where that cannot be done by a vote, it does what needs none.
+    pub async fn leave(&mut self, limit: Duration) -> Result<()> {
+        let survey = self.look().await?;
+        let own = || survey.record.entries.iter().filter(|entry| self.actor().owns(entry));
+        let gone = survey.record.phase == Phase::Destroyed
+            || survey.looks.values().all(|(_, look)| look.found.is_none())
+                && survey.causes.is_empty()
+                && !survey.recorded;
+        let stranded = survey.seen.roster.is_none()
+            && !survey.looks.is_empty()
+            && own().all(|entry| !survey.looks.contains_key(&entry.seat));
+        let seats: Vec<_> = own().map(|entry| entry.seat.clone()).collect();
+        if gone || seats.is_empty() {
+            for seat in &seats {
+                self.clean_up(&survey, seat, self.actor().spec.purge_data).await?;
+            }
+            return Ok(());
+        }
+        if stranded {
+            let detail = format!(
+                "The cluster has no quorum and the host of {} is away, so it was only taken off the record. Keep that host off.",
+                seats[0]
+            );
+            self.warn("The member could not be removed from etcd", detail);
+            self.claim(&survey).await?;
+            return self.amend(&survey, |record| record.entries.retain(|entry| !seats.contains(&entry.seat))).await;
+        }
+        self.update(None, limit).await
+    }
+
+    pub(super) async fn clean_up_all(&self, survey: &Survey, purge: bool) -> Result<()> {
+        let record = self.held(survey);
+        all_ok(record.entries.iter().map(|entry| self.clean_up(survey, &entry.seat, purge))).await.map(drop)
+    }
+
+    pub(super) async fn clean_up(&self, survey: &Survey, seat: &Seat, purge: bool) -> Result<()> {
+        let Some((entry, look)) = survey.looks.get(seat) else {
+            if let Some(entry) = survey.record.entry(seat) {
+                let (container, host, home) = (&entry.paths.container, &entry.route, seat.home());
+                let detail = format!(
+                    "{host} cannot be reached. If it comes back, remove the container {container}, the keys in {home} and the data in {}.",
+                    seat.data_dir
+                );
+                self.warn("A member's container and keys were left on its host", detail);
+            }
+            return Ok(());
+        };
+        let docker = self.observer.docker(entry);
+        self.observer.forget(seat);
+        self.observer.lines.close(&seat.peer_url);
+        let erase = async {
+            for id in look.found.iter().map(|found| &found.id).chain(&look.leftovers) {
+                docker.remove(id).await?;
+            }
+            let usurped = Record::read(&look.home)?.is_some_and(|record| {
+                record.incarnation != survey.record.incarnation && record.phase != Phase::Destroyed
+            });
+            if look.blind || look.squatted || usurped && look.found.is_none() {
+                return Ok(());
+            }
+            let files = Files { docker: &docker, helper: self.actor().helper(seat), through: None };
+            let shared = |path: &String| {
+                survey.looks.values().any(|(other, _)| {
+                    let stays = self.actor().wanted_member(&other.seat).is_some()
+                        && self.held(survey).phase != Phase::Destroyed;
+                    stays
+                        && other.route.host_id() == entry.route.host_id()
+                        && other.paths.files.values().any(|theirs| theirs == path)
+                })
+            };
+            // The API cannot delete a file, so the keys of a member that was taken over are emptied.
+            for path in [flags::SERVER_KEY, flags::PEER_KEY].iter().filter_map(|flag| entry.paths.files.get(*flag)) {
+                if within(path, &seat.home()).is_none() && look.files.contains_key(path) && !shared(path) {
+                    let (directory, name) = parent_and_name(path);
+                    files.write(directory, &[(name.into(), Item::File(File::private("")))], (0, 0)).await?;
+                }
+            }
+            if purge && seat.data_dir == default_data_dir(&seat.name) {
+                let (parent, name) = parent_and_name(&seat.data_dir);
+                files.empty(parent, &[name], &[]).await?;
+            } else if purge {
+                files.empty(&seat.data_dir, &["member", ANNEX], &[]).await?;
+            }
+            let mut kept = self.home_items();
+            if kept.is_empty() {
+                kept = survey.record.items();
+            }
+            let kept: Vec<_> = kept.into_iter().map(|(name, item)| (format!("{seat}/{name}"), item)).collect();
+            files.empty(HOMES, &[&seat.name], &kept).await
+        };
+        erase.await.with_context(|| format!("Cannot clean up after {seat} on {}", docker.host.route))
+    }
+}

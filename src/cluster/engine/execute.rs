@@ -1,0 +1,148 @@
+//! Carries out one step.
+
+use super::Engine;
+use crate::cluster::etcd::explain;
+use crate::cluster::observation::Peer;
+use crate::cluster::observe::Survey;
+use crate::cluster::plan::Step;
+use crate::cluster::record::{Entry, Owner};
+use crate::cluster::spec::Seat;
+use crate::container::Files;
+use crate::support::{all_ok, now};
+use anyhow::{Context, Result, anyhow};
+use etcd_client::{AlarmAction, AlarmOptions, AlarmType, MemberAddOptions};
+use std::time::Duration;
+
+/// Longer than etcd's own limit on a request.
+const CALL_PATIENCE: Duration = Duration::from_secs(10);
+
+impl Engine {
+    /// A call to etcd that fails may or may not have taken effect. Its error comes back as `Some`: look, and try again.
+    pub(super) async fn execute(&mut self, survey: &Survey, steps: &[Step]) -> Result<Option<anyhow::Error>> {
+        steps.iter().for_each(|step| tracing::info!("{}: {step}", self.actor().spec.name));
+        match &steps[0] {
+            Step::Enlist { seat, .. } => self.enlist(survey, seat).await?,
+            Step::Retire(seat) => {
+                self.clean_up(survey, seat, self.actor().spec.purge_data).await?;
+                self.amend(survey, |record| record.entries.retain(|entry| entry.seat != *seat)).await?;
+            }
+            Step::Sweep(_) | Step::Write { .. } | Step::Start(_) | Step::Launch { .. } | Step::Restart { .. } => {
+                all_ok(steps.iter().map(|step| self.on_host(survey, step))).await?;
+            }
+            step => {
+                let outcome = tokio::time::timeout(CALL_PATIENCE, self.in_etcd(survey, step)).await;
+                return Ok(outcome.unwrap_or_else(|_| Err(anyhow!("etcd does not answer"))).err());
+            }
+        }
+        Ok(None)
+    }
+
+    async fn on_host(&self, survey: &Survey, step: &Step) -> Result<()> {
+        let seat = step.seat().context("the step has no member")?;
+        let (entry, look) = survey.looks.get(seat).context("the member's host was not seen")?;
+        let docker = self.observer.docker(entry);
+        self.observer.forget(seat);
+        match step {
+            Step::Sweep(_) => all_ok(look.leftovers.iter().map(|id| docker.remove(id))).await.map(drop),
+            Step::Write { trust, leaves, .. } => {
+                self.write_files(survey, entry, trust, *leaves, look.found.as_ref()).await
+            }
+            Step::Start(_) => {
+                // One that will not start gets a new container next.
+                let started = docker.resume(look.found.as_ref().context("the container has gone")?).await;
+                started.unwrap_or_else(|error| tracing::warn!("cannot start {seat}: {error:#}"));
+                Ok(())
+            }
+            Step::Launch { trust, leaves, .. } => self.launch(survey, entry, trust, *leaves).await,
+            Step::Restart { trust, leaves, .. } => self.restart(survey, entry, trust, *leaves).await,
+            _ => Ok(()),
+        }
+        .with_context(|| format!("Cannot {step} on {}", docker.host.route))
+    }
+
+    async fn in_etcd(&self, survey: &Survey, step: &Step) -> Result<()> {
+        let leader = || survey.seen.leader().and_then(|leader| survey.connection(leader)).context("there is no leader");
+        match step {
+            Step::AddLearner(seat) => {
+                let learner = Some(MemberAddOptions::new().with_is_learner());
+                leader()?.client.member_add([seat.peer_url.clone()], learner).await.map(drop).map_err(explain)
+            }
+            // Forwarding a promotion fails with auth on.
+            Step::Promote(peer) => leader()?.client.member_promote(peer.id).await.map(drop).map_err(explain),
+            Step::MoveLeader { to, .. } => leader()?.client.move_leader(to.id).await.map(drop).map_err(explain),
+            Step::Remove(peer) => self.remove(survey, peer).await,
+            Step::Disarm => {
+                let mut client = leader()?.client;
+                let raised = client.alarm(AlarmAction::Get, AlarmType::None, None).await.map_err(explain)?;
+                for alarm in raised.alarms().iter().filter(|alarm| alarm.alarm() == AlarmType::Nospace) {
+                    let mut options = AlarmOptions::new();
+                    options.with_member(alarm.member_id());
+                    client.alarm(AlarmAction::Deactivate, AlarmType::Nospace, Some(options)).await.map_err(explain)?;
+                }
+                Ok(())
+            }
+            Step::SetAuth(on) => crate::cluster::auth::switch(&leader()?, *on).await,
+            _ => Ok(()),
+        }
+    }
+
+    async fn remove(&self, survey: &Survey, peer: &Peer) -> Result<()> {
+        if let Some(place) = survey.seen.place_of(peer).filter(|_| peer.learner) {
+            let words = self.last_words(survey, &place.seat).await;
+            crate::support::lock(&self.last_words).insert(place.seat.clone(), words);
+        }
+        let others = survey.seen.leader().into_iter().chain(survey.seen.voters()).filter(|other| other.id != peer.id);
+        let mut etcd =
+            others.into_iter().find_map(|other| survey.connection(other)).context("no other member serves")?;
+        etcd.client.member_remove(peer.id).await.map_err(explain)?;
+        self.observer.lines.close(&peer.peer_url);
+        // It is about to exit, and asking it anything would only wait for that.
+        if let Some((entry, found)) = survey
+            .seen
+            .place_of(peer)
+            .and_then(|place| survey.looks.get(&place.seat))
+            .and_then(|(entry, look)| Some((entry, look.found.as_ref()?)))
+        {
+            self.observer.docker(entry).stop_within(&found.id, 0).await.ok();
+        }
+        Ok(())
+    }
+
+    /// Old data is never deleted to make room: the joiner gets a directory beside it.
+    async fn enlist(&mut self, survey: &Survey, seat: &Seat) -> Result<()> {
+        let member = self.actor().wanted_member(seat).context("the member is not wanted")?;
+        let docker = self.observer.engines.get(&member.route);
+        let files = Files { docker: &docker, helper: self.actor().helper(seat), through: None };
+        let (record, old) = (self.held(survey), format!("{}/member", seat.data_dir));
+        let mut entry = Entry {
+            joining: self.actor().owner != Owner::Cluster,
+            trust: Some(member.trust(now())),
+            badge: member.badge(now()),
+            ..Entry::new(&member, &self.actor().owner)
+        };
+        if files.exists(&old).await?
+            && (files.exists(&format!("{old}/snap")).await? || files.exists(&format!("{old}/wal")).await?)
+        {
+            entry.data_path = record.fresh_path();
+            if files.exists(&format!("{old}/snap/db")).await? {
+                let detail = format!(
+                    "{seat} starts empty in {}. The data in {old} on {} is not used, and can be deleted.",
+                    entry.data(),
+                    member.route
+                );
+                self.warn("Old data was left in place", detail);
+            }
+        }
+        self.amend(survey, |record| record.entries.push(entry)).await
+    }
+
+    /// The end of a member's log, set off for a message.
+    pub(super) async fn last_words(&self, survey: &Survey, seat: &Seat) -> String {
+        let live =
+            survey.looks.get(seat).and_then(|(entry, look)| Some((self.observer.docker(entry), look.found.as_ref()?)));
+        match live {
+            Some((docker, found)) => super::launch::log_excerpt(&docker, &found.id, seat).await,
+            None => crate::support::lock(&self.last_words).get(seat).cloned().unwrap_or_default(),
+        }
+    }
+}

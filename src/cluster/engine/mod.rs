@@ -1,0 +1,363 @@
+//! The loop that every change runs: observe, plan, execute, and again.
+
+mod create;
+mod defragment;
+mod destroy;
+mod execute;
+mod launch;
+mod preflight;
+mod receipt;
+mod restore;
+mod turn;
+
+pub use create::free_base_port;
+pub use receipt::forget_receipt;
+
+use super::Actor;
+use super::observe::{Observer, Survey};
+use super::plan::{self, History, Refusal, Step, Verdict, Wait};
+use super::record::{Owner, Phase, Record};
+use super::spec::Seat;
+use super::spec::wish::Restore;
+use crate::host::Pool;
+use crate::support::{Problem, now};
+use anyhow::{Context, Result, bail};
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+use turn::Turn;
+
+/// After Ctrl-C, how long the step in hand may go on.
+const STOP_GRACE: Duration = Duration::from_secs(6);
+/// For etcd's "not yet": it wants five seconds of steady connections before it changes its membership.
+const RETRY_PATIENCE: Duration = Duration::from_secs(40);
+/// A slow link, for the time that a database may take to reach a learner or to be opened.
+const SLOWEST_BYTES_A_SECOND: i64 = 5 << 20;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    Apply,
+    /// Mends what the apply of this generation left, and yields to anything newer.
+    Repair {
+        applied: u64,
+    },
+}
+
+impl Mode {
+    pub fn reason_to_yield(self, record: &Record, owner: &Owner) -> Option<&'static str> {
+        let Self::Repair { applied } = self else { return None };
+        match record.phase {
+            Phase::Destroyed => Some("the cluster was destroyed"),
+            Phase::Founding { .. } => Some("the cluster is being created"),
+            _ if record.restoring.is_some() => Some("a restore is under way"),
+            _ if record.applied_by(owner) > applied => Some("the hosts show a newer apply than this state does"),
+            _ => None,
+        }
+    }
+}
+
+pub struct Engine {
+    pub observer: Arc<Observer>,
+    mode: Mode,
+    stop: CancellationToken,
+    turn: Turn,
+    vetted: bool,
+    /// The newest look at the cluster.
+    pub last: Option<Survey>,
+    warnings: Mutex<Vec<Problem>>,
+    /// Log lines, from before a failed member's container was removed.
+    last_words: Mutex<BTreeMap<Seat, String>>,
+    pub steps_done: usize,
+}
+
+impl Engine {
+    pub fn new(pool: &Arc<Pool>, actor: Actor, stop: &CancellationToken) -> Self {
+        Self::on(Arc::new(Observer::new(pool, actor)), Mode::Apply, stop)
+    }
+
+    pub fn on(observer: Arc<Observer>, mode: Mode, stop: &CancellationToken) -> Self {
+        let (warnings, last_words) = Default::default();
+        Self {
+            observer,
+            mode,
+            stop: stop.child_token(),
+            turn: Turn::default(),
+            vetted: false,
+            last: None,
+            warnings,
+            last_words,
+            steps_done: 0,
+        }
+    }
+
+    fn actor(&self) -> &Actor {
+        &self.observer.actor
+    }
+
+    fn warn(&self, summary: &'static str, detail: String) {
+        crate::support::lock(&self.warnings).push(Problem::new(summary, detail));
+    }
+
+    pub fn take_warnings(&self) -> Vec<Problem> {
+        std::mem::take(&mut crate::support::lock(&self.warnings))
+    }
+
+    /// Makes a cluster that exists, or one member of it, what is wanted.
+    pub async fn update(&mut self, restore: Option<&Restore>, limit: Duration) -> Result<()> {
+        let work = async |engine: &mut Self| {
+            if let Some(restore) = restore {
+                engine.restore(restore).await?;
+            }
+            engine.converge().await?;
+            engine.finish().await
+        };
+        let outcome = self.within(limit, work).await;
+        if outcome.is_err() && self.steps_done > 0 {
+            // The state must say what is true now.
+            tokio::time::timeout(Duration::from_secs(2), self.look()).await.ok();
+        }
+        self.turn.release().await;
+        outcome
+    }
+
+    /// Ends `work` at its next step after Ctrl-C or the time limit, and soon after that wherever it is.
+    async fn within(&mut self, limit: Duration, work: impl AsyncFnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let (stop, deadline) = (self.stop.clone(), Instant::now() + limit);
+        let cut_off = async {
+            tokio::time::timeout_at(deadline, stop.cancelled()).await.ok();
+            stop.cancel();
+            tokio::time::sleep(STOP_GRACE).await;
+        };
+        let outcome = tokio::select! {
+            outcome = work(self) => outcome,
+            () = cut_off => Err(interrupted("a step")),
+        };
+        match outcome {
+            Err(error) if Instant::now() >= deadline => {
+                bail!(Problem::new(
+                    "The time limit has passed",
+                    format!("The limit in timeouts is {limit:?}. {error:#}")
+                ))
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Fails where a newer actor has been at the hosts.
+    async fn look(&mut self) -> Result<Survey> {
+        let survey = self.observer.survey(self.turn.record()).await?;
+        self.last = Some(survey.clone());
+        self.turn.check(&survey)?;
+        Ok(survey)
+    }
+
+    async fn converge(&mut self) -> Result<()> {
+        let goal = self.actor().goal(now());
+        let mut history = History::default();
+        let (mut pace, mut log) = (Pace::default(), Vec::<Vec<Step>>::new());
+        loop {
+            let survey = self.look().await?;
+            if !self.may_proceed(&survey).await? {
+                continue;
+            }
+            let verdict = plan::plan(&goal, &survey.seen, &history);
+            tracing::debug!("{}: {verdict:?}", self.actor().spec.name);
+            match verdict {
+                Verdict::Done => return Ok(()),
+                Verdict::Refuse(refusal) if self.host_came_up(&survey, &refusal, &mut pace).await => {}
+                Verdict::Refuse(refusal) => return Err(self.explain(&survey, refusal).await),
+                Verdict::Wait(wait) => {
+                    if pace.wait(&wait.to_string(), &self.stop).await? > patience(&wait, &survey) {
+                        history.gave_up(wait);
+                        pace = Pace::default();
+                    }
+                }
+                Verdict::Do(steps) => {
+                    if self.stop.is_cancelled() {
+                        return Err(interrupted(&format!("this step: {}", steps[0])));
+                    }
+                    if !self.take_turn(&survey).await? || !self.vet(&survey, &steps).await? {
+                        continue;
+                    }
+                    match &steps[0] {
+                        Step::Enlist { .. } => self.prepare_claim(&survey),
+                        // Every founder's host gets the claim with its files, before its container is made.
+                        Step::Launch { .. } if survey.seen.founding => self.turn.unannounced = false,
+                        _ => self.claim(&survey).await?,
+                    }
+                    if let Some(error) = self.execute(&survey, &steps).await? {
+                        let waited = pace.wait(&format!("etcd to let us {}", steps[0]), &self.stop).await?;
+                        anyhow::ensure!(
+                            waited < RETRY_PATIENCE,
+                            "Cannot {}: {error:#}. Check that all members reach each other, then apply again.",
+                            steps[0]
+                        );
+                        continue;
+                    }
+                    steps.iter().for_each(|step| history.did(step));
+                    self.steps_done += steps.len();
+                    pace = Pace::default();
+                    let repeats = log.iter().filter(|earlier| **earlier == steps).count();
+                    anyhow::ensure!(
+                        repeats < 8,
+                        "Something keeps undoing this step: {}. Find what else changes that host, then apply again.",
+                        steps[0]
+                    );
+                    log.push(steps);
+                }
+            }
+        }
+    }
+
+    /// What must be settled before the planner is asked. False means: look again.
+    async fn may_proceed(&mut self, survey: &Survey) -> Result<bool> {
+        let (record, actor) = (&survey.record, self.actor());
+        if let Some(reason) = self.mode.reason_to_yield(record, &actor.owner) {
+            bail!(Problem::new(Self::STANDING_DOWN, reason));
+        }
+        if record.phase == Phase::Destroyed {
+            let detail = "Its hosts say so, and nothing revives a destroyed cluster. Finish with terraform destroy or -replace; creating the same members again resumes their data.";
+            bail!(Problem::new("The cluster was destroyed", detail));
+        }
+        if let Some((seat, cause)) =
+            survey.causes.iter().find(|(seat, _)| survey.denied.contains(seat) && actor.wanted_member(seat).is_some())
+        {
+            bail!(Problem::new("A host does not let us in", format!("{seat}: {cause}.")));
+        }
+        let blind =
+            survey.looks.values().filter(|(_, look)| look.blind).filter_map(|(entry, _)| actor.member(&entry.seat));
+        let blind: Vec<_> = blind
+            .filter(|member| actor.wanted_member(&member.seat()).is_some() || survey.seen.roster.is_none())
+            .collect();
+        for member in &blind {
+            self.pull(member).await?;
+        }
+        if record.restoring.is_some() {
+            self.claim(survey).await?;
+            self.switch_over(survey).await?;
+            return Ok(false);
+        }
+        Ok(blind.is_empty())
+    }
+
+    pub const STANDING_DOWN: &str = "Another run has taken over";
+
+    /// A host that is needed gets the patience of the retry settings, once.
+    async fn host_came_up(&self, survey: &Survey, refusal: &Refusal, pace: &mut Pace) -> bool {
+        let seat = match refusal {
+            Refusal::Unreachable { seat, .. } if self.mode == Mode::Apply && !pace.retried => seat,
+            _ => return false,
+        };
+        pace.retried = true;
+        let member = self.actor().member(seat).filter(|_| !survey.denied.contains(seat));
+        let Some(docker) = member.map(|member| self.observer.engines.get(&member.route)) else { return false };
+        self.stop.run_until_cancelled(docker.reach()).await.is_some_and(|reached| reached.is_ok())
+    }
+
+    async fn explain(&self, survey: &Survey, refusal: Refusal) -> anyhow::Error {
+        let mut detail = refusal.to_string();
+        let failed: Vec<&Seat> = match &refusal {
+            Refusal::WillNotServe(seat) | Refusal::JoinFailed(seat) => vec![seat],
+            Refusal::NoQuorum { .. } => survey
+                .seen
+                .places
+                .iter()
+                .filter(|place| place.process().is_some())
+                .map(|place| &place.seat)
+                .take(3)
+                .collect(),
+            _ => vec![],
+        };
+        if !failed.is_empty() || matches!(refusal, Refusal::NoQuorum { .. }) {
+            detail += &survey.silences();
+        }
+        for seat in failed {
+            detail += &self.last_words(survey, seat).await;
+        }
+        Problem::new(refusal.summary(), detail).into()
+    }
+
+    /// Notes on the hosts that this owner's work is done.
+    async fn finish(&mut self) -> Result<()> {
+        let survey = self.last.clone().context("nothing was observed")?;
+        let observer = self.observer.clone();
+        let unfinished = survey.record.entries.iter().any(|entry| {
+            let unannounced = entry.owner != Owner::Cluster && survey.record.applied_by(&entry.owner) == 0;
+            (entry.joining || unannounced) && observer.actor.owns(entry)
+        });
+        if unfinished && self.mode == Mode::Apply {
+            self.claim(&survey).await?;
+        }
+        self.amend(&survey, |record| {
+            record.phase = Phase::Live;
+            record.cluster_id = survey.record.cluster_id;
+            for entry in record.entries.iter_mut().filter(|entry| observer.actor.owns(entry)) {
+                if let Some(member) = observer.actor.wanted_member(&entry.seat) {
+                    (entry.route, entry.client_url) = (member.route.without_secrets(), member.server.url());
+                }
+                entry.joining = false;
+                if let Some(Ok(site)) = survey.seen.place(&entry.seat).map(|place| &place.site) {
+                    (entry.trust, entry.badge) =
+                        (site.process.as_ref().map(|process| process.trust.clone()), site.badge.clone());
+                }
+            }
+        })
+        .await?;
+        if let Some((last, record)) = self.last.as_mut().zip(self.turn.record()) {
+            (last.record, last.seen.founding) = (record.clone(), false);
+        }
+        Ok(())
+    }
+
+    /// The generation that a state made from this run stands for.
+    pub fn applied(&self) -> u64 {
+        self.turn
+            .record()
+            .or(self.last.as_ref().map(|survey| &survey.record))
+            .map_or(0, |record| record.applied_by(&self.actor().owner))
+    }
+}
+
+fn interrupted(before: &str) -> anyhow::Error {
+    Problem::new("Interrupted", format!("Stopped before the end of {before}. Nothing is lost: apply again to go on."))
+        .into()
+}
+
+fn patience(wait: &Wait, survey: &Survey) -> Duration {
+    let transfer = survey
+        .seen
+        .pulses
+        .values()
+        .map(|pulse| pulse.db_size / SLOWEST_BYTES_A_SECOND)
+        .max()
+        .unwrap_or(0)
+        .unsigned_abs();
+    Duration::from_secs(match wait {
+        Wait::Quorum { likely: false } => 2,
+        Wait::Others(_) => 8,
+        Wait::Leader => 15,
+        Wait::Quorum { likely: true } | Wait::Serving(_) | Wait::CatchingUp(_) => 30 + transfer,
+    })
+}
+
+/// Spaces out the looks while one thing is waited for: quickly at first, since most waits are short.
+#[derive(Default)]
+struct Pace {
+    waiting: Option<(String, Instant)>,
+    retried: bool,
+}
+
+impl Pace {
+    /// For how long `reason` has now been waited for.
+    async fn wait(&mut self, reason: &str, stop: &CancellationToken) -> Result<Duration> {
+        self.waiting.take_if(|(earlier, _)| earlier != reason);
+        let since = self.waiting.get_or_insert_with(|| (reason.into(), Instant::now())).1;
+        let pause = (since.elapsed() / 10).clamp(Duration::from_millis(20), Duration::from_millis(500));
+        stop.run_until_cancelled(tokio::time::sleep(pause))
+            .await
+            .ok_or_else(|| interrupted(&format!("the wait for {reason}")))?;
+        Ok(since.elapsed())
+    }
+}

@@ -1,0 +1,54 @@
+//! A note in Terraform's working directory that a create has finished but may not be in the state yet.
+//! The hosts alone cannot tell a run that was killed at that moment from a second workspace, which must be refused.
+
+use crate::support::{json, random_id};
+use serde::{Deserialize, Serialize};
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
+static PROCESS: LazyLock<String> = LazyLock::new(random_id);
+
+#[derive(Serialize, Deserialize)]
+struct Receipt {
+    directory: PathBuf,
+    workspace: String,
+    process: String,
+    revision: i64,
+}
+
+fn data_dir() -> PathBuf {
+    std::env::var_os("TF_DATA_DIR").map_or(".terraform".into(), PathBuf::from)
+}
+
+fn path(incarnation: &str) -> PathBuf {
+    data_dir().join(format!("flexkube-created-{}", crate::support::stamp(incarnation)))
+}
+
+fn here(revision: i64) -> Receipt {
+    let selected = || std::fs::read_to_string(data_dir().join("environment")).ok();
+    let workspace = std::env::var("TF_WORKSPACE").ok().or_else(selected).unwrap_or("default".into());
+    Receipt { directory: std::env::current_dir().unwrap_or_default(), workspace, process: PROCESS.clone(), revision }
+}
+
+/// Without a receipt the next apply asks for an import, so a directory that cannot be written loses nothing.
+pub(super) fn write(incarnation: &str, revision: i64) {
+    std::fs::create_dir_all(data_dir()).and_then(|()| std::fs::write(path(incarnation), json(&here(revision)))).ok();
+}
+
+/// Whether an earlier run in this workspace created the cluster, and nobody has written to it since.
+pub(super) fn vouches_for(incarnation: &str, revision: i64) -> bool {
+    let (stored, now) = (
+        std::fs::read(path(incarnation)).ok().and_then(|bytes| serde_json::from_slice::<Receipt>(&bytes).ok()),
+        here(revision),
+    );
+    stored.is_some_and(|old| {
+        (old.directory, old.workspace) == (now.directory, now.workspace)
+            && old.process != now.process
+            && old.revision >= revision
+    })
+}
+
+/// The cluster has been seen in a state.
+pub fn forget_receipt(incarnation: &str) {
+    std::fs::remove_file(path(incarnation)).ok();
+}

@@ -1,0 +1,65 @@
+//! What a cluster or member resource keeps in Terraform's private state. A plan may not use the clock or the network,
+//! so refresh leaves here all that the plan needs of them. Later releases must read it: only add fields.
+
+use super::observation::{Claim, Observation};
+use super::observe::Survey;
+use super::spec::Member;
+use super::spec::placement::Hints;
+use crate::host::HostKeys;
+use crate::support::{Timestamp, now};
+use serde::{Deserialize, Deserializer, Serialize};
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Memory {
+    pub now: Option<Timestamp>,
+    /// The generation on the hosts that this state stands for.
+    pub applied: u64,
+    /// The next refresh makes it anew, so one that a later release cannot read is simply dropped.
+    #[serde(deserialize_with = "if_readable")]
+    pub seen: Option<Observation>,
+    pub hints: Hints,
+    /// The hosts show a restore, a destroy or a join that was cut off.
+    pub unfinished: bool,
+    /// The `access` of an apply that failed, whose members and credentials may be in use.
+    pub attempt: Option<String>,
+    /// A member resource's member, and its host's key.
+    pub member: Option<Member>,
+    pub host_keys: HostKeys,
+}
+
+fn if_readable<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Observation>, D::Error> {
+    Ok(serde_json::from_value(serde_json::Value::deserialize(deserializer)?).ok())
+}
+
+impl Memory {
+    pub fn note(&mut self, survey: &Survey, actor: &super::Actor) {
+        let (seen, record) = (&survey.seen, &survey.record);
+        let mine = || seen.places.iter().filter(|place| place.claim == Claim::Mine);
+        let own_entries = || record.entries.iter().filter(|entry| actor.owns(entry));
+        let unsettled = own_entries().filter(|entry| actor.wanted_member(&entry.seat).is_none());
+        let address = |url: &str| super::etcd::Url::parse(url).map(|url| url.host).unwrap_or_default();
+        self.hints = Hints {
+            unhealthy: mine()
+                .filter(|place| seen.status_at(place) != "healthy")
+                .map(|place| place.seat.name.clone())
+                .collect(),
+            next_index: record.next_index,
+            unrecorded: unsettled.map(|entry| (entry.seat.name.clone(), address(&entry.seat.peer_url))).collect(),
+            base_port: None,
+        };
+        self.unfinished = record.restoring.is_some()
+            || record.phase != super::record::Phase::Live
+            || own_entries().any(|entry| entry.joining);
+        (self.now, self.seen) = (Some(now()), Some(seen.clone()));
+    }
+
+    /// The hosts that the last look could not reach.
+    pub fn silent_hosts(&self) -> impl Iterator<Item = String> {
+        self.seen
+            .iter()
+            .flat_map(|seen| &seen.places)
+            .filter(|place| place.site.is_err())
+            .map(|place| place.spot.host_id.clone())
+    }
+}

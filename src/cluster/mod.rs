@@ -1,0 +1,18 @@
+//! An etcd cluster: what is wanted (`spec`), what is found (`observe`), the next step (`plan`), and doing it (`engine`).
+
+mod actor;
+pub mod auth;
+pub mod engine;
+pub mod etcd;
+pub mod import;
+pub mod memory;
+pub mod observation;
+pub mod observe;
+pub mod plan;
+pub mod record;
+pub mod report;
+pub mod spec;
+pub mod trust;
+pub mod version;
+
+pub use actor::Actor;

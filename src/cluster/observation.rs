@@ -1,0 +1,217 @@
+//! What was found, reduced to what the planner needs. It holds no secrets, and is kept between refresh and plan.
+
+use super::spec::Seat;
+use super::trust::{Badge, Ca, Trust};
+use super::version::Version;
+use crate::container::Status;
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Observation {
+    /// Every seat that is wanted or in the record.
+    pub places: Vec<Place>,
+    /// The member list, only ever from a member that has just proved a quorum.
+    pub roster: Option<Vec<Peer>>,
+    /// By peer URL.
+    pub pulses: BTreeMap<String, Pulse>,
+    pub auth_enabled: Option<bool>,
+    /// The members are to found a new cluster.
+    pub founding: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Place {
+    pub seat: Seat,
+    pub spot: Spot,
+    pub claim: Claim,
+    /// Or why its host could not be seen.
+    pub site: Result<Site, String>,
+    /// From the record, for when the site cannot be seen.
+    pub last_trust: Option<Trust>,
+    pub last_badge: Option<Badge>,
+}
+
+/// Where a member sits.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Spot {
+    pub host_id: String,
+    pub address: String,
+    /// Each as `address:port`.
+    pub sockets: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Claim {
+    /// Not in the record.
+    Vacant,
+    Mine,
+    /// Another resource of this cluster manages it.
+    Theirs,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Site {
+    pub process: Option<Process>,
+    pub has_data: bool,
+    /// A digest of the certificate and key files.
+    pub leaves: String,
+    /// None where peers talk without TLS.
+    pub badge: Option<Badge>,
+    pub ca_file: BTreeSet<Ca>,
+    pub leftovers: bool,
+    /// A container that is not ours has this member's name.
+    pub squatted: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Process {
+    pub status: Status,
+    /// Empty if somebody altered the container.
+    pub hash: String,
+    pub trust: Trust,
+    /// It has died since it was last started by hand.
+    pub crashed: bool,
+    /// Its logs blame its data.
+    pub damaged: bool,
+    pub reload: Reload,
+    /// Still the container that was taken over, without our labels and guards.
+    pub adopted: bool,
+}
+
+/// Which new certificates a running member can take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reload {
+    Any,
+    /// It signs tokens with its peer key, and would not start again on another kind.
+    RsaOnly,
+    /// It has single files mounted, and would not see new ones.
+    Never,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Peer {
+    pub id: u64,
+    /// Empty until it first starts.
+    pub name: String,
+    /// Several are joined by commas.
+    pub peer_url: String,
+    pub client_url: Option<String>,
+    pub learner: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Pulse {
+    pub id: u64,
+    pub cluster_id: u64,
+    /// Zero if it knows none.
+    pub leader: u64,
+    /// It answered a linearizable read, which takes a quorum.
+    pub serving: bool,
+    pub applied: u64,
+    pub revision: i64,
+    pub version: Version,
+    pub db_size: i64,
+    pub db_in_use: i64,
+    pub alarms: BTreeSet<String>,
+}
+
+pub fn quorum(voters: usize) -> usize {
+    voters / 2 + 1
+}
+
+impl Place {
+    pub fn process(&self) -> Option<&Process> {
+        self.site.as_ref().ok()?.process.as_ref()
+    }
+
+    pub fn runs(&self) -> bool {
+        self.process().is_some_and(|process| process.status == Status::Running)
+    }
+}
+
+impl Peer {
+    pub fn label(&self) -> String {
+        if self.name.is_empty() { self.peer_url.clone() } else { self.name.clone() }
+    }
+}
+
+impl Observation {
+    pub const NO_SPACE: &str = "NOSPACE";
+
+    pub fn place(&self, seat: &Seat) -> Option<&Place> {
+        self.places.iter().find(|place| place.seat == *seat)
+    }
+
+    pub fn peers(&self) -> impl Iterator<Item = &Peer> {
+        self.roster.iter().flatten()
+    }
+
+    pub fn voters(&self) -> impl Iterator<Item = &Peer> {
+        self.peers().filter(|peer| !peer.learner)
+    }
+
+    /// Two seats can have one URL, but the record has only one of them at a time.
+    pub fn peer_at(&self, place: &Place) -> Option<&Peer> {
+        self.peers().find(|peer| place.claim != Claim::Vacant && peer.peer_url == place.seat.peer_url)
+    }
+
+    pub fn place_of(&self, peer: &Peer) -> Option<&Place> {
+        self.places.iter().find(|place| place.claim != Claim::Vacant && place.seat.peer_url == peer.peer_url)
+    }
+
+    pub fn pulse_of(&self, peer: &Peer) -> Option<&Pulse> {
+        self.pulses.get(&peer.peer_url).filter(|pulse| pulse.id == peer.id)
+    }
+
+    pub fn pulse_at(&self, place: &Place) -> Option<&Pulse> {
+        self.pulses.get(&place.seat.peer_url).filter(|_| place.claim != Claim::Vacant)
+    }
+
+    pub fn serves(&self, peer: &Peer) -> bool {
+        self.pulse_of(peer).is_some_and(|pulse| pulse.serving)
+    }
+
+    /// Only where those that serve agree on one.
+    pub fn leader(&self) -> Option<&Peer> {
+        let named: BTreeSet<_> = self
+            .voters()
+            .filter(|peer| self.serves(peer))
+            .filter_map(|peer| self.pulse_of(peer))
+            .map(|pulse| pulse.leader)
+            .collect();
+        self.voters().find(|peer| named.len() == 1 && named.contains(&peer.id))
+    }
+
+    pub fn alarms(&self) -> BTreeSet<String> {
+        self.pulses.values().flat_map(|pulse| pulse.alarms.clone()).collect()
+    }
+
+    /// How many more voters may fail. Negative without a quorum.
+    pub fn failures_tolerated(&self) -> i64 {
+        self.voters().filter(|peer| self.serves(peer)).count() as i64 - quorum(self.voters().count()) as i64
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        self.roster.is_some() && self.voters().all(|peer| self.serves(peer)) && self.alarms().is_empty()
+    }
+
+    /// One word for people.
+    pub fn status_at(&self, place: &Place) -> &'static str {
+        let peer = self.peer_at(place);
+        match (&place.site, place.process()) {
+            (Err(_), _) => "unreachable",
+            (Ok(_), None) => "missing",
+            (Ok(site), _) if !site.has_data => "no-data",
+            _ if peer.is_none() && self.roster.is_some() => "removed",
+            (_, Some(process)) if process.status == Status::Restarting => "crashing",
+            _ if !place.runs() => "stopped",
+            _ if peer.is_some_and(|peer| peer.learner) => "learner",
+            _ if peer.is_some_and(|peer| self.serves(peer)) => "healthy",
+            _ => "unhealthy",
+        }
+    }
+}

@@ -1,0 +1,326 @@
+//! Looks at one seat on its host: its container, its files and its data.
+
+use crate::cluster::Actor;
+use crate::cluster::observation::{Process, Reload, Site};
+use crate::cluster::plan::Target;
+use crate::cluster::record::{Entry, Fence, Record};
+use crate::cluster::spec::{Launch, Member, flags, labels};
+use crate::cluster::trust::{Badge, Ca, Trust};
+use crate::container::{Docker, File, Files, Found, Listed, Status, within};
+use crate::pki::{Certificate, Chain, Identity};
+use crate::support::Timestamp;
+use crate::support::all_ok;
+use anyhow::Result;
+use std::collections::BTreeMap;
+
+/// What a member's container is renamed to while its successor is tried.
+pub const PREVIOUS: &str = "--previous";
+
+/// In a fatal log line, these blame the data and not the settings.
+const DAMAGE: [&str; 12] = [
+    "tocommit",
+    "crc mismatch",
+    "wal: ",
+    "walpb",
+    "snap: ",
+    "snapshot",
+    "bbolt",
+    "database",
+    "backend",
+    "unexpected eof",
+    "permanently removed",
+    "already been bootstrapped",
+];
+
+#[derive(Clone, Default)]
+pub struct Look {
+    pub listed: Vec<Listed>,
+    pub found: Option<Found>,
+    pub leftovers: Vec<String>,
+    pub squatted: bool,
+    pub damaged: bool,
+    /// By name.
+    pub home: BTreeMap<String, File>,
+    /// The certificates and keys, by their path on the host.
+    pub files: BTreeMap<String, File>,
+    /// The path that was checked for data, and whether it has any.
+    pub data: Option<(String, bool)>,
+    /// The host has no image, so its files could not be seen.
+    pub blind: bool,
+    /// Another actor may have been at work since, under the fence that was seen.
+    pub doubted: bool,
+}
+
+impl Look {
+    /// Finds the seat's container. `recorded` lets one with no labels count, if it has the seat's name and data.
+    pub async fn containers(docker: &Docker, actor: &Actor, entry: &Entry, recorded: bool) -> Result<Self> {
+        let (name, stamp) = (&entry.paths.container, entry.seat.stamp());
+        let (listed, named) = tokio::try_join!(docker.list(), docker.inspect(name))?;
+        let taken_over = |id: &str| {
+            actor.known().any(|member| {
+                member.seat() == entry.seat && member.takeover.as_ref().is_some_and(|old| old.container_id == id)
+            })
+        };
+        let labelled = |listed: &Listed| {
+            listed.labels.get(labels::INCARNATION) == Some(&actor.spec.incarnation)
+                && listed.labels.get(labels::SEAT) == Some(&stamp)
+        };
+        let imitation = |found: &Found| {
+            let has_data =
+                found.container.mounts.iter().any(|mount| within(&entry.seat.data_dir, &mount.source).is_some());
+            recorded && has_data && !found.container.labels.contains_key(labels::INCARNATION)
+        };
+        let ours: Vec<_> = listed.iter().filter(|listed| labelled(listed) || taken_over(&listed.id)).collect();
+        let (found, squatted) = match named {
+            Some(found) if ours.iter().any(|listed| listed.id == found.id) || imitation(&found) => (Some(found), false),
+            named => match ours.iter().find(|listed| !listed.name.ends_with(PREVIOUS)) {
+                Some(renamed) => (docker.inspect(&renamed.id).await?, named.is_some()),
+                None => (None, named.is_some()),
+            },
+        };
+        let helper = actor.helper(&entry.seat);
+        let spare = |listed: &&Listed| {
+            let previous = recorded && listed.name == format!("{name}{PREVIOUS}");
+            (labelled(listed) || taken_over(&listed.id) || previous || helper.left_behind(listed))
+                && found.as_ref().is_none_or(|found| found.id != listed.id)
+        };
+        let leftovers = listed.iter().filter(spare).map(|listed| listed.id.clone()).collect();
+        Ok(Self { listed, found, leftovers, squatted, ..Self::default() })
+    }
+
+    /// Reads the files, unless the fence shows that those of `before` still hold.
+    pub async fn with_files(
+        mut self,
+        docker: &Docker,
+        actor: &Actor,
+        entry: &Entry,
+        before: Option<&Self>,
+    ) -> Result<Self> {
+        let found = self.found.clone();
+        let (files, home) =
+            (Files { docker, helper: actor.helper(&entry.seat), through: found.as_ref() }, entry.seat.home());
+        let run = |found: &Found| (found.id.clone(), found.started_at.clone(), found.status);
+        if let Some(before) =
+            before.filter(|before| !before.blind && before.found.as_ref().map(run) == found.as_ref().map(run))
+        {
+            let unchanged = async |name: &str| {
+                let known = before.home.get(name).map(|file| file.modified as i64);
+                anyhow::Ok(files.modified(&format!("{home}/{name}")).await? == known)
+            };
+            let witness = if before.doubted { Record::FILE } else { Fence::FILE };
+            if found.is_none() && !before.doubted || unchanged(witness).await? {
+                return Ok(Self {
+                    listed: self.listed,
+                    leftovers: self.leftovers,
+                    squatted: self.squatted,
+                    found,
+                    doubted: false,
+                    ..before.clone()
+                });
+            }
+        }
+        let elsewhere = entry
+            .paths
+            .files
+            .values()
+            .filter(|path| within(path, &home).is_none())
+            .collect::<std::collections::BTreeSet<_>>();
+        let read = elsewhere
+            .into_iter()
+            .map(async |path| anyhow::Ok(files.read_file(path).await?.map(|file| (path.clone(), file))));
+        let (home_files, others) = match both(tokio::join!(files.read_directory(&home), all_ok(read))) {
+            Err(error) if Files::lacks_image(&error) => return Ok(Self { blind: true, ..self }),
+            outcome => outcome?,
+        };
+        self.files = home_files
+            .iter()
+            .map(|(name, file)| (format!("{home}/{name}"), file.clone()))
+            .chain(others.into_iter().flatten())
+            .collect();
+        self.home = home_files;
+        if let Some(found) = found
+            .as_ref()
+            .filter(|found| found.status != Status::Running && (found.exit_code != 0 || found.restart_count > 0))
+        {
+            self.damaged = blames_data(&docker.logs(&found.id, 80).await.unwrap_or_default());
+        }
+        Ok(self)
+    }
+
+    /// etcd moves its log into place last, so a directory that has one has been a member's.
+    pub async fn check_data(&mut self, docker: &Docker, actor: &Actor, entry: &Entry) -> Result<()> {
+        let path = entry.data();
+        // A member that has just started is about to make its data.
+        let settled = |(checked, present): &(String, bool)| *checked == path && (*present || self.found.is_none());
+        if !self.blind && !self.data.as_ref().is_some_and(settled) {
+            let files = Files { docker, helper: actor.helper(&entry.seat), through: self.found.as_ref() };
+            self.data = Some((path.clone(), files.exists(&format!("{path}/member/wal")).await?));
+        }
+        Ok(())
+    }
+
+    pub fn has_data(&self) -> bool {
+        self.data.as_ref().is_some_and(|(_, present)| *present)
+    }
+
+    pub fn record(&self) -> Result<Option<Record>> {
+        Ok(Record::read(&self.home)?)
+    }
+
+    /// The data path that our container was made with.
+    pub fn data_path(&self, entry: &Entry) -> Option<String> {
+        let guard = self.found.as_ref()?.container.mounts.iter().find(|mount| mount.target == Launch::GUARD)?;
+        Some(within(guard.source.strip_suffix("/member/snap")?, &entry.seat.data_dir)?.into())
+    }
+
+    fn text(&self, entry: &Entry, flag: &str) -> Option<String> {
+        Some(self.files.get(entry.paths.files.get(flag)?)?.text())
+    }
+
+    pub fn identity(&self, entry: &Entry, certificate: &str, key: &str) -> Option<Identity> {
+        Identity::parse(&self.text(entry, certificate)?, &self.text(entry, key)?)
+    }
+
+    pub fn identities(&self, entry: &Entry) -> [Option<Identity>; 2] {
+        [
+            self.identity(entry, flags::SERVER_CERTIFICATE, flags::SERVER_KEY),
+            self.identity(entry, flags::PEER_CERTIFICATE, flags::PEER_KEY),
+        ]
+    }
+
+    pub fn ca_file(&self, entry: &Entry) -> Vec<Certificate> {
+        let text = self.text(entry, flags::PEER_CA).or(self.text(entry, flags::CA));
+        text.and_then(|text| Chain::parse(&text).ok()).iter().flat_map(Chain::iter).cloned().collect()
+    }
+
+    /// What the running process loaded, and the hash of its settings.
+    pub fn loaded(&self, member: Option<&Member>, now: Timestamp) -> Option<(Trust, String, bool)> {
+        let found = self.found.as_ref()?;
+        let label = |name: &str| found.container.labels.get(name);
+        if let Some(takeover) =
+            member.and_then(|member| member.takeover.as_ref()).filter(|takeover| takeover.container_id == found.id)
+        {
+            let unaltered = found.container.name == takeover.container.name;
+            return Some((
+                takeover.trust.clone().at(now),
+                if unaltered { takeover.hash.clone() } else { String::new() },
+                label(labels::SEAT).is_none(),
+            ));
+        }
+        let trust = label(labels::TRUST)
+            .and_then(|text| serde_json::from_str::<Trust>(text).ok())
+            .or(member.map(|member| member.trust(now)))?;
+        let unaltered = found.comes_back && label(labels::SHAPE) == Some(&Launch::shape(&found.container));
+        Some((trust.at(now), label(labels::HASH).filter(|_| unaltered).cloned().unwrap_or_default(), false))
+    }
+
+    /// `vouching` are the CAs that are wanted or that some member has loaded. One that is only in a file proves nothing.
+    pub fn site(&self, actor: &Actor, entry: &Entry, vouching: &[&Certificate], now: Timestamp) -> Site {
+        let member = actor.former_member(&entry.seat).cloned().or_else(|| actor.member(&entry.seat));
+        let ca_file = self.ca_file(entry);
+        let unlabelled = || Some((Trust::new(ca_file.iter(), None, now), String::new(), true));
+        let process = self.found.as_ref().zip(self.loaded(member.as_ref(), now).or_else(unlabelled)).map(
+            |(found, (trust, hash, adopted))| Process {
+                status: found.status,
+                hash,
+                trust,
+                crashed: found.status != Status::Running,
+                damaged: self.damaged,
+                reload: reload(found, entry),
+                adopted,
+            },
+        );
+        let [server, peer] = self.identities(entry);
+        let mut leaves = BTreeMap::new();
+        for (identity, certificate, key) in
+            [(&server, flags::SERVER_CERTIFICATE, flags::SERVER_KEY), (&peer, flags::PEER_CERTIFICATE, flags::PEER_KEY)]
+        {
+            if let (Some(identity), Some(certificate), Some(key)) =
+                (identity, entry.paths.files.get(certificate), entry.paths.files.get(key))
+            {
+                let exposed = within(key, &entry.seat.home()).is_some()
+                    && self.files.get(key).is_some_and(|file| file.mode != File::PRIVATE);
+                leaves.extend([
+                    (certificate.clone(), identity.chain.pem()),
+                    (key.clone(), if exposed { String::new() } else { identity.key.pem() }),
+                ]);
+            }
+        }
+        let token = actor
+            .spec
+            .defaults
+            .heritage
+            .token_key
+            .as_ref()
+            .zip(member.as_ref())
+            .filter(|_| process.as_ref().is_some_and(|process| !process.adopted));
+        if token.is_some_and(|(key, member)| {
+            self.files.get(&member.token_path()).is_none_or(|file| file.text() != key.pem())
+        }) {
+            leaves.insert("token".into(), String::new());
+        }
+        let cannot_start = server.is_none() && entry.paths.files.contains_key(flags::SERVER_CERTIFICATE);
+        let badge = peer.filter(|_| !cannot_start).map(|peer| Badge::new(&peer.chain, vouching.iter().copied(), now));
+        Site {
+            process,
+            // Refresh pulls nothing, so it assumes the best of a host that it cannot look into. An apply pulls first.
+            has_data: self.has_data() || self.blind && !entry.joining,
+            leaves: Target::leaves(&leaves),
+            badge: entry.paths.files.contains_key(flags::PEER_CERTIFICATE).then(|| badge.unwrap_or_default()),
+            ca_file: ca_file.iter().filter(|ca| !ca.expired(now)).map(Ca::of).collect(),
+            leftovers: !self.leftovers.is_empty(),
+            squatted: self.squatted,
+        }
+    }
+}
+
+fn both<A, B>((first, second): (Result<A>, Result<B>)) -> Result<(A, B)> {
+    Ok((first?, second?))
+}
+
+fn reload(found: &Found, entry: &Entry) -> Reload {
+    let container = &found.container;
+    let token = flags::parse(&container.args).remove(flags::TOKEN).unwrap_or_default();
+    let signs_with = |path: &String| {
+        token
+            .split(',')
+            .filter_map(|option| container.host_path(option.strip_prefix("priv-key=")?))
+            .any(|(key, _)| key == *path)
+    };
+    if container.mounts.iter().any(|mount| entry.paths.files.values().any(|path| *path == mount.source)) {
+        Reload::Never
+    } else if entry.paths.files.values().any(signs_with) {
+        Reload::RsaOnly
+    } else {
+        Reload::Any
+    }
+}
+
+/// Goes by the last run alone.
+fn blames_data(log: &str) -> bool {
+    let log = log.to_lowercase();
+    let fatal = |line: &&str| {
+        ["\"fatal\"", "\"panic\"", "panic: ", " c | ", "permanently removed"].iter().any(|mark| line.contains(mark))
+    };
+    log.lines().rfind(fatal).is_some_and(|line| {
+        let line = line.split("\"stacktrace\"").next().unwrap_or(line);
+        !["no space left", "permission denied", "read-only"].iter().any(|cause| line.contains(cause))
+            && DAMAGE.iter().any(|sign| line.contains(sign))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::blames_data;
+
+    #[test]
+    fn only_a_death_by_data_counts_as_damage() {
+        assert!(blames_data(r#"{"level":"panic","msg":"tocommit(9) is out of range [lastIndex(0)]"}"#));
+        assert!(blames_data(r#"{"level":"fatal","msg":"failed to open database","error":"invalid database"}"#));
+        assert!(!blames_data(
+            r#"{"level":"fatal","msg":"discovery failed","error":"bind: address already in use","stacktrace":"backend"}"#
+        ));
+        assert!(!blames_data(r#"{"level":"fatal","msg":"failed to save snapshot","error":"no space left on device"}"#));
+        assert!(!blames_data("flag provided but not defined: -snapshot"));
+    }
+}

@@ -1,0 +1,257 @@
+//! Looks at every host and member at once, following the record to hosts that the state does not know.
+
+mod look;
+mod probe;
+mod survey;
+
+pub use look::{Look, PREVIOUS};
+pub use probe::{Answer, Door, Lines, PATIENCE};
+pub use survey::Survey;
+
+use super::Actor;
+use super::etcd::{Etcd, Url};
+use super::record::{Entry, Record};
+use super::spec::{Seat, Spec};
+use crate::container::{Docker, Engines, Status};
+use crate::host::{HostError, Hosts, Pool};
+use crate::support::{Problem, lock, now};
+use anyhow::{Result, anyhow};
+use futures::StreamExt;
+use futures::future::{join_all, select_ok};
+use futures::stream::FuturesUnordered;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use survey::Visit;
+
+/// Whatever the retry settings say: unreachable is reported, not waited for.
+const HOST_PATIENCE: Duration = Duration::from_secs(10);
+/// For a host that the refresh just before found dead.
+const SUSPECT_PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Observer {
+    pub actor: Actor,
+    pub engines: Engines,
+    pub lines: Lines,
+    /// Hosts that did not answer, and why. They are tried again in the background.
+    silent: Mutex<BTreeMap<String, String>>,
+    suspects: Mutex<BTreeSet<String>>,
+    looks: Mutex<BTreeMap<Seat, Look>>,
+}
+
+impl Observer {
+    pub fn new(pool: &Arc<Pool>, actor: Actor) -> Self {
+        let engines = Engines::new(Hosts::new(pool, actor.host_keys.clone()));
+        Self {
+            actor,
+            engines,
+            lines: Lines::default(),
+            silent: Mutex::default(),
+            suspects: Mutex::default(),
+            looks: Mutex::default(),
+        }
+    }
+
+    pub fn suspect(&self, host_ids: impl Iterator<Item = String>) {
+        lock(&self.suspects).extend(host_ids);
+    }
+
+    pub fn docker(&self, entry: &Entry) -> Docker {
+        self.engines.get(&self.actor.route_to(entry))
+    }
+
+    /// The next look reads this seat's files again.
+    pub fn forget(&self, seat: &Seat) {
+        lock(&self.looks).remove(seat);
+    }
+
+    pub fn forget_all(&self) {
+        lock(&self.looks).clear();
+    }
+
+    /// The next look checks that nobody has written the record since.
+    pub fn doubt(&self) {
+        lock(&self.looks).values_mut().for_each(|look| look.doubted = true);
+    }
+
+    pub fn forget_data(&self) {
+        lock(&self.looks).values_mut().for_each(|look| look.data = None);
+    }
+
+    /// Spares reading back what we have just written to a seat's home.
+    pub fn wrote(&self, seat: &Seat, items: &[(String, crate::container::Item)]) {
+        if let Some(look) = lock(&self.looks).get_mut(seat) {
+            for (name, item) in items {
+                if let crate::container::Item::File(file) = item {
+                    look.home.insert(name.clone(), file.clone());
+                }
+            }
+        }
+    }
+
+    /// `held` is the record of an actor whose turn it is, which no host can have a newer version of.
+    pub async fn survey(&self, held: Option<&Record>) -> Result<Survey> {
+        let actor = &self.actor;
+        let assumed = actor.assumed_record();
+        let mut newest: Option<Record> = held.cloned();
+        let mut visits: BTreeMap<Seat, Visit> = BTreeMap::new();
+        let mut started = BTreeSet::new();
+        let mut pending = FuturesUnordered::new();
+        let mut queue: Vec<(Entry, bool)> =
+            held.unwrap_or(&assumed).entries.iter().map(|entry| (entry.clone(), true)).collect();
+        let attempted = actor.attempted.iter().filter(|_| held.is_none());
+        queue.extend(actor.wanted.iter().chain(attempted).map(|member| (Entry::new(member, &actor.owner), false)));
+        loop {
+            for (entry, recorded) in queue.drain(..).filter(|(entry, _)| started.insert(entry.seat.clone())) {
+                pending.push(self.visit(entry, recorded));
+            }
+            let Some(visit) = pending.next().await else { break };
+            let record = visit.look.as_ref().ok().map(Look::record).transpose()?.flatten();
+            if let Some(record) = record.filter(|record| held.is_none() && record.incarnation == actor.spec.incarnation)
+                && newest.as_ref().is_none_or(|newest| newest.age() < record.age())
+            {
+                queue.extend(record.entries.iter().map(|entry| (entry.clone(), true)));
+                newest = Some(record);
+            }
+            visits.insert(visit.entry.seat.clone(), visit);
+        }
+        let recorded = newest.is_some();
+        let mut record = newest.unwrap_or(assumed);
+        survey::enter_unrecorded(actor, &mut record, &visits);
+        // What cannot be reached and is neither wanted nor in the record is of no more concern.
+        visits.retain(|seat, visit| {
+            visit.look.is_ok() || record.entry(seat).is_some() || actor.wanted_member(seat).is_some()
+        });
+        join_all(visits.values_mut().filter_map(|visit| Some(self.align(record.entry(&visit.entry.seat)?, visit))))
+            .await;
+        let mut survey = Survey::new(actor, record, recorded, visits, now());
+        self.ask_the_rest(&mut survey).await;
+        Ok(survey)
+    }
+
+    /// A follower that is level with the leader, or else any member that serves.
+    pub async fn snapshot_source(&self) -> Result<Etcd> {
+        let survey = self.survey(None).await?;
+        survey.snapshot_source().ok_or_else(|| no_member_serves(&survey))
+    }
+
+    async fn visit(&self, entry: Entry, recorded: bool) -> Visit {
+        let docker = self.docker(&entry);
+        let host_id = docker.host.route.host_id();
+        let known_silence = lock(&self.silent).get(&host_id).cloned().filter(|_| !docker.host.is_connected());
+        if let Some(cause) = known_silence {
+            return Visit { entry, look: Err(HostError::Silent(cause).into()), answer: None };
+        }
+        let suspected = lock(&self.suspects).contains(&host_id) && !docker.host.is_connected();
+        let patience = if suspected { SUSPECT_PATIENCE } else { HOST_PATIENCE };
+        let before = lock(&self.looks).get(&entry.seat).cloned();
+        // Once more, since a connection that was idle may turn out to have died.
+        let twice = async {
+            match self.look(&docker, &entry, recorded, before.as_ref()).await {
+                Err(error) if !matches!(error.downcast_ref(), Some(HostError::Denied(_))) => {
+                    self.look(&docker, &entry, recorded, None).await
+                }
+                outcome => outcome,
+            }
+        };
+        let look = tokio::time::timeout(patience, twice).await.unwrap_or_else(|_| {
+            docker.hang_up();
+            let cause = format!("{} does not answer within {patience:?}", docker.host.route);
+            lock(&self.silent).insert(host_id.clone(), cause.clone());
+            Err(HostError::Silent(cause).into())
+        });
+        let mut answer = None;
+        match &look {
+            Ok(look) => {
+                lock(&self.silent).remove(&host_id);
+                lock(&self.looks).insert(entry.seat.clone(), look.clone());
+                if look.found.as_ref().is_some_and(|found| found.status == Status::Running) {
+                    answer = Some(
+                        self.lines
+                            .ask(&entry.seat.peer_url, &Door::new(&docker.host, &self.actor, &entry, look), PATIENCE)
+                            .await,
+                    );
+                }
+            }
+            Err(error) if matches!(error.downcast_ref(), Some(HostError::Silent(_))) && !docker.host.is_connected() => {
+                lock(&self.silent).insert(host_id, error.to_string());
+            }
+            Err(_) => {}
+        }
+        Visit { entry, look, answer }
+    }
+
+    async fn look(&self, docker: &Docker, entry: &Entry, recorded: bool, before: Option<&Look>) -> Result<Look> {
+        let look = Look::containers(docker, &self.actor, entry, recorded).await?;
+        let mut look = look.with_files(docker, &self.actor, entry, before).await?;
+        let data_path = look.data_path(entry).unwrap_or(entry.data_path.clone());
+        look.check_data(docker, &self.actor, &Entry { data_path, ..entry.clone() }).await?;
+        Ok(look)
+    }
+
+    /// The newest record may name another data directory than the one that was checked. And data that was missing is
+    /// looked for again now, after all answers are in: a member that was starting may have made it and answered since.
+    async fn align(&self, entry: &Entry, visit: &mut Visit) {
+        visit.entry = entry.clone();
+        let Ok(look) = &mut visit.look else { return };
+        let checked =
+            tokio::time::timeout(HOST_PATIENCE, look.check_data(&self.docker(entry), &self.actor, entry)).await;
+        match checked.unwrap_or_else(|_| Err(anyhow!("{} stopped answering", entry.route))) {
+            Ok(()) => lock(&self.looks).get_mut(&entry.seat).into_iter().for_each(|kept| kept.data = look.data.clone()),
+            Err(error) => visit.look = Err(error),
+        }
+    }
+
+    /// Members that are not ours, or whose hosts we cannot enter, still vote. They are asked through another host.
+    async fn ask_the_rest(&self, survey: &mut Survey) {
+        let Some((entry, look)) = survey.serving_looks().next() else { return };
+        let door = Door::new(&self.docker(entry).host, &self.actor, entry, look);
+        let unseen =
+            survey.seen.peers().filter(|peer| survey.seen.place_of(peer).is_none_or(|place| place.site.is_err()));
+        let asked = unseen.map(async |peer| {
+            let urls = vec![Url::parse(peer.client_url.as_ref()?)?];
+            Some((peer.peer_url.clone(), self.lines.relay(&peer.peer_url, Door { urls, ..door.clone() }).await?))
+        });
+        for (peer_url, answer) in join_all(asked).await.into_iter().flatten() {
+            survey.seen.pulses.insert(peer_url.clone(), answer.pulse);
+            survey.connections.insert(peer_url, answer.etcd);
+        }
+        if let Some(etcd) = survey
+            .any_serving()
+            .filter(|_| self.actor.spec.auth_enabled.is_some() && self.actor.owner == super::record::Owner::Cluster)
+        {
+            survey.seen.auth_enabled =
+                tokio::time::timeout(PATIENCE, etcd.auth_is_on()).await.ok().and_then(Result::ok);
+        }
+        survey.find_strays(&self.actor);
+    }
+}
+
+/// A connection to any member that serves, by the quickest way.
+pub async fn connect(pool: &Arc<Pool>, spec: &Spec) -> Result<Etcd> {
+    let observer = Observer::new(pool, Actor::as_applied(spec));
+    let direct = spec.members.values().map(|member| {
+        let entry = Entry::new(member, &observer.actor.owner);
+        let mut door = Door::new(&observer.docker(&entry).host, &observer.actor, &entry, &Look::default());
+        door.logins.extend(member.identities().cloned());
+        Box::pin(async move {
+            let etcd = door.open().await?;
+            etcd.pulse(PATIENCE).await?.1.map(|_| etcd).ok_or(anyhow!("it does not serve"))
+        })
+    });
+    if !spec.members.is_empty()
+        && let Ok(Ok((etcd, _))) = tokio::time::timeout(PATIENCE, select_ok(direct)).await
+    {
+        return Ok(etcd);
+    }
+    let survey = observer.survey(None).await?;
+    survey.any_serving().ok_or_else(|| no_member_serves(&survey))
+}
+
+fn no_member_serves(survey: &Survey) -> anyhow::Error {
+    Problem::new(
+        "The cluster cannot be reached",
+        format!("No member serves. Bring the cluster back with an apply first.{}", survey.silences()),
+    )
+    .into()
+}

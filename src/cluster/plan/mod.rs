@@ -1,0 +1,46 @@
+//! Chooses the next step. A pure function: no I/O, no clock, no async. What could not be observed counts as unsafe.
+
+mod forecast;
+mod goal;
+mod membership;
+mod repair;
+mod roll;
+mod safety;
+#[cfg(test)]
+mod simulation;
+mod situation;
+mod verdict;
+
+pub use forecast::Forecast;
+pub use goal::{Goal, Target};
+pub use verdict::{History, Leaves, Note, Refusal, Step, Verdict, Wait};
+
+use super::observation::Observation;
+use situation::Situation;
+
+/// The first rule that has something to say decides.
+pub fn plan(goal: &Goal, seen: &Observation, history: &History) -> Verdict {
+    let situation = Situation::new(goal, seen, history);
+    let rules = [
+        Situation::sweep,
+        Situation::found,
+        Situation::revive,
+        Situation::await_quorum,
+        Situation::drop_learners,
+        Situation::refuse_the_impossible,
+        Situation::drop_the_dead,
+        Situation::write_files,
+        Situation::await_members,
+        Situation::widen_trust,
+        Situation::join,
+        Situation::roll,
+        Situation::shrink,
+        Situation::settle,
+    ];
+    rules.iter().find_map(|rule| rule(&situation)).unwrap_or(Verdict::Done)
+}
+
+/// What a user should hear about a cluster, whatever happens next.
+pub fn notes(goal: &Goal, seen: &Observation) -> Vec<Note> {
+    Situation::new(goal, seen, &History::default()).notes()
+}

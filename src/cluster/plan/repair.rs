@@ -1,0 +1,148 @@
+//! Gets members running: founders, and whatever has stopped.
+
+use super::safety::Rule;
+use super::situation::{Situation, all};
+use super::{Leaves, Refusal, Step, Verdict, Wait};
+use crate::cluster::observation::{Claim, Place, Site, quorum};
+use crate::container::Status;
+
+impl Situation<'_> {
+    pub fn sweep(&self) -> Option<Verdict> {
+        let littered =
+            |place: &&Place| place.claim != Claim::Theirs && place.site.as_ref().is_ok_and(|site| site.leftovers);
+        all(self.seen.places.iter().filter(littered).map(|place| Step::Sweep(place.seat.clone())))
+    }
+
+    /// Founders start all at once, since none serves until most of them do.
+    pub fn found(&self) -> Option<Verdict> {
+        if !self.seen.founding {
+            return None;
+        }
+        let unstarted = self.mine().filter(|place| place.site.is_ok() && !self.history.launched.contains(&place.seat));
+        let launch = |place: &Place| Step::Launch {
+            seat: place.seat.clone(),
+            trust: self.trust_for(place),
+            leaves: Leaves::Wanted,
+        };
+        all(unstarted.map(launch)).or_else(|| {
+            let failed = self.mine().find(|place| place.process().is_none_or(|process| process.crashed));
+            let late = self.mine().find(|place| !self.seen.peer_at(place).is_some_and(|peer| self.seen.serves(peer)));
+            match (failed, late) {
+                (Some(place), _) => {
+                    Some(Verdict::Refuse(self.unreachable(place).unwrap_or(Refusal::WillNotServe(place.seat.clone()))))
+                }
+                (None, Some(place)) => {
+                    Some(self.wait_or(Wait::Serving(place.seat.clone()), Refusal::WillNotServe(place.seat.clone())))
+                }
+                (None, None) => Some(Verdict::Done),
+            }
+        })
+    }
+
+    /// Without a quorum any member may be the one that is needed, a leaving one too.
+    pub fn revive(&self) -> Option<Verdict> {
+        let needed = |place: &&Place| {
+            self.seen.roster.is_none()
+                || self.is_wanted(place) && self.seen.peer_at(place).is_some_and(|peer| !peer.learner)
+        };
+        all(self.mine().filter(needed).filter_map(|place| self.revival(place, place.site.as_ref().ok()?)))
+    }
+
+    fn revival(&self, place: &Place, site: &Site) -> Option<Step> {
+        let seat = place.seat.clone();
+        if site.squatted || !site.has_data && self.holds(Rule::NeverStartWithoutData) {
+            return None;
+        }
+        let (trust, leaves) = (self.trust_for(place), self.leaves_for(place, site));
+        let describable = site.process.is_some() || self.is_wanted(place) || self.former(&seat).is_some();
+        let launch = (describable && !self.history.launched.contains(&seat)).then(|| Step::Launch {
+            seat: seat.clone(),
+            trust,
+            leaves,
+        });
+        let Some(process) = &site.process else { return launch };
+        if process.damaged && self.seen.roster.is_some() {
+            return None;
+        }
+        let broken_leaves = site.badge.as_ref().is_some_and(|badge| !badge.is_valid());
+        if broken_leaves && leaves != Leaves::Keep {
+            return match self.can_reload(place) {
+                true => Some(Step::Write { seat, trust: process.trust.clone(), leaves }),
+                false => launch,
+            };
+        }
+        // A member that rejects its own CA, say because that has expired, can make no new connection.
+        let deaf = site.badge.as_ref().is_some_and(|badge| badge.is_valid() && !process.trust.knows_signer_of(badge));
+        let peer = self.seen.peer_at(place);
+        let serves = peer.is_some_and(|peer| self.seen.serves(peer));
+        match process.status {
+            _ if deaf => launch,
+            Status::Stopped | Status::Paused if self.history.started.contains(&seat) => launch,
+            Status::Stopped if site.ca_file != process.trust.cas => launch,
+            Status::Stopped | Status::Paused => Some(Step::Start(seat)),
+            Status::Restarting => launch,
+            Status::Running if serves => None,
+            // It may be voting where we cannot see it, so it is taken down only if the others are enough.
+            Status::Running => match peer {
+                Some(peer) => launch.filter(|_| self.is_overdue(&Wait::Serving(seat)) && self.can_spare(peer)),
+                None => {
+                    let outdated = self.wanted.get(&seat).is_some_and(|target| target.hash != process.hash)
+                        || site.ca_file != process.trust.cas;
+                    launch.filter(|_| {
+                        outdated
+                            && self.claimed() <= 2
+                            && self.is_overdue(&Wait::Quorum { likely: true })
+                            && self.seen.pulse_at(place).is_none()
+                    })
+                }
+            },
+        }
+    }
+
+    fn claimed(&self) -> usize {
+        self.seen.places.iter().filter(|place| place.claim != Claim::Vacant).count()
+    }
+
+    pub fn await_quorum(&self) -> Option<Verdict> {
+        if self.seen.roster.is_some() {
+            return None;
+        }
+        let members = || self.seen.places.iter().filter(|place| place.claim != Claim::Vacant);
+        let likely = members().filter(|place| place.runs()).count() >= quorum(self.claimed().saturating_sub(1));
+        let survivors = self.mine().filter(|place| place.site.as_ref().is_ok_and(|site| site.has_data));
+        let survivor = survivors
+            .max_by_key(|place| (self.seen.pulse_at(place).map(|pulse| pulse.applied), std::cmp::Reverse(&place.seat)));
+        let down = members()
+            .map(|place| format!("{} on {} ({})", place.seat, place.spot.address, self.seen.status_at(place)))
+            .collect();
+        Some(self.wait_or(
+            Wait::Quorum { likely },
+            Refusal::NoQuorum { down, survivor: survivor.map(|place| place.seat.name.clone()) },
+        ))
+    }
+
+    /// Nothing else is disturbed while a member that should serve does not.
+    pub fn await_members(&self) -> Option<Verdict> {
+        let (place, _) =
+            self.enrolled().find(|(place, peer)| place.site.is_ok() && !peer.learner && !self.seen.serves(peer))?;
+        let refusal = Refusal::WillNotServe(place.seat.clone());
+        let hopeless =
+            self.history.launched.contains(&place.seat) && place.process().is_none_or(|process| process.crashed);
+        Some(if hopeless { Verdict::Refuse(refusal) } else { self.wait_or(Wait::Serving(place.seat.clone()), refusal) })
+    }
+
+    pub fn unreachable(&self, place: &Place) -> Option<Refusal> {
+        let cause = place.site.as_ref().err()?.clone();
+        Some(Refusal::Unreachable { seat: place.seat.clone(), address: place.spot.address.clone(), cause })
+    }
+
+    pub fn settle(&self) -> Option<Verdict> {
+        // Some room must be left, or the alarm would be back with the next write.
+        let fits =
+            |quota: i64| self.seen.pulses.values().all(|pulse| pulse.db_size + (quota / 2).min(2 << 20) <= quota);
+        let disarm = self.seen.alarms().contains(crate::cluster::observation::Observation::NO_SPACE)
+            && self.goal.quota.is_some_and(fits);
+        let auth = self.goal.auth_enabled.filter(|wanted| self.seen.auth_enabled != Some(*wanted));
+        all(disarm.then_some(Step::Disarm).or(auth.map(Step::SetAuth)).into_iter())
+    }
+}

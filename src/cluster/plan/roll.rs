@@ -1,0 +1,65 @@
+//! Changes running members: their files in place, and their containers one at a time, followers first.
+
+use super::situation::{Situation, all};
+use super::{Leaves, Step, Verdict};
+use crate::cluster::observation::{Place, Reload};
+
+impl Situation<'_> {
+    pub fn can_reload(&self, place: &Place) -> bool {
+        match place.process().map(|process| process.reload) {
+            Some(Reload::Never) => false,
+            Some(Reload::RsaOnly) => self.wanted.get(&place.seat).is_none_or(|target| target.rsa),
+            _ => true,
+        }
+    }
+
+    pub fn needs_restart(&self, place: &Place) -> bool {
+        let (Some(target), Ok(site), Some(process)) = (self.wanted.get(&place.seat), &place.site, place.process())
+        else {
+            return false;
+        };
+        let stuck_files = !self.can_reload(place)
+            && (self.leaves_for(place, site) != Leaves::Keep || site.ca_file != process.trust.cas);
+        process.hash != target.hash || process.trust != self.trust_for(place) || stuck_files
+    }
+
+    /// A member whose settings change gets its certificates with its restart, so that they can be put back together.
+    pub fn write_files(&self) -> Option<Verdict> {
+        all(self.enrolled().filter_map(|(place, _)| {
+            let (target, site, process) = (self.wanted.get(&place.seat)?, place.site.as_ref().ok()?, place.process()?);
+            let leaves = self.leaves_for(place, site);
+            let stale = leaves != Leaves::Keep || site.ca_file != process.trust.cas && !self.needs_restart(place);
+            let step = Step::Write { seat: place.seat.clone(), trust: process.trust.clone(), leaves };
+            (stale && process.hash == target.hash && self.can_reload(place)).then_some(step)
+        }))
+    }
+
+    /// Members must admit a new CA or CN before anybody shows it. That goes for leaving members too.
+    pub fn widen_trust(&self) -> Option<Verdict> {
+        let narrow = |place: &Place| {
+            let own = self.wanted.get(&place.seat).and_then(|target| target.badge.as_ref());
+            let admits = |trust: &crate::cluster::trust::Trust, badge| {
+                if own == Some(badge) { trust.knows_signer_of(badge) } else { trust.admits(badge) }
+            };
+            place.process().is_some_and(|process| !self.wanted_badges().all(|badge| admits(&process.trust, badge)))
+        };
+        self.restart_next(narrow)
+    }
+
+    pub fn roll(&self) -> Option<Verdict> {
+        self.restart_next(|place| self.needs_restart(place))
+    }
+
+    fn restart_next(&self, pending: impl Fn(&Place) -> bool) -> Option<Verdict> {
+        let (place, peer) = self
+            .enrolled()
+            .filter(|(place, peer)| !peer.learner && pending(place))
+            .min_by_key(|(_, peer)| self.leads(peer))?;
+        let leaves = self.leaves_for(place, place.site.as_ref().ok()?);
+        Some(self.restart_safely(
+            place,
+            peer,
+            Step::Restart { seat: place.seat.clone(), trust: self.trust_for(place), leaves },
+        ))
+    }
+}

@@ -1,0 +1,101 @@
+//! When a voter may stop or leave.
+
+use super::situation::Situation;
+use super::{Refusal, Step, Verdict, Wait};
+use crate::cluster::observation::{Peer, Place, quorum};
+
+/// Each can be taken out in the simulation, which must then fail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rule {
+    QuorumWithoutTheStopped,
+    QuorumWithoutTheRemoved,
+    CopiesOutliveTheRemoved,
+    HandOverLeadership,
+    CatchUpBeforePromotion,
+    NeverStartWithoutData,
+    AdmitBeforeShowing,
+    TrustWhatIsInUse,
+}
+
+impl Situation<'_> {
+    #[cfg(test)]
+    pub fn holds(&self, rule: Rule) -> bool {
+        self.history.waived != Some(rule)
+    }
+
+    #[cfg(not(test))]
+    pub fn holds(&self, _: Rule) -> bool {
+        true
+    }
+
+    fn others_serving(&self, peer: &Peer) -> usize {
+        self.seen.voters().filter(|other| other.id != peer.id && self.seen.serves(other)).count()
+    }
+
+    pub fn voters_down(&self) -> Vec<String> {
+        self.seen.voters().filter(|peer| !self.seen.serves(peer)).map(Peer::label).collect()
+    }
+
+    pub fn can_spare(&self, peer: &Peer) -> bool {
+        self.others_serving(peer) >= quorum(self.seen.voters().count()) || !self.holds(Rule::QuorumWithoutTheStopped)
+    }
+
+    /// One or two voters cannot spare any, so for them a restart pauses writes, and the plan says so.
+    pub fn restart_safely(&self, place: &Place, peer: &Peer, restart: Step) -> Verdict {
+        let pause_is_unavoidable = self.seen.voters().count() <= 2 && self.voters_down().is_empty();
+        if !self.can_spare(peer) && !pause_is_unavoidable {
+            return self.would_cost_quorum(place);
+        }
+        self.after_handover(peer, restart)
+    }
+
+    pub fn remove_safely(&self, place: &Place, peer: &Peer) -> Verdict {
+        let remaining = self.seen.voters().count() - 1;
+        let wiped = |other: &Peer| {
+            self.seen.place_of(other).is_some_and(|place| place.site.as_ref().is_ok_and(|site| !site.has_data))
+        };
+        let copies =
+            self.seen.voters().filter(|other| other.id != peer.id && self.seen.serves(other) && !wiped(other)).count();
+        if remaining == 0 || copies == 0 && self.others_serving(peer) > 0 && self.holds(Rule::CopiesOutliveTheRemoved) {
+            return Verdict::Refuse(Refusal::LastCopy(place.seat.clone()));
+        }
+        if self.others_serving(peer) < quorum(remaining) && self.holds(Rule::QuorumWithoutTheRemoved) {
+            return self.would_cost_quorum(place);
+        }
+        self.after_handover(peer, Step::Remove(peer.clone()))
+    }
+
+    fn would_cost_quorum(&self, place: &Place) -> Verdict {
+        let refusal = Refusal::WouldCostQuorum { seat: place.seat.clone(), down: self.voters_down() };
+        self.wait_or(Wait::Others(place.seat.clone()), refusal)
+    }
+
+    /// An election costs a second or more of writes; a handover, a few milliseconds.
+    fn after_handover(&self, peer: &Peer, step: Step) -> Verdict {
+        let Some(leader) = self.seen.leader() else { return self.wait_or(Wait::Leader, Refusal::NoLeader) };
+        let candidates = self.seen.voters().filter(|other| other.id != peer.id && self.seen.serves(other));
+        // Best is a member that will not have to hand over again.
+        let unsettled = |other: &&Peer| {
+            let place = self.seen.place_of(other);
+            let mine = place.filter(|place| self.mine().any(|mine| mine.seat == place.seat));
+            let leaves = mine
+                .is_some_and(|place| !self.is_wanted(place) || place.site.as_ref().is_ok_and(|site| !site.has_data));
+            (
+                leaves,
+                mine.is_some_and(|place| self.needs_restart(place)),
+                place.is_none_or(|place| place.site.is_err()),
+                other.label(),
+            )
+        };
+        match candidates.min_by_key(unsettled) {
+            Some(heir) if leader.id == peer.id && self.holds(Rule::HandOverLeadership) => {
+                Verdict::Do(vec![Step::MoveLeader { from: peer.clone(), to: heir.clone() }])
+            }
+            _ => Verdict::Do(vec![step]),
+        }
+    }
+
+    pub fn leads(&self, peer: &Peer) -> bool {
+        self.seen.leader().is_some_and(|leader| leader.id == peer.id)
+    }
+}

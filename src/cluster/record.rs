@@ -1,0 +1,187 @@
+//! The record that each member's host keeps, since Terraform saves nothing during an apply. It holds no secrets.
+//! Later releases must read it: add fields with defaults, and raise `format` only for what older ones must refuse.
+
+use super::spec::{Member, Paths, Seat};
+use super::trust::{Badge, Trust};
+use crate::container::{File, Item};
+use crate::host::Route;
+use crate::support::{Problem, json, random_bytes};
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
+
+const FORMAT: u32 = 1;
+/// Written one after the other, so that a write which is cut off leaves one of them whole.
+const COPIES: [&str; 2] = [Record::FILE, "record.copy.json"];
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Record {
+    pub format: u32,
+    pub incarnation: String,
+    pub name: String,
+    /// Rises with each actor that changes anything.
+    pub generation: u64,
+    /// Rises with each write.
+    pub serial: u64,
+    /// The generation of the cluster's last apply. A supervisor's repairs leave it alone.
+    pub applied: u64,
+    /// The same for each member resource, by name. It outlives the member, so that a stale state cannot bring that back.
+    pub applied_apart: BTreeMap<String, u64>,
+    pub phase: Phase,
+    pub cluster_id: Option<u64>,
+    pub entries: Vec<Entry>,
+    pub next_index: u32,
+    pub restoring: Option<Restoring>,
+    pub restored: BTreeSet<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    /// Creation has not finished. With no token it starts from data that was already there.
+    Founding {
+        token: Option<String>,
+    },
+    #[default]
+    Live,
+    Destroyed,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Owner {
+    #[default]
+    Cluster,
+    /// The `flexkube_etcd_member` of this name.
+    Member(String),
+}
+
+/// A member that we own, from before it is added until after it is cleaned up.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub seat: Seat,
+    pub route: Route,
+    pub client_url: String,
+    pub paths: Paths,
+    pub owner: Owner,
+    /// The directory in use, below the seat's `data_dir`: empty, or `/flexkube/<n>`.
+    pub data_path: String,
+    /// A member resource has not finished adding it, and may never be applied again, so any actor may clean it up.
+    pub joining: bool,
+    /// As last seen, for actors that cannot reach its host.
+    pub trust: Option<Trust>,
+    pub badge: Option<Badge>,
+}
+
+impl Entry {
+    pub fn new(member: &Member, owner: &Owner) -> Self {
+        Self {
+            seat: member.seat(),
+            route: member.route.without_secrets(),
+            client_url: member.server.url(),
+            paths: member.paths(),
+            owner: owner.clone(),
+            data_path: String::new(),
+            joining: false,
+            trust: None,
+            badge: None,
+        }
+    }
+
+    pub fn data(&self) -> String {
+        format!("{}{}", self.seat.data_dir, self.data_path)
+    }
+}
+
+/// A restore whose data is staged on every host. From here on it can only be finished.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Restoring {
+    pub id: String,
+    pub entries: Vec<Entry>,
+}
+
+/// Below a `data_dir`: fresh data directories, staged restores and the snapshot before an upgrade.
+pub const ANNEX: &str = "flexkube";
+
+impl Record {
+    pub const FILE: &str = "record.json";
+
+    pub fn new(incarnation: &str, name: &str) -> Self {
+        Self { format: FORMAT, incarnation: incarnation.into(), name: name.into(), ..Self::default() }
+    }
+
+    pub fn read(home: &BTreeMap<String, File>) -> Result<Option<Self>, Problem> {
+        for file in COPIES.iter().filter_map(|name| home.get(*name)) {
+            let Ok(value) = serde_json::from_slice::<serde_json::Value>(&file.content) else { continue };
+            if value["format"].as_u64() > Some(FORMAT.into()) {
+                return Err(Problem::new(
+                    "The cluster is newer than this provider",
+                    "A newer release wrote the record on this host. Upgrade the provider.",
+                ));
+            }
+            if let Some(record) =
+                serde_json::from_value::<Self>(value).ok().filter(|record| !record.incarnation.is_empty())
+            {
+                return Ok(Some(record));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Each write has a modification time of its own, which can be checked far faster than the content.
+    pub fn items(&self) -> Vec<(String, Item)> {
+        let file = File { modified: nonce().into(), ..File::private(json(self)) };
+        COPIES.iter().map(|name| (name.to_string(), Item::File(file.clone()))).collect()
+    }
+
+    pub fn age(&self) -> (u64, u64) {
+        (self.generation, self.serial)
+    }
+
+    pub fn entry(&self, seat: &Seat) -> Option<&Entry> {
+        self.entries.iter().find(|entry| entry.seat == *seat)
+    }
+
+    /// The generation of the last apply of this owner's resource.
+    pub fn applied_by(&self, owner: &Owner) -> u64 {
+        match owner {
+            Owner::Cluster => self.applied,
+            Owner::Member(name) => self.applied_apart.get(name).copied().unwrap_or(0),
+        }
+    }
+
+    /// A data path that nothing has had, here or in any earlier cluster.
+    pub fn fresh_path(&self) -> String {
+        format!("/{ANNEX}/{}-{}", self.generation, hex::encode(random_bytes::<3>()))
+    }
+}
+
+/// Says whose turn it is. It stands apart from the record, so that a slow write of an older actor cannot take it back.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Fence {
+    pub generation: u64,
+    /// Random, and also the file's modification time.
+    pub actor: u32,
+    pub incarnation: String,
+}
+
+impl Fence {
+    pub const FILE: &str = "fence.json";
+
+    pub fn new(incarnation: &str, generation: u64) -> Self {
+        Self { generation, actor: nonce(), incarnation: incarnation.into() }
+    }
+
+    pub fn read(home: &BTreeMap<String, File>) -> Option<Self> {
+        serde_json::from_slice(&home.get(Self::FILE)?.content).ok()
+    }
+
+    pub fn item(&self) -> (String, Item) {
+        (Self::FILE.into(), Item::File(File { modified: self.actor.into(), ..File::private(json(self)) }))
+    }
+}
+
+/// As a time, it lies in the past.
+fn nonce() -> u32 {
+    u32::from_le_bytes(random_bytes()) >> 2 | 1
+}

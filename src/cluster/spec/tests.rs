@@ -1,0 +1,144 @@
+use super::placement::Hints;
+use super::wish::{MemberWish, Sizing, Wish};
+use super::*;
+use crate::cluster::record::Record;
+use crate::container::File;
+
+const NOW: i64 = 1_800_000_000;
+const DAY: i64 = 86_400;
+
+fn one_member() -> Wish {
+    let member = MemberWish {
+        name: "m1".into(),
+        peer_address: "10.0.0.1".into(),
+        server_address: "10.0.0.1".into(),
+        ..MemberWish::default()
+    };
+    Wish { members: vec![member], ..Wish::default() }
+}
+
+fn resolve(wish: &Wish, prior: Option<&Spec>, hints: &Hints, now: i64) -> Spec {
+    let mut faults = vec![];
+    let spec = Spec::resolve(wish, prior, hints, now, &mut faults);
+    assert_eq!(faults.iter().find(|fault| fault.fatal), None);
+    spec
+}
+
+/// A release in which one of these differs would restart every member, or lose track of it.
+#[test]
+fn what_hosts_and_states_hold_keeps_its_form() {
+    let mut wish = one_member();
+    wish.shared.args.insert("snapshot-count".into(), Some("5".into()));
+    wish.shared.mounts.push(Mount::bind("/a/", "/b"));
+    let spec = resolve(&wish, None, &Hints::default(), NOW);
+    let (member, trust) = (&spec.members["m1"], Trust::default());
+    let launch = Launch {
+        cluster: "etcd",
+        incarnation: "0",
+        heritage: &spec.defaults.heritage,
+        trust: &trust,
+        data_path: "",
+        bootstrap: Bootstrap::default(),
+    };
+    let fixed = Container {
+        name: "a".into(),
+        image: "b".into(),
+        args: vec!["c".into()],
+        mounts: vec![Mount::bind("/d", "/e")],
+        ..Container::default()
+    };
+    let stamps = format!(
+        "{} {} {}\n{}",
+        member.hash(),
+        member.seat().stamp(),
+        Launch::shape(&fixed),
+        member.container(&launch).args.join("\n")
+    );
+    expect_test::expect![[""]].assert_eq(&stamps);
+
+    let formats = |name: &str| {
+        std::fs::read_to_string(format!("{}/tests/fixtures/format-1/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+    };
+    let record = Record::read(
+        &[
+            ("record.copy.json".into(), File::private(formats("record.json"))),
+            ("record.json".into(), File::private("{")),
+        ]
+        .into(),
+    );
+    let access = Spec::from_access(&format!("flexkube1:{}", BASE64_STANDARD.encode(formats("access.json")))).unwrap();
+    let whole = |value: String, name| {
+        assert_eq!(
+            serde_json::from_str::<serde_json::Value>(&value).unwrap(),
+            serde_json::from_str::<serde_json::Value>(&formats(name)).unwrap()
+        )
+    };
+    whole(json(&record.unwrap().unwrap()), "record.json");
+    whole(json(&access), "access.json");
+    assert!(Record::read(&[("record.json".into(), File::private("{\"format\": 2}"))].into()).is_err());
+}
+
+#[test]
+fn nothing_changes_until_certificates_are_due() {
+    let (wish, hints) = (one_member(), Hints::default());
+    let first = resolve(&wish, None, &hints, NOW);
+    assert!(
+        first == Spec::from_access(&first.to_access()).unwrap()
+            && first == resolve(&wish, Some(&first), &hints, NOW + 334 * DAY)
+    );
+    let peer = |spec: &Spec| spec.members["m1"].peer.identity.clone().unwrap();
+    let renewed = resolve(&wish, Some(&first), &hints, NOW + 336 * DAY);
+    assert_eq!((peer(&renewed).key, peer(&renewed).certificate().not_after), (peer(&first).key, NOW + 701 * DAY));
+    assert!(renewed.authority.ca == first.authority.ca && renewed.members["m1"].hash() == first.members["m1"].hash());
+    let late = resolve(&wish, Some(&renewed), &hints, NOW + 4000 * DAY);
+    assert!(late.authority.ca != first.authority.ca && peer(&first).chain.leads_to(late.authority.ca.unwrap().first()));
+}
+
+#[test]
+fn the_default_version_applies_at_creation_only() {
+    let image =
+        |wish: &Wish, prior: Option<&Spec>| resolve(wish, prior, &Hints::default(), NOW).members["m1"].image.clone();
+    let pinned = Wish { version: Some("3.4.45".into()), ..one_member() };
+    let old = resolve(&pinned, None, &Hints::default(), NOW);
+    let mut mirrored = one_member();
+    mirrored.shared.image = Some("mirror:5000/etcd".into());
+    assert!(
+        image(&one_member(), None).ends_with("/etcd:v3.5.33")
+            && image(&one_member(), Some(&old)).ends_with("/etcd:v3.4.45")
+    );
+    assert_eq!(image(&mirrored, Some(&old)), "mirror:5000/etcd:v3.4.45");
+}
+
+#[test]
+fn placement_spreads_over_zones_and_sticks() {
+    let sized = |size, hosts: &str| {
+        let zones = hosts.split(' ').map(|host| (host.to_owned(), host[..1].to_owned())).collect::<BTreeMap<_, _>>();
+        Wish {
+            sizing: Some(Sizing { size, hosts: zones.keys().cloned().collect(), zones, anti_affinity: true }),
+            ..Wish::default()
+        }
+    };
+    let placed = |spec: &Spec| {
+        crate::support::join(
+            spec.members.values().map(|member| format!("{}@{}", &member.name[8..], member.peer.address)),
+            " ",
+        )
+    };
+    let (all, hints) = ("a1 a2 a3 b1 b2 c1", Hints::default());
+    let five = resolve(&sized(5, all), None, &hints, NOW);
+    assert_eq!(placed(&five), "0@a1 1@b1 2@c1 3@a2 4@b2");
+    assert_eq!(placed(&resolve(&sized(5, "a0 a1 a2 b1 b2 c0 c1"), Some(&five), &hints, NOW)), placed(&five));
+    assert_eq!(placed(&resolve(&sized(5, "a1 a2 a3 b1 b2 c2"), Some(&five), &hints, NOW)), "0@a1 1@b1 3@a2 4@b2 5@c2");
+    let three = resolve(
+        &sized(3, all),
+        Some(&five),
+        &Hints { unhealthy: ["etcd-0000".into()].into(), ..Hints::default() },
+        NOW,
+    );
+    assert_eq!(placed(&three), "1@b1 2@c1 3@a2");
+    assert_eq!(placed(&resolve(&sized(4, all), Some(&three), &hints, NOW)), "1@b1 2@c1 3@a2 5@a1");
+
+    // A killed apply had given out two more names, and one of those members is still on its host.
+    let killed = Hints { next_index: 7, unrecorded: [("etcd-0006".into(), "b2".into())].into(), ..Hints::default() };
+    assert_eq!(placed(&resolve(&sized(5, all), Some(&three), &killed, NOW)), "1@b1 2@c1 3@a2 6@b2 7@a1");
+}

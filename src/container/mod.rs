@@ -1,0 +1,15 @@
+//! A container with its files: spec, hash and difference, and Docker through bollard.
+
+mod archive;
+mod docker;
+mod files;
+pub mod fleet;
+pub mod libflexkube;
+mod spec;
+mod transport;
+
+pub use archive::{File, Item};
+pub use docker::{Docker, Engines, Found, Listed, RegistryAuth, Status};
+pub use files::{Files, Helper};
+pub use spec::{Container, Mount, Port, parent_and_name, within};
+pub use transport::Socket;

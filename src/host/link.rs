@@ -1,0 +1,230 @@
+//! SSH connections: one for each host and login, shared by everything in the process and reopened on demand.
+
+use super::host_key::Policy;
+use super::{HostError, HostKeys, Ssh, Stream, login};
+use crate::support::{authority, duration, lock};
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared};
+use russh::ChannelOpenFailure;
+use russh::client::{self, Handle};
+use russh::keys::{PublicKey, PublicKeyOrCertificate};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+use tokio::sync::Semaphore;
+
+/// Hosts lock out a client that keeps sending a wrong password.
+const PAUSE_AFTER_DENIAL: Duration = Duration::from_secs(60);
+/// Fewer than the ten logins at once after which a stock sshd starts to drop them.
+const LOGINS_AT_ONCE: usize = 8;
+
+#[derive(Default)]
+pub struct Pool {
+    /// The provider's own `ssh` block. It is merged only here, so its secrets never reach a state.
+    defaults: OnceLock<Ssh>,
+    links: Mutex<HashMap<Ssh, Vec<Arc<Link>>>>,
+}
+
+impl Pool {
+    pub fn set_defaults(&self, defaults: Ssh) {
+        self.defaults.set(Ssh { address: None, ..defaults }).ok();
+    }
+
+    pub(super) fn link(&self, ssh: &Ssh, known: &HostKeys) -> Arc<Link> {
+        let ssh = ssh.clone().or(self.defaults.get().unwrap_or(&Ssh::default()));
+        let bastion = ssh.jump().map(|jump| self.find_or_add(jump, known, None));
+        self.find_or_add(ssh, known, bastion)
+    }
+
+    fn find_or_add(&self, ssh: Ssh, known: &HostKeys, bastion: Option<Arc<Link>>) -> Arc<Link> {
+        let ssh = ssh.with_defaults();
+        let first_seen = known.get(&ssh.endpoint());
+        let mut links = lock(&self.links);
+        let links = links.entry(ssh.clone()).or_default();
+        let fits = |link: &&Arc<Link>| {
+            link.bastion.as_ref().map(Arc::as_ptr) == bastion.as_ref().map(Arc::as_ptr)
+                && match (first_seen, link.presented.get()) {
+                    (Some(expected), Some(presented)) if expected == presented => true,
+                    (None, Some(_)) => true,
+                    _ => link.first_seen.as_ref() == first_seen,
+                }
+        };
+        if let Some(link) = links.iter().find(fits) {
+            return link.clone();
+        }
+        let link = Arc::new(Link {
+            ssh,
+            first_seen: first_seen.cloned(),
+            presented: OnceLock::new(),
+            bastion,
+            logins_behind: Semaphore::new(LOGINS_AT_ONCE),
+            attempt: Mutex::default(),
+        });
+        links.push(link.clone());
+        link
+    }
+}
+
+type Attempt = Shared<BoxFuture<'static, Result<Arc<Session>, HostError>>>;
+
+pub(super) struct Link {
+    ssh: Ssh,
+    first_seen: Option<String>,
+    presented: OnceLock<String>,
+    bastion: Option<Arc<Link>>,
+    logins_behind: Semaphore,
+    attempt: Mutex<Option<(Attempt, Instant)>>,
+}
+
+impl Link {
+    /// The standing connection, or an attempt at one that runs whether or not anybody waits for it.
+    pub fn attempt(self: &Arc<Self>) -> Attempt {
+        let mut current = lock(&self.attempt);
+        if let Some((attempt, started)) = &*current {
+            let stands = match attempt.peek() {
+                None => true,
+                Some(Ok(session)) => !session.handle.is_closed(),
+                Some(Err(HostError::Denied(_))) => started.elapsed() < PAUSE_AFTER_DENIAL,
+                Some(Err(_)) => false,
+            };
+            if stands {
+                return attempt.clone();
+            }
+        }
+        let attempt = self.clone().connect().boxed().shared();
+        tokio::spawn(attempt.clone());
+        *current = Some((attempt.clone(), Instant::now()));
+        attempt
+    }
+
+    pub fn hang_up(&self) {
+        lock(&self.attempt).take_if(|(attempt, _)| attempt.peek().is_some_and(Result::is_ok));
+    }
+
+    /// For how long to try, and how often.
+    pub fn retries(&self) -> (Duration, Duration) {
+        (span(&self.ssh.retry_timeout), span(&self.ssh.retry_interval).max(Duration::from_millis(50)))
+    }
+
+    async fn connect(self: Arc<Self>) -> Result<Arc<Session>, HostError> {
+        let limit = Some(span(&self.ssh.connection_timeout))
+            .filter(|limit| !limit.is_zero())
+            .unwrap_or(Duration::from_secs(30));
+        let late = || HostError::Silent(format!("{} does not answer SSH within {limit:?}", self.ssh.endpoint()));
+        tokio::time::timeout(limit, self.log_in()).await.map_err(|_| late())?.map(Arc::new)
+    }
+
+    async fn log_in(&self) -> Result<Session, HostError> {
+        let endpoint = self.ssh.endpoint();
+        let silent =
+            |error: &dyn std::fmt::Display| HostError::Silent(format!("{endpoint} does not answer SSH: {error}"));
+        let policy = Policy::new(&self.ssh, self.first_seen.as_ref().or(self.presented.get()))?;
+        let (host, port) = (self.ssh.host(), self.ssh.port.unwrap_or(22));
+        let mut keys = HostKeys::new();
+        let (stream, _turn): (Box<dyn Stream>, _) = match &self.bastion {
+            Some(bastion) => {
+                let session = bastion.attempt().await?;
+                keys.extend(session.keys.clone());
+                let stream = session.tcp(host, port).await.map_err(|error| match error {
+                    HostError::Closed(_) => {
+                        silent(&format!("the bastion {} cannot connect to it", bastion.ssh.endpoint()))
+                    }
+                    other => other,
+                })?;
+                (stream, bastion.logins_behind.acquire().await.ok())
+            }
+            None => {
+                let stream = tokio::net::TcpStream::connect((host, port)).await.map_err(|error| silent(&error))?;
+                stream.set_nodelay(true).ok();
+                (Box::new(stream), None)
+            }
+        };
+        let mut config = client::Config {
+            keepalive_interval: Some(Duration::from_secs(3)),
+            keepalive_max: 4,
+            window_size: 4 << 20,
+            ..client::Config::default()
+        };
+        config.preferred.key = policy.prefer(&config.preferred.key).into();
+        let verdict = Arc::new(OnceLock::new());
+        let connected =
+            client::connect_stream(Arc::new(config), stream, Guard { policy, verdict: verdict.clone() }).await;
+        let presented = verdict.get().cloned().transpose()?;
+        let mut handle = connected.map_err(|error| silent(&error))?;
+        login::log_in(&mut handle, &self.ssh).await?;
+        tracing::debug!("opened an SSH connection to {endpoint}");
+        if let Some(key) = presented.flatten() {
+            self.presented.set(key.clone()).ok();
+            keys.insert(endpoint, key);
+        }
+        Ok(Session { handle, keys, ssh: self.ssh.without_secrets() })
+    }
+}
+
+fn span(setting: &Option<String>) -> Duration {
+    setting.as_deref().and_then(|text| duration::parse(text).ok()).unwrap_or_default()
+}
+
+/// Judges the host's key during the key exchange, before any secret is sent.
+pub(super) struct Guard {
+    policy: Policy,
+    verdict: Arc<OnceLock<Result<Option<String>, HostError>>>,
+}
+
+impl client::Handler for Guard {
+    type Error = russh::Error;
+
+    async fn check_server_key(&mut self, presented: &PublicKeyOrCertificate) -> Result<bool, Self::Error> {
+        let key = match presented {
+            PublicKeyOrCertificate::PublicKey { key, .. } => key.clone(),
+            PublicKeyOrCertificate::Certificate(certificate) => PublicKey::from(certificate.public_key().clone()),
+        };
+        let verdict = self.policy.judge(&key);
+        let accepted = verdict.is_ok();
+        self.verdict.set(verdict).ok();
+        Ok(accepted)
+    }
+}
+
+pub(super) struct Session {
+    handle: Handle<Guard>,
+    /// The keys to remember, a bastion's included.
+    pub keys: HostKeys,
+    ssh: Ssh,
+}
+
+impl Session {
+    pub async fn tcp(&self, address: &str, port: u16) -> Result<Box<dyn Stream>, HostError> {
+        match self.handle.channel_open_direct_tcpip(address, port.into(), "127.0.0.1", 0).await {
+            Ok(channel) => Ok(Box::new(channel.into_stream())),
+            Err(russh::Error::ChannelOpenFailure(ChannelOpenFailure::AdministrativelyProhibited)) => {
+                Err(HostError::Denied(format!(
+                    "sshd on {} refuses to forward to {}. Set AllowTcpForwarding to yes or local in its sshd_config, and \
+                     check DisableForwarding, PermitOpen and the key's options in authorized_keys",
+                    self.ssh.host(),
+                    authority(address, port)
+                )))
+            }
+            Err(russh::Error::ChannelOpenFailure(_)) => Err(HostError::Closed(authority(address, port))),
+            Err(error) => Err(self.dropped(&error)),
+        }
+    }
+
+    /// OpenSSH gives one answer for a forward that it forbids and for a socket that it cannot open.
+    pub async fn unix(&self, path: &str) -> Result<Box<dyn Stream>, HostError> {
+        match self.handle.channel_open_direct_streamlocal(path).await {
+            Ok(channel) => Ok(Box::new(channel.into_stream())),
+            Err(russh::Error::ChannelOpenFailure(_)) => Err(HostError::Silent(format!(
+                "sshd on {} cannot open {path}. Check that Docker runs there, that the user {} is in the docker group, and \
+                 that sshd_config leaves AllowStreamLocalForwarding and AllowTcpForwarding on",
+                self.ssh.host(),
+                self.ssh.login_name()
+            ))),
+            Err(error) => Err(self.dropped(&error)),
+        }
+    }
+
+    fn dropped(&self, error: &russh::Error) -> HostError {
+        HostError::Silent(format!("the SSH connection to {} was lost: {error}", self.ssh.endpoint()))
+    }
+}

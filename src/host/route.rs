@@ -1,0 +1,149 @@
+//! How a host is reached.
+
+use crate::support::{Secret, authority};
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum HostKeyCheck {
+    AcceptNew,
+    Strict,
+    Off,
+}
+
+/// What is left out is inherited, and in the end defaulted.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Ssh {
+    pub address: Option<String>,
+    pub port: Option<u16>,
+    pub user: Option<String>,
+    pub password: Option<Secret>,
+    pub private_key: Option<Secret>,
+    pub private_key_passphrase: Option<Secret>,
+    pub certificate: Option<String>,
+    pub host_key: Option<String>,
+    pub known_hosts_file: Option<String>,
+    pub host_key_check: Option<HostKeyCheck>,
+    pub connection_timeout: Option<String>,
+    pub retry_timeout: Option<String>,
+    pub retry_interval: Option<String>,
+    pub bastion: Option<Box<Ssh>>,
+}
+
+impl Ssh {
+    /// Field by field, this block wins over `weaker`.
+    pub fn or(self, weaker: &Self) -> Self {
+        let weaker = weaker.clone();
+        Self {
+            address: self.address.or(weaker.address),
+            port: self.port.or(weaker.port),
+            user: self.user.or(weaker.user),
+            password: self.password.or(weaker.password),
+            private_key: self.private_key.or(weaker.private_key),
+            private_key_passphrase: self.private_key_passphrase.or(weaker.private_key_passphrase),
+            certificate: self.certificate.or(weaker.certificate),
+            host_key: self.host_key.or(weaker.host_key),
+            known_hosts_file: self.known_hosts_file.or(weaker.known_hosts_file),
+            host_key_check: self.host_key_check.or(weaker.host_key_check),
+            connection_timeout: self.connection_timeout.or(weaker.connection_timeout),
+            retry_timeout: self.retry_timeout.or(weaker.retry_timeout),
+            retry_interval: self.retry_interval.or(weaker.retry_interval),
+            bastion: match (self.bastion, weaker.bastion) {
+                (Some(own), Some(weaker)) => Some(Box::new(own.or(&weaker))),
+                (own, weaker) => own.or(weaker),
+            },
+        }
+    }
+
+    pub fn with_defaults(self) -> Self {
+        self.or(&Self {
+            port: Some(22),
+            user: Some("root".into()),
+            connection_timeout: Some("30s".into()),
+            retry_timeout: Some("60s".into()),
+            retry_interval: Some("1s".into()),
+            ..Self::default()
+        })
+    }
+
+    pub fn without_secrets(&self) -> Self {
+        let bastion = self.bastion.as_ref().map(|bastion| Box::new(bastion.without_secrets()));
+        Self {
+            password: None,
+            private_key: None,
+            private_key_passphrase: None,
+            certificate: None,
+            bastion,
+            ..self.clone()
+        }
+    }
+
+    /// A bastion logs in like the hosts behind it, unless it says otherwise.
+    pub(super) fn jump(&self) -> Option<Self> {
+        let own = self.bastion.as_deref()?.clone();
+        let inherited = Self { address: None, port: None, host_key: None, bastion: None, ..self.clone() };
+        Some(match own.password.is_some() || own.private_key.is_some() {
+            true => own.or(&inherited.without_secrets()),
+            false => own.or(&inherited),
+        })
+    }
+
+    pub(super) fn host(&self) -> &str {
+        self.address.as_deref().unwrap_or_default()
+    }
+
+    pub(super) fn login_name(&self) -> &str {
+        self.user.as_deref().unwrap_or("root")
+    }
+
+    pub(super) fn endpoint(&self) -> String {
+        authority(self.host(), self.port.unwrap_or(22))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Route {
+    /// None for this machine.
+    pub ssh: Option<Ssh>,
+    /// Where Docker listens, as the host sees it.
+    pub docker: Option<String>,
+}
+
+impl Route {
+    pub fn over(ssh: Ssh) -> Self {
+        Self { ssh: Some(ssh), docker: None }
+    }
+
+    pub fn address(&self) -> &str {
+        self.ssh.as_ref().map_or("localhost", Ssh::host)
+    }
+
+    /// Equal for two routes to one host, whoever logs in.
+    pub fn host_id(&self) -> String {
+        self.ssh.as_ref().map_or("local".into(), Ssh::endpoint)
+    }
+
+    /// The names under which this route's host keys are kept.
+    pub fn key_names(&self) -> impl Iterator<Item = String> {
+        self.ssh.iter().flat_map(|ssh| ssh.jump().into_iter().chain([ssh.clone()])).map(|hop| hop.endpoint())
+    }
+
+    pub fn without_secrets(&self) -> Self {
+        Self { ssh: self.ssh.as_ref().map(Ssh::without_secrets), docker: self.docker.clone() }
+    }
+
+    /// Fills what this route lacks, unless it is local.
+    pub fn inheriting(&self, weaker: Option<&Ssh>) -> Self {
+        let ssh = self.ssh.clone().map(|own| own.or(weaker.unwrap_or(&Ssh::default())));
+        Self { ssh, docker: self.docker.clone() }
+    }
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.address())
+    }
+}

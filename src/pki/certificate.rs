@@ -1,0 +1,222 @@
+//! Parsed certificates, and what they prove.
+
+use super::pem::{self, PemError};
+use super::{PrivateKey, Profile, Usage};
+use crate::support::{Timestamp, stamp};
+use serde::{Deserialize, Serialize};
+use std::net::IpAddr;
+use x509_parser::extensions::{GeneralName, ParsedExtension};
+use x509_parser::parse_x509_certificate;
+use x509_parser::x509::AttributeTypeAndValue;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Certificate {
+    pub der: Vec<u8>,
+    pub profile: Profile,
+    pub not_before: Timestamp,
+    pub not_after: Timestamp,
+    pub(super) subject: Vec<u8>,
+    pub(super) key_id: Option<Vec<u8>>,
+    issuer: Vec<u8>,
+    public_key: Vec<u8>,
+}
+
+impl Certificate {
+    pub fn from_der(der: &[u8]) -> Result<Self, PemError> {
+        let (_, parsed) = parse_x509_certificate(der).map_err(|_| PemError::BadCertificate)?;
+        let text = |value: Option<&AttributeTypeAndValue>| value.and_then(|v| v.as_str().ok()).unwrap_or("").to_owned();
+        let mut profile = Profile {
+            common_name: text(parsed.subject().iter_common_name().next()),
+            organization: text(parsed.subject().iter_organization().next()),
+            ca: parsed.is_ca(),
+            ..Profile::default()
+        };
+        let mut key_id = None;
+        for extension in parsed.extensions() {
+            match extension.parsed_extension() {
+                ParsedExtension::SubjectKeyIdentifier(id) => key_id = Some(id.0.to_vec()),
+                ParsedExtension::KeyUsage(usage) => profile.usages.extend(Usage::from_bits(usage.flags)),
+                ParsedExtension::ExtendedKeyUsage(_) => profile.usages.extend(extended_usages(extension.value)),
+                ParsedExtension::SubjectAlternativeName(names) => {
+                    names.general_names.iter().for_each(|name| add_name(&mut profile, name));
+                }
+                _ => {}
+            }
+        }
+        Ok(Self {
+            der: der.to_vec(),
+            profile,
+            not_before: parsed.validity().not_before.timestamp(),
+            not_after: parsed.validity().not_after.timestamp(),
+            subject: parsed.subject().as_raw().to_vec(),
+            key_id,
+            issuer: parsed.issuer().as_raw().to_vec(),
+            public_key: parsed.public_key().subject_public_key.data.to_vec(),
+        })
+    }
+
+    pub fn pem(&self) -> String {
+        pem::encode("CERTIFICATE", &self.der)
+    }
+
+    pub fn fingerprint(&self) -> String {
+        stamp(&self.der)
+    }
+
+    /// The same for every renewal of one CA: whatever one of them signed, all of them verify.
+    pub fn signer_id(&self) -> String {
+        stamp([&self.subject[..], &self.public_key].concat())
+    }
+
+    pub fn belongs_to(&self, key: &PrivateKey) -> bool {
+        self.public_key == key.public_bytes()
+    }
+
+    pub fn signed_by(&self, issuer: &Self) -> bool {
+        self.issuer == issuer.subject
+            && match (parse_x509_certificate(&self.der), parse_x509_certificate(&issuer.der)) {
+                (Ok((_, child)), Ok((_, parent))) => child.verify_signature(Some(parent.public_key())).is_ok(),
+                _ => false,
+            }
+    }
+
+    pub fn expired(&self, now: Timestamp) -> bool {
+        self.not_after <= now
+    }
+
+    /// Whether a client that dials `address` accepts this certificate.
+    pub fn covers(&self, address: &str) -> bool {
+        if let Ok(ip) = address.parse::<IpAddr>() {
+            return self.profile.ip_addresses.contains(&ip);
+        }
+        let wildcard = address.split_once('.').map(|(_, domain)| format!("*.{domain}")).unwrap_or_default();
+        self.profile
+            .dns_names
+            .iter()
+            .any(|name| name.eq_ignore_ascii_case(address) || name.eq_ignore_ascii_case(&wildcard))
+    }
+
+    /// A certificate that lists no extended usage allows them all.
+    pub fn allows(&self, usage: Usage) -> bool {
+        let usages = &self.profile.usages;
+        usages.contains(&usage)
+            || usages.contains(&Usage::ANY)
+            || usages.iter().all(|listed| listed.extended().is_none())
+    }
+}
+
+fn extended_usages(extension: &[u8]) -> Vec<Usage> {
+    let usage = |element| {
+        let oid = x509_parser::asn1_rs::Oid::new(super::der::content(element)?.into());
+        Usage::from_oid(&oid.iter()?.collect::<Vec<_>>())
+    };
+    super::der::children(extension).unwrap_or_default().into_iter().filter_map(usage).collect()
+}
+
+fn add_name(profile: &mut Profile, name: &GeneralName) {
+    match name {
+        GeneralName::DNSName(name) => {
+            profile.dns_names.insert((*name).to_owned());
+        }
+        GeneralName::IPAddress(bytes) => {
+            let v4 = <[u8; 4]>::try_from(*bytes).map(IpAddr::from);
+            profile.ip_addresses.extend(v4.or(<[u8; 16]>::try_from(*bytes).map(IpAddr::from)));
+        }
+        _ => {}
+    }
+}
+
+/// One certificate or more: a leaf with its intermediates, or a bundle of CAs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Chain(Vec<Certificate>);
+
+impl Chain {
+    pub fn parse(text: &str) -> Result<Self, PemError> {
+        let blocks = pem::decode(text)?;
+        let certificates = blocks.iter().filter(|block| block.label == "CERTIFICATE");
+        let certificates =
+            certificates.map(|block| Certificate::from_der(&block.der)).collect::<Result<Vec<_>, _>>()?;
+        Self::of(certificates).ok_or_else(|| match blocks.iter().any(|block| block.label.ends_with("PRIVATE KEY")) {
+            true => PemError::KeyForCertificate,
+            false => PemError::Other { found: blocks[0].label.clone(), wanted: "certificate" },
+        })
+    }
+
+    /// Drops repeats.
+    pub fn of(certificates: impl IntoIterator<Item = Certificate>) -> Option<Self> {
+        let mut seen = std::collections::HashSet::new();
+        let unique: Vec<_> = certificates.into_iter().filter(|one| seen.insert(one.fingerprint())).collect();
+        (!unique.is_empty()).then_some(Self(unique))
+    }
+
+    pub fn first(&self) -> &Certificate {
+        &self.0[0]
+    }
+
+    pub fn iter(&self) -> std::slice::Iter<'_, Certificate> {
+        self.0.iter()
+    }
+
+    pub fn pem(&self) -> String {
+        self.iter().map(Certificate::pem).collect()
+    }
+
+    /// Whether a TLS peer that trusts `ca` accepts this chain's leaf, dates aside.
+    pub fn leads_to(&self, ca: &Certificate) -> bool {
+        let mut current = self.first();
+        for _ in &self.0 {
+            if current == ca || current.signed_by(ca) {
+                return true;
+            }
+            match self.iter().find(|next| *next != current && next.profile.ca && current.signed_by(next)) {
+                Some(next) => current = next,
+                None => return false,
+            }
+        }
+        false
+    }
+}
+
+impl From<Certificate> for Chain {
+    fn from(certificate: Certificate) -> Self {
+        Self(vec![certificate])
+    }
+}
+
+impl TryFrom<String> for Chain {
+    type Error = PemError;
+    fn try_from(text: String) -> Result<Self, PemError> {
+        Self::parse(&text)
+    }
+}
+
+impl From<Chain> for String {
+    fn from(chain: Chain) -> Self {
+        chain.pem()
+    }
+}
+
+/// A key with its certificate, which comes first in the chain.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Identity {
+    pub chain: Chain,
+    pub key: PrivateKey,
+}
+
+impl Identity {
+    /// None if no certificate in the chain is the key's.
+    pub fn new(mut chain: Chain, key: PrivateKey) -> Option<Self> {
+        let own = chain.iter().position(|certificate| certificate.belongs_to(&key))?;
+        chain.0[..=own].rotate_right(1);
+        Some(Self { chain, key })
+    }
+
+    pub fn parse(certificate: &str, key: &str) -> Option<Self> {
+        Self::new(Chain::parse(certificate).ok()?, PrivateKey::parse(key).ok()?)
+    }
+
+    pub fn certificate(&self) -> &Certificate {
+        self.chain.first()
+    }
+}

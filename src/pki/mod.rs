@@ -1,0 +1,17 @@
+//! Issues, parses, checks and renews certificates. No I/O; time is an argument.
+
+mod certificate;
+mod der;
+mod issue;
+mod key;
+pub mod pem;
+pub mod renewal;
+#[cfg(test)]
+mod tests;
+pub mod tree;
+mod usage;
+
+pub use certificate::{Certificate, Chain, Identity};
+pub use issue::{Lifetime, Profile, issue};
+pub use key::{Algorithm, PrivateKey};
+pub use usage::Usage;

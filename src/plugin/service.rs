@@ -1,0 +1,212 @@
+//! The gRPC service. Every failure is a diagnostic, a panic too, and never a gRPC status.
+
+use super::dispatch::Instance;
+use super::proto::{self, grpc_controller_server::GrpcController};
+use super::wire::{self, decode, encode};
+use super::{Provider, ServedDataSource, ServedResource, schema};
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use std::collections::BTreeMap;
+use std::panic::AssertUnwindSafe;
+use tf_provider::schema::Block;
+use tf_provider::value::ValueAny;
+use tf_provider::{Diagnostic, Diagnostics};
+use tokio_util::sync::CancellationToken;
+use tonic::{Request, Response, Status};
+
+type Reply<T> = Result<Response<T>, Status>;
+
+pub struct Service<P> {
+    provider: P,
+    resources: BTreeMap<&'static str, (Box<dyn ServedResource>, Block)>,
+    data_sources: BTreeMap<&'static str, (Box<dyn ServedDataSource>, Block)>,
+}
+
+impl<P: Provider> Service<P> {
+    pub fn new(provider: P) -> Self {
+        let resources = provider.resources().into_iter().map(|(name, served)| (name, served.block(), served));
+        let data_sources = provider.data_sources().into_iter().map(|(name, served)| (name, served.block(), served));
+        Self {
+            resources: resources.map(|(name, block, served)| (name, (served, block))).collect(),
+            data_sources: data_sources.map(|(name, block, served)| (name, (served, block))).collect(),
+            provider,
+        }
+    }
+}
+
+fn find<'a, T>(types: &'a BTreeMap<&str, T>, name: &str) -> Result<&'a T, String> {
+    types.get(name).ok_or_else(|| format!("This provider has no type {name}."))
+}
+
+/// Runs a call, and gives what it returned with its diagnostics.
+async fn guarded<'a, T: Default>(
+    call: impl FnOnce(Diagnostics) -> BoxFuture<'a, Result<(T, Diagnostics), String>>,
+) -> (T, Vec<proto::Diagnostic>) {
+    let (summary, detail) = match AssertUnwindSafe(call(Diagnostics::default())).catch_unwind().await {
+        Ok(Ok((value, diags))) => return (value, wire::diagnostics(diags)),
+        Ok(Err(cause)) => ("The request cannot be served", cause),
+        Err(panic) => {
+            let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+            (
+                "The provider has a bug",
+                format!("Please report this: {}. It is safe to run again.", message.unwrap_or("a panic")),
+            )
+        }
+    };
+    let error = Diagnostic { summary: summary.into(), detail: detail.into(), attribute: Default::default() };
+    (T::default(), wire::diagnostics(Diagnostics { errors: vec![error], warnings: vec![] }))
+}
+
+macro_rules! guard {
+    ($diags:ident => $body:expr) => {
+        guarded(|mut $diags| async move { Ok(($body, $diags)) }.boxed()).await
+    };
+}
+
+#[tonic::async_trait]
+impl<P: Provider> proto::provider_server::Provider for Service<P> {
+    async fn get_schema(&self, _: Request<proto::Nothing>) -> Reply<proto::Schemas> {
+        Ok(Response::new(proto::Schemas {
+            provider: Some(schema::encode(&self.provider.schema())),
+            resource_schemas: self
+                .resources
+                .iter()
+                .map(|(name, (_, block))| (name.to_string(), schema::encode(block)))
+                .collect(),
+            data_source_schemas: self
+                .data_sources
+                .iter()
+                .map(|(name, (_, block))| (name.to_string(), schema::encode(block)))
+                .collect(),
+            server_capabilities: Some(proto::schemas::Capabilities {
+                plan_destroy: true,
+                get_provider_schema_optional: true,
+            }),
+        }))
+    }
+
+    async fn prepare_provider_config(&self, request: Request<proto::ProviderConfig>) -> Reply<proto::PreparedConfig> {
+        let config = request.into_inner().config;
+        let prepared_config = config.clone();
+        let ((), diagnostics) = guard!(diags => self.provider.validate(&mut diags, &decode(config)?));
+        Ok(Response::new(proto::PreparedConfig { prepared_config, diagnostics }))
+    }
+
+    async fn configure(&self, request: Request<proto::ConfigureRequest>) -> Reply<proto::Findings> {
+        let ((), diagnostics) =
+            guard!(diags => self.provider.configure(&mut diags, &decode(request.into_inner().config)?));
+        Ok(Response::new(proto::Findings { diagnostics }))
+    }
+
+    async fn validate_resource_type_config(&self, request: Request<proto::TypedConfig>) -> Reply<proto::Findings> {
+        let request = request.into_inner();
+        let ((), diagnostics) = guard!(diags => find(&self.resources, &request.type_name)?.0.check(&mut diags, decode(request.config)?).await);
+        Ok(Response::new(proto::Findings { diagnostics }))
+    }
+
+    async fn validate_data_source_config(&self, request: Request<proto::TypedConfig>) -> Reply<proto::Findings> {
+        let request = request.into_inner();
+        let ((), diagnostics) = guard!(diags => find(&self.data_sources, &request.type_name)?.0.check(&mut diags, decode(request.config)?).await);
+        Ok(Response::new(proto::Findings { diagnostics }))
+    }
+
+    async fn upgrade_resource_state(&self, request: Request<proto::UpgradeRequest>) -> Reply<proto::StateResponse> {
+        let request = request.into_inner();
+        let (state, diagnostics) = guard!(diags => {
+            let (resource, block) = find(&self.resources, &request.type_name)?;
+            if request.version > 0 {
+                return Err("A newer release wrote this state. Upgrade the provider.".into());
+            }
+            encode(resource.upgrade_state(&mut diags, wire::decode_json(&request.raw_state.unwrap_or_default().json)?), block)
+        });
+        Ok(Response::new(proto::StateResponse { state, diagnostics }))
+    }
+
+    async fn read_resource(&self, request: Request<proto::ReadRequest>) -> Reply<proto::ReadResponse> {
+        let request = request.into_inner();
+        let unchanged = (request.current_state.clone(), request.private.clone());
+        let (read, diagnostics) = guard!(diags => {
+            let (resource, block) = find(&self.resources, &request.type_name)?;
+            let current = Instance { state: decode(request.current_state)?, private: request.private };
+            resource.refresh(&mut diags, current).await.map(|new| (encode(new.state, block), new.private))
+        });
+        let (new_state, private) = read.unwrap_or(unchanged);
+        Ok(Response::new(proto::ReadResponse { new_state, diagnostics, private }))
+    }
+
+    async fn plan_resource_change(&self, request: Request<proto::PlanRequest>) -> Reply<proto::PlanResponse> {
+        let request = request.into_inner();
+        let (response, diagnostics) = guard!(diags => {
+            let (resource, block) = find(&self.resources, &request.type_name)?;
+            let prior = Instance { state: decode(request.prior_state)?, private: request.prior_private };
+            let plan = resource.plan(&mut diags, prior, decode(request.proposed_new_state)?, decode(request.config)?).await;
+            let (planned, replaces) = plan.unwrap_or_default();
+            proto::PlanResponse {
+                planned_state: encode(planned.state, block),
+                requires_replace: replaces.into_iter().map(wire::path).collect(),
+                planned_private: planned.private,
+                diagnostics: vec![],
+            }
+        });
+        Ok(Response::new(proto::PlanResponse { diagnostics, ..response }))
+    }
+
+    async fn apply_resource_change(&self, request: Request<proto::ApplyRequest>) -> Reply<proto::ApplyResponse> {
+        let request = request.into_inner();
+        let unchanged = (request.prior_state.clone(), request.planned_private.clone());
+        let (applied, diagnostics) = guard!(diags => {
+            let (resource, block) = find(&self.resources, &request.type_name)?;
+            let planned = Instance { state: decode(request.planned_state)?, private: request.planned_private };
+            let applied = resource.apply(&mut diags, decode(request.prior_state)?, planned, decode(request.config)?).await;
+            applied.map(|new| (encode(new.state, block), new.private))
+        });
+        let (new_state, private) = applied.unwrap_or(unchanged);
+        Ok(Response::new(proto::ApplyResponse { new_state, private, diagnostics }))
+    }
+
+    async fn import_resource_state(&self, request: Request<proto::ImportRequest>) -> Reply<proto::ImportResponse> {
+        let proto::ImportRequest { type_name, id } = request.into_inner();
+        let (imported, diagnostics) = guard!(diags => {
+            let (resource, block) = find(&self.resources, &type_name)?;
+            let imported = resource.adopt(&mut diags, id).await;
+            imported.map(|new| proto::import_response::Imported { state: encode(new.state, block), private: new.private, type_name })
+        });
+        Ok(Response::new(proto::ImportResponse { imported_resources: imported.into_iter().collect(), diagnostics }))
+    }
+
+    async fn read_data_source(&self, request: Request<proto::TypedConfig>) -> Reply<proto::StateResponse> {
+        let request = request.into_inner();
+        let (state, diagnostics) = guard!(diags => {
+            let (source, block) = find(&self.data_sources, &request.type_name)?;
+            encode(source.fetch(&mut diags, decode(request.config)?).await.unwrap_or(ValueAny::Null), block)
+        });
+        Ok(Response::new(proto::StateResponse { state, diagnostics }))
+    }
+
+    async fn stop(&self, _: Request<proto::Nothing>) -> Reply<proto::Nothing> {
+        self.provider.stop();
+        Ok(Response::new(proto::Nothing {}))
+    }
+}
+
+pub struct Controller(pub CancellationToken);
+
+#[tonic::async_trait]
+impl GrpcController for Controller {
+    async fn shutdown(&self, _: Request<proto::Empty>) -> Reply<proto::Empty> {
+        self.0.cancel();
+        Ok(Response::new(proto::Empty {}))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_panic_becomes_a_diagnostic() {
+        let (value, diagnostics): (Option<u8>, _) = guarded(|_| async { panic!("out of {}", "luck") }.boxed()).await;
+        assert_eq!((value, &*diagnostics[0].summary), (None, "The provider has a bug"));
+        assert!(diagnostics[0].detail.contains("out of luck"));
+    }
+}

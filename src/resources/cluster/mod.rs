@@ -1,0 +1,391 @@
+//! `flexkube_etcd_cluster`.
+
+pub mod config;
+pub mod layout;
+pub mod outputs;
+pub mod words;
+
+use super::node::{Reader, Tell};
+use super::value::{Edit, carried_over, list, object, without_go_blanks};
+use super::{Flexkube, schema, ssh};
+use crate::cluster::engine::{Engine, forget_receipt, free_base_port};
+use crate::cluster::memory::Memory;
+use crate::cluster::observe::Observer;
+use crate::cluster::plan::Step;
+use crate::cluster::record::Phase;
+use crate::cluster::spec::placement::Hints;
+use crate::cluster::spec::wish::{Restore, Source, Wish};
+use crate::cluster::spec::{Member, Spec};
+use crate::cluster::{Actor, import};
+use crate::container::libflexkube;
+use crate::pki::tree::Tree;
+use crate::plugin::Upgrade;
+use crate::support::{Timestamp, now, random_id};
+use async_trait::async_trait;
+use config::Known;
+use layout::BLOCK;
+use outputs::Expected;
+use tf_provider::schema::Schema;
+use tf_provider::value::ValueAny;
+use tf_provider::{AttributePath, Diagnostics, Resource};
+
+pub struct Cluster(pub Flexkube);
+
+fn stored_spec(diags: &mut Diagnostics, state: &ValueAny) -> Option<Spec> {
+    let spec = Spec::from_access(state.field("access").as_text().unwrap_or_default());
+    spec.map_err(|cause| diags.error_out("The cluster's state cannot be read", cause)).ok()
+}
+
+fn actor(spec: &Spec, old: &Spec, memory: &Memory) -> Actor {
+    Actor::for_cluster(
+        spec,
+        Some(old),
+        memory.attempt.as_deref().and_then(|access| Spec::from_access(access).ok()).as_ref(),
+    )
+}
+
+/// Validation has given its own warnings, and the plan gives these.
+fn resolve(
+    diags: &mut Diagnostics,
+    config: &ValueAny,
+    old: Option<&Spec>,
+    hints: &Hints,
+    now: Timestamp,
+) -> Option<(Wish, Spec)> {
+    let wish = Reader::quietly(diags, config, |config| config::cluster(&config))?;
+    let mut faults = vec![];
+    let spec = Spec::resolve(&wish, old, hints, now, &mut faults);
+    faults.retain(|_| Known::of(config) > Known::Little);
+    Reader::run(diags, config, |config| config::report(&config, faults))?;
+    Some((wish, spec))
+}
+
+/// Clusters by size that have names of their own are taken to share their hosts.
+fn picks_its_ports(wish: &Wish) -> bool {
+    let named = wish.name.as_ref().is_some_and(|name| name != Spec::DEFAULT_NAME);
+    named && wish.sizing.is_some() && wish.shared.client_port.is_none() && wish.shared.peer_port.is_none()
+}
+
+fn pending_restore<'a>(wish: &'a Wish, old: &Spec) -> Option<&'a Restore> {
+    wish.restore.as_ref().filter(|restore| old.restore_id.as_ref() != Some(&restore.id))
+}
+
+fn is_protected(state: &ValueAny) -> bool {
+    *state.field("deletion_protection") == ValueAny::Bool(true)
+}
+
+fn refuse_if_protected(diags: &mut Diagnostics, state: &ValueAny, deed: &str) -> Option<()> {
+    if is_protected(state) {
+        diags.error_out(
+            "The cluster is protected",
+            format!("deletion_protection refuses to {deed}. Set it to false and apply that first."),
+        );
+        return None;
+    }
+    Some(())
+}
+
+fn warn_of_restore(diags: &mut Diagnostics, name: &str, restore: &Restore) {
+    let detail = match &restore.source {
+        Source::Snapshot(location) => format!(
+            "Every member stops, and starts again from {location}. All writes since that snapshot are lost. The old data stays on disk."
+        ),
+        Source::Survivor(survivor) => format!(
+            "The cluster is rebuilt from {survivor}, under a new cluster ID. Writes that {survivor} missed are lost. Members that \
+             cannot be reached cannot be stopped, so their hosts must stay off until their containers are removed."
+        ),
+    };
+    diags.warn(format!("The data of the cluster {name} will be replaced"), detail);
+}
+
+fn warn_of_plain_text(diags: &mut Diagnostics, spec: &Spec) {
+    if spec.defaults.heritage.plain_clients || spec.defaults.heritage.plain_peers {
+        let detail = "It was taken over that way, and stays so: anyone who reaches its ports can read and write its data. To get TLS, restore a snapshot into a new cluster.";
+        diags.warn(format!("The cluster {} talks plain HTTP", spec.name), detail);
+    }
+}
+
+impl Cluster {
+    async fn found(
+        &self,
+        diags: &mut Diagnostics,
+        planned: &ValueAny,
+        wish: &Wish,
+        mut spec: Spec,
+    ) -> Option<(ValueAny, Memory)> {
+        let mut engine = Engine::new(&self.0.pool, Actor::for_cluster(&spec, None, None), &self.0.stop);
+        let outcome = engine.create(&self.0.pool, wish.restore.as_ref(), config::timeout(planned, "create", 30)).await;
+        let mut memory = Memory::default();
+        words::tell_outcome(diags, &engine, outcome, &mut memory).then_some(())?;
+        spec.remember_hosts(engine.observer.engines.hosts.keys());
+        Some((finished(planned, &ValueAny::Null, &spec, &engine), memory))
+    }
+
+    async fn tear_down(
+        &self,
+        diags: &mut Diagnostics,
+        state: &ValueAny,
+        spec: &Spec,
+        memory: &Memory,
+    ) -> Option<Engine> {
+        let mut engine = Engine::new(&self.0.pool, actor(spec, spec, memory), &self.0.stop);
+        engine.observer.suspect(memory.silent_hosts());
+        let outcome = engine.destroy(config::timeout(state, "delete", 10)).await;
+        engine.take_warnings().into_iter().for_each(|warning| diags.warn(warning.summary, warning.detail));
+        diags.check("The cluster cannot be destroyed", outcome).map(|()| engine)
+    }
+}
+
+fn finished(planned: &ValueAny, prior: &ValueAny, spec: &Spec, engine: &Engine) -> ValueAny {
+    let seen = outputs::of_survey(spec, engine.last.as_ref(), prior, planned.field("state"));
+    let config_yaml = outputs::config_yaml(spec, planned.field("pki_yaml").as_text());
+    planned
+        .clone()
+        .with(outputs::of_spec(spec))
+        .with(seen)
+        .with(object! { id: &spec.incarnation, config_yaml: config_yaml })
+}
+
+#[async_trait]
+impl Resource for Cluster {
+    type State<'a> = ValueAny;
+    type PrivateState<'a> = Memory;
+    type ProviderMetaState<'a> = ();
+
+    fn schema(&self, _: &mut Diagnostics) -> Option<Schema> {
+        schema::of(&BLOCK)
+    }
+
+    async fn validate<'a>(&self, diags: &mut Diagnostics, config: ValueAny) -> Option<()> {
+        Reader::run(diags, &config, |config| {
+            let mut faults = vec![];
+            Spec::resolve(&config::cluster(&config), None, &Hints::default(), now(), &mut faults);
+            config::report(&config, faults.into_iter().filter(|fault| fault.fatal && !fault.needs_plan));
+        })
+    }
+
+    async fn read<'a>(
+        &self,
+        diags: &mut Diagnostics,
+        state: ValueAny,
+        mut memory: Memory,
+        _: (),
+    ) -> Option<(ValueAny, Memory)> {
+        let mut spec = stored_spec(diags, &state)?;
+        if spec.members.is_empty() {
+            return Some((state, Memory { now: Some(now()), ..Memory::default() }));
+        }
+        let observer = Observer::new(&self.0.pool, actor(&spec, &spec, &memory));
+        let survey = diags.check("The cluster cannot be read", self.0.unless_stopped(observer.survey(None)).await)?;
+        let no_trace = survey.seen.places.iter().all(|place| {
+            place
+                .site
+                .as_ref()
+                .is_ok_and(|site| site.process.is_none() && !site.badge.as_ref().is_some_and(|badge| badge.is_valid()))
+        });
+        if survey.record.phase == Phase::Destroyed && no_trace {
+            diags.warn(
+                format!("The cluster {} was destroyed", spec.name),
+                "Its hosts say so, and none of its containers is left. It is taken out of the state.",
+            );
+            return Some((ValueAny::Null, memory));
+        }
+        words::absorb(diags, &observer.actor, &survey, &mut memory);
+        spec.remember_hosts(observer.engines.hosts.keys());
+        let seen = outputs::of_survey(&spec, Some(&survey), &state, state.field("state"));
+        Some((state.with(outputs::of_spec(&spec)).with(seen), memory))
+    }
+
+    async fn plan_create<'a>(
+        &self,
+        diags: &mut Diagnostics,
+        _: ValueAny,
+        config: ValueAny,
+        _: (),
+    ) -> Option<(ValueAny, Memory)> {
+        let (wish, spec) = resolve(diags, &config, None, &Hints::default(), now())?;
+        let known = Known::of(&config);
+        if spec.members.is_empty() && known > Known::Little {
+            diags.error_out("The cluster has no members", "A new cluster needs size and hosts, or a member block.");
+            return None;
+        }
+        let expected = Expected {
+            spec: &spec,
+            old: None,
+            known,
+            ports_open: picks_its_ports(&wish),
+            same_data: false,
+            undisturbed: &|_| false,
+        };
+        Some((config.with(expected.outputs(&ValueAny::Null)), Memory::default()))
+    }
+
+    async fn plan_update<'a>(
+        &self,
+        diags: &mut Diagnostics,
+        prior: ValueAny,
+        _: ValueAny,
+        config: ValueAny,
+        memory: Memory,
+        _: (),
+    ) -> Option<(ValueAny, Memory, Vec<AttributePath>)> {
+        let (old, known) = (stored_spec(diags, &prior)?, Known::of(&config));
+        let (wish, spec) = resolve(diags, &config, Some(&old), &memory.hints, memory.now.unwrap_or(0))?;
+        let restore = pending_restore(&wish, &old).filter(|_| !old.members.is_empty());
+        let emptied = known > Known::Little && spec.members.is_empty() && !old.members.is_empty();
+        let forecast = words::forecast(&actor(&spec, &old, &memory), &memory).filter(|_| {
+            known > Known::Little && restore.is_none() && !spec.members.is_empty() && !old.members.is_empty()
+        });
+        if emptied {
+            refuse_if_protected(diags, &prior, "remove every member").and(refuse_if_protected(
+                diags,
+                &config,
+                "remove every member",
+            ))?;
+            diags.warn(
+                format!("The cluster {} will stop", spec.name),
+                "It has no members left, so all of its containers are removed.",
+            );
+        } else if let Some(restore) = restore {
+            refuse_if_protected(diags, &config, "replace its data")?;
+            warn_of_restore(diags, &spec.name, restore);
+        } else if let Some(forecast) = &forecast {
+            words::tell_forecast(diags, &format!("the cluster {}", spec.name), forecast, known == Known::All);
+        }
+        warn_of_plain_text(diags, &spec);
+        let idle = !memory.unfinished && forecast.as_ref().is_none_or(|forecast| forecast.is_idle());
+        if idle && spec == old && carried_over(&config, &prior, &BLOCK) == prior {
+            return Some((prior, memory, vec![]));
+        }
+        let steps = || forecast.iter().flat_map(|forecast| &forecast.steps);
+        let recreated = |member: &Member| {
+            steps().any(
+                |step| matches!(step, Step::Launch { seat, .. } | Step::Restart { seat, .. } if *seat == member.seat()),
+            )
+        };
+        let same_data = restore.is_none()
+            && !memory.unfinished
+            && !old.members.is_empty()
+            && !config.field("restore").has_unknown();
+        let undisturbed = &|member: &Member| same_data && !recreated(member);
+        let planned =
+            Expected { spec: &spec, old: Some(&old), known, ports_open: false, same_data, undisturbed }.outputs(&prior);
+        Some((config.with(planned), memory, vec![]))
+    }
+
+    async fn plan_destroy<'a>(
+        &self,
+        diags: &mut Diagnostics,
+        prior: ValueAny,
+        memory: Memory,
+        _: (),
+    ) -> Option<Memory> {
+        refuse_if_protected(diags, &prior, "destroy it").map(|()| memory)
+    }
+
+    async fn create<'a>(
+        &self,
+        diags: &mut Diagnostics,
+        planned: ValueAny,
+        config: ValueAny,
+        _: Memory,
+        _: (),
+    ) -> Option<(ValueAny, Memory)> {
+        let warnings = diags.warnings.len();
+        let (wish, mut spec) = resolve(diags, &config, None, &Hints::default(), now())?;
+        let chosen = self.0.unless_stopped(free_base_port(&self.0.pool, &spec, !picks_its_ports(&wish))).await;
+        let base_port = diags.check("The cluster cannot be created", chosen)?;
+        if base_port != Spec::CLIENT_PORT {
+            (_, spec) =
+                resolve(diags, &config, None, &Hints { base_port: Some(base_port), ..Hints::default() }, now())?;
+        }
+        diags.warnings.truncate(warnings);
+        self.found(diags, &planned, &wish, spec).await
+    }
+
+    async fn update<'a>(
+        &self,
+        diags: &mut Diagnostics,
+        prior: ValueAny,
+        planned: ValueAny,
+        config: ValueAny,
+        mut memory: Memory,
+        _: (),
+    ) -> Option<(ValueAny, Memory)> {
+        let old = stored_spec(diags, &prior)?;
+        // A plan that has promised the same credentials is carried out as of its own time.
+        let at = if *planned.field("access") == ValueAny::Unknown { now() } else { memory.now.unwrap_or(0) };
+        let (wish, mut spec) = resolve(diags, &config, Some(&old), &memory.hints, at)?;
+        diags.warnings.clear();
+        if spec.members.is_empty() {
+            let emptied = Spec { purge_data: spec.purge_data, ..old };
+            let engine = self.tear_down(diags, &planned, &emptied, &memory).await?;
+            return Some((
+                finished(&planned, &prior, &spec, &engine),
+                Memory { now: Some(now()), ..Memory::default() },
+            ));
+        } else if old.members.is_empty() {
+            return self.found(diags, &planned, &wish, Spec { incarnation: random_id(), ..spec }).await;
+        }
+        let mut engine = Engine::new(&self.0.pool, actor(&spec, &old, &memory), &self.0.stop);
+        engine.observer.suspect(memory.silent_hosts());
+        let outcome = engine.update(pending_restore(&wish, &old), config::timeout(&planned, "update", 60)).await;
+        spec.remember_hosts(engine.observer.engines.hosts.keys());
+        let hints = memory.hints.clone();
+        if words::tell_outcome(diags, &engine, outcome, &mut memory) {
+            return Some((finished(&planned, &prior, &spec, &engine), memory));
+        }
+        // The arguments stay as they were, so the next plan shows the change again, and a revert is a change too.
+        if let Some(survey) = &engine.last {
+            memory.note(survey, &actor(&old, &old, &memory));
+        } else {
+            memory.hints = hints;
+        }
+        memory.attempt = (engine.steps_done > 0).then(|| spec.to_access()).or(memory.attempt);
+        let seen = outputs::of_survey(&old, engine.last.as_ref(), &prior, prior.field("state"));
+        Some((prior.with(seen), memory))
+    }
+
+    async fn destroy<'a>(&self, diags: &mut Diagnostics, prior: ValueAny, memory: Memory, _: ()) -> Option<()> {
+        refuse_if_protected(diags, &prior, "destroy or replace it")?;
+        let spec = stored_spec(diags, &prior)?;
+        self.tear_down(diags, &prior, &spec, &memory).await.map(drop)
+    }
+
+    async fn import<'a>(&self, diags: &mut Diagnostics, id: String) -> Option<(ValueAny, Memory)> {
+        let imported = self.0.unless_stopped(import::import(&self.0.pool, &id)).await;
+        let spec = diags.check("The cluster cannot be taken over", imported)?.spec;
+        warn_of_plain_text(diags, &spec);
+        let state = object! {
+            id: &spec.incarnation,
+            name: Some(&spec.name).filter(|name| *name != Spec::DEFAULT_NAME),
+            image: &spec.defaults.image,
+            member: list(spec.members.values().map(|member| outputs::member_arguments(member, &spec.defaults.image))),
+            config_yaml: outputs::config_yaml(&spec, None),
+        };
+        Some((state.with(outputs::of_spec(&spec)), Memory::default()))
+    }
+}
+
+impl Upgrade for Cluster {
+    fn upgrade_state(&self, diags: &mut Diagnostics, stored: ValueAny) -> ValueAny {
+        if let Some(access) = stored.field("access").as_text() {
+            Spec::from_access(access).iter().for_each(|spec| forget_receipt(&spec.incarnation));
+            return stored;
+        }
+        let state = without_go_blanks(stored, &BLOCK);
+        let tree = state.field("pki_yaml").as_text().and_then(|text| Tree::from_yaml(text).ok());
+        let fleet =
+            libflexkube::read_state(state.field("state_yaml").as_text().unwrap_or("{}")).map_err(anyhow::Error::msg);
+        let adopted = fleet.and_then(|fleet| import::from_fleet(&fleet, tree.as_ref()));
+        let way_out = "Take the cluster out with `terraform state rm`, and import it from a member's host";
+        let Some(mut spec) =
+            diags.check("The Go provider's state cannot be read", adopted.map_err(|error| error.context(way_out)))
+        else {
+            return state;
+        };
+        spec.defaults.ssh =
+            Reader::run(&mut Diagnostics::default(), &state, |state| ssh::read(&state.get("ssh"))).flatten();
+        state.with(outputs::of_spec(&spec))
+    }
+}

@@ -1,0 +1,70 @@
+//! Puts forecasts and notes before the user.
+
+use crate::cluster::Actor;
+use crate::cluster::engine::Engine;
+use crate::cluster::memory::Memory;
+use crate::cluster::observe::Survey;
+use crate::cluster::plan::{self, Forecast, Note};
+use crate::resources::node::Tell;
+use crate::support::now;
+use tf_provider::Diagnostics;
+
+/// None before the first refresh.
+pub fn forecast(actor: &Actor, memory: &Memory) -> Option<Forecast> {
+    Some(Forecast::new(&actor.goal(memory.now?), memory.seen.as_ref()?))
+}
+
+/// A refusal is only a warning here: the refresh had the old SSH settings, and the apply looks again.
+pub fn tell_forecast(diags: &mut Diagnostics, subject: &str, forecast: &Forecast, certificates_known: bool) {
+    if !forecast.steps.is_empty() {
+        let caveat =
+            if certificates_known { "" } else { " Certificates are not known yet: a new CA would add restarts." };
+        let detail = format!(
+            "This is a forecast: the apply looks again before each step.{caveat}\n\n{}",
+            forecast.to_string().trim_end()
+        );
+        diags.warn(format!("Steps for {subject}"), detail);
+    }
+    if let Some(refusal) = &forecast.refusal {
+        diags.warn(format!("The apply is likely to be refused. {}", refusal.summary()), refusal);
+    }
+    forecast
+        .notes
+        .iter()
+        .filter(|note| matches!(note, Note::Deferred { .. }))
+        .for_each(|note| diags.warn(note.summary(), note));
+}
+
+/// Notes what a refresh has seen. A state that the hosts match stands for their generation, whoever raised it.
+pub fn absorb(diags: &mut Diagnostics, actor: &Actor, survey: &Survey, memory: &mut Memory) {
+    memory.note(survey, actor);
+    if !memory.unfinished && forecast(actor, memory).is_some_and(|forecast| forecast.is_idle()) {
+        (memory.applied, memory.attempt) = (survey.record.applied_by(&actor.owner), None);
+    }
+    let notes = plan::notes(&actor.goal(now()), &survey.seen);
+    notes
+        .iter()
+        .filter(|note| !matches!(note, Note::Deferred { .. }))
+        .for_each(|note| diags.warn(note.summary(), note));
+}
+
+/// Reports an apply, and gives whether it succeeded.
+pub fn tell_outcome(
+    diags: &mut Diagnostics,
+    engine: &Engine,
+    outcome: anyhow::Result<()>,
+    memory: &mut Memory,
+) -> bool {
+    let actor = &engine.observer.actor;
+    engine.take_warnings().into_iter().for_each(|warning| diags.warn(warning.summary, warning.detail));
+    let succeeded = diags.check("The change failed", outcome).is_some();
+    if let Some(survey) = &engine.last {
+        memory.note(survey, actor);
+        let notes = plan::notes(&actor.goal(now()), &survey.seen);
+        notes.iter().filter(|_| succeeded).for_each(|note| diags.warn(note.summary(), note));
+    }
+    if succeeded {
+        (memory.applied, memory.attempt) = (engine.applied(), None);
+    }
+    succeeded
+}

@@ -1,0 +1,239 @@
+//! `flexkube_etcd_member`: one member, managed apart from its cluster by the same loop.
+
+use super::cluster::config::{self, Known};
+use super::cluster::{layout, outputs, words};
+use super::node::{Reader, Tell};
+use super::schema::{self, TEXT, block, computed};
+use super::value::{self, Edit, UNKNOWN, carried_over, object};
+use super::{Flexkube, access_attribute, read_access};
+use crate::cluster::Actor;
+use crate::cluster::engine::Engine;
+use crate::cluster::memory::Memory;
+use crate::cluster::observe::{Observer, Survey};
+use crate::cluster::report::Report;
+use crate::cluster::spec::{Fault, Member, Spec};
+use crate::plugin::Upgrade;
+use crate::support::{Timestamp, now};
+use async_trait::async_trait;
+use std::sync::LazyLock;
+use std::time::Duration;
+use tf_provider::schema::Block;
+use tf_provider::schema::Schema;
+use tf_provider::value::ValueAny;
+use tf_provider::{AttributePath, Diagnostics, Resource};
+
+const TIME_LIMIT: Duration = Duration::from_secs(3600);
+
+static BLOCK: LazyLock<Block> = LazyLock::new(|| {
+    let (arguments, blocks) = layout::member();
+    let own = vec![
+        access_attribute(),
+        ("id", computed(TEXT, "etcd's ID of the member, in hex.")),
+        ("client_url", computed(TEXT, "Where clients reach it.")),
+        ("peer_url", computed(TEXT, "Where peers reach it.")),
+        ("status", computed(TEXT, &format!("{}.", layout::STATUSES))),
+    ];
+    let description = "A member that is managed apart from its cluster, for `for_each` and modules. It inherits the cluster's \
+                       image and settings, gets certificates from its CA, and is repaired like any other.";
+    block(description, [arguments, own].concat(), blocks)
+});
+
+pub struct EtcdMember(pub Flexkube);
+
+/// Some(None) while too much is unknown.
+fn resolve(
+    diags: &mut Diagnostics,
+    config: &ValueAny,
+    memory: &Memory,
+    now: Timestamp,
+) -> Option<Option<(Spec, Member)>> {
+    let known = Known::of(config);
+    Reader::run(diags, config, |config| {
+        let (spec, wish) = read_access(&config).zip(config::member(&config)).filter(|_| known > Known::Little)?;
+        let mut faults = vec![];
+        let member = spec.member(&wish, memory.member.as_ref(), known < Known::All, now, &mut faults);
+        if spec.members.contains_key(&member.name) {
+            faults.push(Fault::new(
+                "name",
+                format!("The cluster has a member {} of its own. Choose another name.", member.name),
+            ));
+        }
+        faults.extend(spec.members.values().find_map(|other| member.clash_with(other)));
+        faults.extend(
+            spec.members
+                .values()
+                .filter(|_| known == Known::All)
+                .find_map(|other| member.rejected_by(other, now).or(other.rejected_by(&member, now))),
+        );
+        config::report(&config, faults);
+        Some((spec, member))
+    })
+}
+
+fn actor(spec: &Spec, wanted: Option<&Member>, memory: &Memory) -> Option<Actor> {
+    let settled = memory.member.as_ref();
+    Some(Actor::for_member(spec, &wanted.or(settled)?.name, wanted, settled, memory.host_keys.clone()))
+}
+
+fn urls(member: &Member) -> ValueAny {
+    object! { client_url: member.server.url(), peer_url: member.peer.url() }
+}
+
+fn seen(state: ValueAny, member: &Member, survey: Option<&Survey>) -> ValueAny {
+    let report = survey
+        .map(Report::new)
+        .and_then(|report| report.members.into_iter().find(|seen| seen.peer_url == member.peer.url()));
+    let id = report.as_ref().and_then(|report| report.id.clone()).or(state.field("id").as_text().map(String::from));
+    state.with(urls(member)).with(object! { id: id, status: report.map_or("missing", |report| report.status) })
+}
+
+impl EtcdMember {
+    fn plan(diags: &mut Diagnostics, prior: &ValueAny, config: ValueAny, memory: &Memory) -> Option<ValueAny> {
+        let unknown = value::outputs(&BLOCK, |_| UNKNOWN);
+        let Some((spec, member)) = resolve(diags, &config, memory, memory.now.unwrap_or_else(now))? else {
+            return Some(config.with(unknown));
+        };
+        let forecast = words::forecast(&actor(&spec, Some(&member), memory)?, memory);
+        if let Some(forecast) = &forecast {
+            words::tell_forecast(
+                diags,
+                &format!("the member {}", member.name),
+                forecast,
+                Known::of(&config) == Known::All,
+            );
+        }
+        let idle = !memory.unfinished
+            && forecast.is_none_or(|forecast| forecast.is_idle())
+            && memory.member.as_ref() == Some(&member);
+        Some(if idle && carried_over(&config, prior, &BLOCK) == *prior {
+            prior.clone()
+        } else {
+            config.with(unknown).with(urls(&member))
+        })
+    }
+
+    async fn apply(
+        &self,
+        diags: &mut Diagnostics,
+        prior: ValueAny,
+        planned: ValueAny,
+        config: &ValueAny,
+        mut memory: Memory,
+    ) -> Option<(ValueAny, Memory)> {
+        let (spec, member) = resolve(diags, config, &memory, now())??;
+        diags.warnings.clear();
+        let mut engine = Engine::new(&self.0.pool, actor(&spec, Some(&member), &memory)?, &self.0.stop);
+        engine.observer.suspect(memory.silent_hosts());
+        let outcome = engine.update(None, TIME_LIMIT).await;
+        let mut keys = engine.observer.engines.hosts.keys();
+        if !words::tell_outcome(diags, &engine, outcome, &mut memory) {
+            return Some((seen(prior, memory.member.as_ref()?, engine.last.as_ref()), memory));
+        }
+        keys.retain(|name, _| member.route.key_names().any(|own| own == *name));
+        Some((seen(planned, &member, engine.last.as_ref()), Memory { member: Some(member), host_keys: keys, ..memory }))
+    }
+}
+
+impl Upgrade for EtcdMember {}
+
+#[async_trait]
+impl Resource for EtcdMember {
+    type State<'a> = ValueAny;
+    type PrivateState<'a> = Memory;
+    type ProviderMetaState<'a> = ();
+
+    fn schema(&self, _: &mut Diagnostics) -> Option<Schema> {
+        schema::of(&BLOCK)
+    }
+
+    async fn validate<'a>(&self, diags: &mut Diagnostics, config: ValueAny) -> Option<()> {
+        Reader::run(diags, &config, |config| drop((read_access(&config), config::member(&config))))
+    }
+
+    async fn read<'a>(
+        &self,
+        diags: &mut Diagnostics,
+        state: ValueAny,
+        mut memory: Memory,
+        _: (),
+    ) -> Option<(ValueAny, Memory)> {
+        let spec = Reader::run(diags, &state, |state| read_access(&state))??;
+        let member = memory.member.clone()?;
+        let observer = Observer::new(&self.0.pool, actor(&spec, Some(&member), &memory)?);
+        let survey = diags.check("The member cannot be read", self.0.unless_stopped(observer.survey(None)).await)?;
+        words::absorb(diags, &observer.actor, &survey, &mut memory);
+        Some((seen(state, &member, Some(&survey)), memory))
+    }
+
+    async fn plan_create<'a>(
+        &self,
+        diags: &mut Diagnostics,
+        _: ValueAny,
+        config: ValueAny,
+        _: (),
+    ) -> Option<(ValueAny, Memory)> {
+        Some((Self::plan(diags, &ValueAny::Null, config, &Memory::default())?, Memory::default()))
+    }
+
+    async fn plan_update<'a>(
+        &self,
+        diags: &mut Diagnostics,
+        prior: ValueAny,
+        _: ValueAny,
+        config: ValueAny,
+        memory: Memory,
+        _: (),
+    ) -> Option<(ValueAny, Memory, Vec<AttributePath>)> {
+        Some((Self::plan(diags, &prior, config, &memory)?, memory, vec![]))
+    }
+
+    async fn plan_destroy<'a>(&self, _: &mut Diagnostics, _: ValueAny, memory: Memory, _: ()) -> Option<Memory> {
+        Some(memory)
+    }
+
+    async fn create<'a>(
+        &self,
+        diags: &mut Diagnostics,
+        planned: ValueAny,
+        config: ValueAny,
+        memory: Memory,
+        _: (),
+    ) -> Option<(ValueAny, Memory)> {
+        self.apply(diags, ValueAny::Null, planned, &config, memory).await
+    }
+
+    async fn update<'a>(
+        &self,
+        diags: &mut Diagnostics,
+        prior: ValueAny,
+        planned: ValueAny,
+        config: ValueAny,
+        memory: Memory,
+        _: (),
+    ) -> Option<(ValueAny, Memory)> {
+        self.apply(diags, prior, planned, &config, memory).await
+    }
+
+    async fn destroy<'a>(&self, diags: &mut Diagnostics, prior: ValueAny, memory: Memory, _: ()) -> Option<()> {
+        let spec = Reader::run(diags, &prior, |state| read_access(&state))??;
+        let Some(actor) = actor(&spec, None, &memory) else { return Some(()) };
+        let mut engine = Engine::new(&self.0.pool, actor, &self.0.stop);
+        engine.observer.suspect(memory.silent_hosts());
+        let outcome = engine.leave(TIME_LIMIT).await;
+        words::tell_outcome(diags, &engine, outcome, &mut Memory::default()).then_some(())
+    }
+
+    async fn import<'a>(&self, diags: &mut Diagnostics, id: String) -> Option<(ValueAny, Memory)> {
+        let (mut imported, name) = diags.check("The member cannot be taken over", self.0.import_within(&id).await)?;
+        let Some(member) = imported.apart.remove(&name).or_else(|| imported.spec.members.remove(&name)) else {
+            diags.error_out(
+                "The member cannot be taken over",
+                format!("The cluster has no member {name:?}. Check the name after the #."),
+            );
+            return None;
+        };
+        let state = outputs::member_arguments(&member, &imported.spec.defaults.image)
+            .with(object! { cluster: imported.spec.to_access() });
+        Some((state, Memory { member: Some(member), host_keys: imported.spec.host_keys, ..Memory::default() }))
+    }
+}

@@ -1,0 +1,134 @@
+//! One module a resource: its schema, its validation, and the way to and from the domain's types.
+//! Unknown and null stop here.
+
+mod cluster;
+mod container_state;
+mod containers;
+#[cfg(test)]
+mod docs;
+mod member;
+mod node;
+mod pki;
+mod role;
+mod schema;
+mod snapshot;
+mod ssh;
+mod status;
+mod user;
+mod value;
+
+use crate::cluster::etcd::Etcd;
+use crate::cluster::spec::Spec;
+use crate::host::Pool;
+use crate::plugin::{Provider, ServedDataSource, ServedResource};
+use crate::support::Problem;
+use node::{Node, Reader};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+use tf_provider::Diagnostics;
+use tf_provider::schema::{Attribute, Block};
+use tf_provider::value::ValueAny;
+use tokio_util::sync::CancellationToken;
+
+/// What all resources share.
+#[derive(Clone, Default)]
+pub struct Flexkube {
+    pool: Arc<Pool>,
+    stop: CancellationToken,
+}
+
+impl Provider for Flexkube {
+    fn schema(&self) -> Block {
+        let ssh = ssh::block(
+            "Defaults for every host that is reached over SSH, and the login for imports. It never makes a local member remote, and its secrets never reach the state.",
+        );
+        schema::block("Runs etcd clusters in Docker on plain hosts.", [], [("ssh", ssh)])
+    }
+
+    fn validate(&self, diags: &mut Diagnostics, config: &ValueAny) {
+        Reader::run(diags, config, |config| ssh::read(&config.get("ssh")));
+    }
+
+    fn configure(&self, diags: &mut Diagnostics, config: &ValueAny) {
+        if let Some(defaults) = Reader::run(diags, config, |config| ssh::read(&config.get("ssh"))).flatten() {
+            self.pool.set_defaults(defaults);
+        }
+    }
+
+    fn resources(&self) -> BTreeMap<&'static str, Box<dyn ServedResource>> {
+        BTreeMap::from([
+            ("flexkube_containers", Box::new(containers::Containers(self.clone())) as Box<dyn ServedResource>),
+            ("flexkube_etcd_cluster", Box::new(cluster::Cluster(self.clone()))),
+            ("flexkube_etcd_member", Box::new(member::EtcdMember(self.clone()))),
+            ("flexkube_etcd_role", Box::new(role::Role(self.clone()))),
+            ("flexkube_etcd_snapshot", Box::new(snapshot::Snapshot(self.clone()))),
+            ("flexkube_etcd_user", Box::new(user::User(self.clone()))),
+            ("flexkube_pki", Box::new(pki::Pki)),
+        ])
+    }
+
+    fn data_sources(&self) -> BTreeMap<&'static str, Box<dyn ServedDataSource>> {
+        BTreeMap::from([("flexkube_etcd_status", Box::new(status::Status(self.clone())) as Box<dyn ServedDataSource>)])
+    }
+
+    fn stop(&self) {
+        self.stop.cancel();
+    }
+}
+
+impl Flexkube {
+    /// For work that may simply be dropped on Ctrl-C.
+    async fn unless_stopped<T>(&self, work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+        self.stop
+            .run_until_cancelled(work)
+            .await
+            .unwrap_or_else(|| Err(Problem::new("Interrupted", "Run again to go on.").into()))
+    }
+
+    /// Makes calls to any member that serves. They must be safe to repeat, as a member may be restarting.
+    async fn with_etcd<T, F>(&self, spec: &Spec, tries: usize, call: impl Fn(Etcd) -> F) -> anyhow::Result<T>
+    where
+        F: Future<Output = anyhow::Result<T>>,
+    {
+        let attempt = async || {
+            let etcd = crate::cluster::observe::connect(&self.pool, spec).await?;
+            tokio::time::timeout(Duration::from_secs(30), call(etcd)).await?
+        };
+        self.unless_stopped(async {
+            for _ in 1..tries {
+                if let Ok(value) = attempt().await {
+                    return Ok(value);
+                }
+            }
+            attempt().await
+        })
+        .await
+    }
+
+    /// Splits `<the cluster's import ID>#<name>`, and finds the cluster.
+    async fn import_within(&self, id: &str) -> anyhow::Result<(crate::cluster::import::Imported, String)> {
+        let malformed = || {
+            Problem::new(
+                "The import ID is malformed",
+                format!("{id:?} is not of the form <the cluster's import ID>#<name>."),
+            )
+        };
+        let (cluster, name) = id.trim().split_once('#').ok_or_else(malformed)?;
+        Ok((self.unless_stopped(crate::cluster::import::import(&self.pool, cluster)).await?, name.into()))
+    }
+}
+
+fn access_attribute() -> (&'static str, Attribute) {
+    (
+        "cluster",
+        schema::secret(schema::required(
+            schema::TEXT,
+            "The cluster's `access`. A change never replaces this resource.",
+        )),
+    )
+}
+
+fn read_access(config: &Node) -> Option<Spec> {
+    config.get("cluster").required(Spec::from_access)
+}
