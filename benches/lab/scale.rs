@@ -1,0 +1,75 @@
+//! Many resources in one state, and a large database.
+
+use crate::lab::load::{Credentials, block_on};
+use crate::lab::terraform::{cluster, members};
+use crate::lab::{Daemon, Lab, eventually, ip};
+use crate::{median, median_of_five, peak_memory, quiet, timed};
+use std::process::Command;
+
+pub fn many_resources() {
+    let lab = Lab::new(3);
+    let tf = quiet(lab.terraform());
+    let measure = |what: String| {
+        let applied = peak_memory(&tf, "apply -auto-approve");
+        let (time, planned) = (median_of_five(|| timed(|| tf.has_no_changes())), peak_memory(&tf, "plan"));
+        println!("| {what} | {time:.2} | {planned:.0} | {applied:.0} |");
+    };
+    println!("| State | Plan (s) | Plan (MiB) | Apply (MiB) |\n|---|---|---|---|");
+    for count in [30, 300] {
+        tf.set(&format!("resource \"flexkube_pki\" \"n{count}\" {{\netcd {{\nclient_cns = [for n in range({count} - 2) : \"c${{n}}\"]\n}}\n}}"));
+        measure(format!("{count} certificates"));
+    }
+    for count in [3, 30] {
+        tf.set(&cluster(&format!(
+            "count = {count}\nname = \"c${{count.index}}\"\nsize = 1\nhosts = [\"10.77.0.1${{count.index % 3 + 1}}\"]"
+        )));
+        measure(format!("{count} clusters of one member"));
+    }
+}
+
+pub fn a_large_database() {
+    let lab = Lab::new(1);
+    let tf = quiet(lab.terraform());
+    let base = cluster(&members(&[1]));
+    tf.set(&base).apply_only();
+    let login = tf.credentials();
+    block_on(async {
+        let mut client = login.connect(&login.url(1)).await.unwrap();
+        for index in 0..1024 {
+            client
+                .put(
+                    format!("bulk/{index}"),
+                    std::iter::repeat_with(|| fastrand::u8(..)).take(1 << 20).collect::<Vec<_>>(),
+                    None,
+                )
+                .await
+                .unwrap();
+        }
+    });
+    let mut ssh = Command::new("ssh");
+    ssh.args("-F /dev/null -N -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null -o IdentityAgent=none -L 127.0.0.1:2379:10.77.0.11:2379 -i".split(' '));
+    let _tunnel = Daemon::start(ssh.arg(lab.file("id")).arg(format!("root@{}", ip(1))), &lab.file("ssh.log"));
+    eventually("the tunnel", || std::net::TcpStream::connect("127.0.0.1:2379").is_ok());
+    let by_hand = |login: &Credentials| {
+        login.etcdctl(lab.file(""), "https://127.0.0.1:2379", "--command-timeout=10m snapshot save by-hand.db").exits(0)
+    };
+    let snapshot = |run: u32| {
+        format!(
+            "{base}resource \"flexkube_etcd_snapshot\" \"main\" {{\ncluster = flexkube_etcd_cluster.main.access\ndirectory = \"backups\"\nkeep = 1\ntriggers = {{ run = {run} }}\n}}"
+        )
+    };
+    let (theirs, ours): (Vec<_>, Vec<_>) =
+        (0..5).map(|run| (timed(|| by_hand(&login)), timed(|| tf.set(&snapshot(run)).apply_only()))).unzip();
+    let (theirs, ours, saving) =
+        (median(theirs), median(ours), peak_memory(tf.set(&snapshot(9)), "apply -auto-approve"));
+    let taken = tf.resource("flexkube_etcd_snapshot.main");
+    println!(
+        "Saving {} bytes: {ours:.1} s with {saving:.0} MiB; etcdctl through ssh -L: {theirs:.1} s; speed ratio {:.2}",
+        taken["size_bytes"],
+        theirs / ours
+    );
+    tf.set(&cluster(&format!("{}restore {{\nid = \"1\"\nfrom = {}\n}}", members(&[1]), taken["url"])));
+    let mut restoring = 0.0;
+    let time = timed(|| restoring = peak_memory(&tf, "apply -auto-approve"));
+    println!("Restoring it: {time:.1} s with {restoring:.0} MiB");
+}

@@ -1,0 +1,64 @@
+#!/usr/bin/env bash
+# Runs examples/local on this machine's Docker, or takes it down again: demo.sh up|down
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+example=examples/local
+official=gcr.io/etcd-development/etcd:v3.5.33
+fallback=flexkube-demo/etcd
+terraform=$(command -v terraform || command -v tofu)
+tf() { "$terraform" -chdir="$example" "$@"; }
+
+# etcdctl from the members' own image, with the client's credentials.
+etcdctl() {
+  docker run --rm --network host --user "$(id -u)" -v "$PWD/$example/client:/client:ro,z" --entrypoint etcdctl "$image" \
+    --endpoints "$endpoints" --cacert /client/ca_certificate --cert /client/certificate --key /client/key "$@"
+}
+
+up() {
+  if ! docker info >/dev/null; then
+    echo "Docker does not answer. Start it, and add yourself to the docker group." >&2
+    exit 1
+  fi
+  image=$official
+  if ! docker image inspect "$image" >/dev/null 2>&1 && ! timeout 120 docker pull "$image"; then
+    echo "The official image cannot be pulled, so one is built from Debian's etcd."
+    scripts/tools.sh etcd trixie
+    image=$(scripts/etcd-image.sh trixie "$fallback")
+  fi
+  echo "image = \"$image\"" >"$example/demo.auto.tfvars"
+  target/debug/terraform-provider-flexkube install
+  # Each build has another checksum.
+  rm -f "$example/.terraform.lock.hcl"
+  tf init -input=false
+  tf apply -input=false -auto-approve
+
+  (umask 077 && mkdir -p "$example/client" && for part in ca_certificate certificate key; do
+    tf output -raw "$part" >"$example/client/$part"
+  done)
+  endpoints=$(tf output -raw endpoints)
+  etcdctl put greeting "hello from etcd"
+  etcdctl get greeting
+  target/debug/terraform-provider-flexkube status --state "$example/terraform.tfstate"
+  cat <<EOF
+
+Three members are serving. To connect:
+
+  etcdctl --endpoints $endpoints \\
+    --cacert $example/client/ca_certificate --cert $example/client/certificate --key $example/client/key get greeting
+
+Edit $example/main.tf and run "$terraform -chdir=$example apply". "make demo-down" removes it all.
+EOF
+}
+
+down() {
+  if [ -s "$example/terraform.tfstate" ]; then tf destroy -input=false -auto-approve; fi
+  docker images -q "$fallback" | xargs -r docker rmi
+  rm -rf "$example"/{client,demo.auto.tfvars,.terraform,.terraform.lock.hcl,terraform.tfstate,terraform.tfstate.backup}
+}
+
+case ${1:-} in
+  up) up ;;
+  down) down ;;
+  *) echo "usage: $0 up|down" >&2; exit 2 ;;
+esac

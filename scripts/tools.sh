@@ -1,0 +1,130 @@
+#!/usr/bin/env bash
+# Installs what a job lacks, and says so first: tools.sh build|demo|test|dist|etcd <Debian suite>
+# System packages come from apt; everything else goes into .tools/.
+set -euo pipefail
+
+tools=$(cd "$(dirname "$0")/.." && pwd)/.tools
+mkdir -p "$tools/bin"
+PATH=$tools/bin:$PATH:/usr/sbin:/sbin
+
+have() { command -v "$1" >/dev/null; }
+as_root() { if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi; }
+give_up() { echo "Please install $*, then run this again." >&2; exit 1; }
+
+# Each argument is "<program or absolute path>=<package>".
+packages() {
+  local need missing=()
+  for need; do
+    have "${need%=*}" || [ -e "${need%=*}" ] || missing+=("${need#*=}")
+  done
+  [ ${#missing[@]} -gt 0 ] || return 0
+  have apt-get || give_up "the equivalents of Debian's ${missing[*]}"
+  echo "Installing with apt: ${missing[*]}"
+  # One unrelated source that fails must not stop the install.
+  as_root apt-get update -qq || true
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+release_url() {
+  local arch
+  arch=$(dpkg --print-architecture)
+  case $1 in
+    terraform) echo "https://releases.hashicorp.com/terraform/1.11.4/terraform_1.11.4_linux_$arch.zip" ;;
+    tofu) echo "https://github.com/opentofu/opentofu/releases/download/v1.11.5/tofu_1.11.5_linux_$arch.tar.gz" ;;
+    weed) echo "https://github.com/seaweedfs/seaweedfs/releases/download/4.18/linux_$arch.tar.gz" ;;
+    actionlint) echo "https://github.com/rhysd/actionlint/releases/download/v1.7.7/actionlint_1.7.7_linux_$arch.tar.gz" ;;
+  esac
+}
+
+# A program that Debian does not package: from conda-forge where micromamba is at hand, else from its makers.
+program() {
+  local name=$1 package=$2 url
+  have "$name" && return 0
+  echo "Installing $package into $tools"
+  if have micromamba; then
+    micromamba create -q -y -p "$tools/$package" -c conda-forge "$package" >/dev/null
+    ln -sf "../$package/bin/$name" "$tools/bin/$name"
+    return 0
+  fi
+  have dpkg || give_up "$package"
+  packages curl=curl unzip=unzip /etc/ssl/certs/ca-certificates.crt=ca-certificates
+  url=$(release_url "$name")
+  curl -fsSL -o "$tools/download" "$url" || give_up "$package"
+  case $url in
+    *.zip) unzip -qo "$tools/download" "$name" -d "$tools/bin" ;;
+    *) tar -xzf "$tools/download" -C "$tools/bin" "$name" ;;
+  esac
+  rm "$tools/download"
+}
+
+debian_mirror() {
+  local templates=/usr/share/python-apt/templates/Debian.info mirror
+  # shellcheck disable=SC2016 # apt expands this, not the shell
+  mirror=${DEBIAN_MIRROR:-$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)}
+  if [ -z "$mirror" ]; then
+    packages "$templates=python-apt-common" >&2
+    mirror=$(sed -n 's/^BaseURI: \(.*\/debian\/\)$/\1/p' "$templates" | sed -n 1p)
+  fi
+  echo "$mirror"
+}
+
+# Lays out one suite's etcd like the official image: .tools/etcd/<suite>/{root/,version}
+etcd() {
+  local suite=$1 dir=$tools/etcd/$1 keyring=/usr/share/keyrings/debian-archive-keyring.gpg
+  [ -s "$dir/version" ] && return 0
+  have apt-get || give_up "an etcd image that Docker can pull"
+  echo "Unpacking etcd from Debian $suite into $dir"
+  packages "$keyring=debian-archive-keyring"
+  rm -rf "$dir"
+  mkdir -p "$dir/apt/lists/partial" "$dir/root/usr/local/bin"
+  echo "deb [signed-by=$keyring] $(debian_mirror) $suite main" >"$dir/apt/sources.list"
+  local apt=(apt-get -qq -o "Dir::Etc::SourceList=$dir/apt/sources.list" -o Dir::Etc::SourceParts=/dev/null
+    -o "Dir::State::Lists=$dir/apt/lists" -o "Dir::Cache=$dir/apt" -o Acquire::Languages=none
+    -o "APT::Sandbox::User=$(id -un)" -o Dir::State::status=/dev/null)
+  "${apt[@]}" update
+  (cd "$dir/apt" && "${apt[@]}" download etcd-server etcd-client)
+  for deb in "$dir"/apt/*.deb; do dpkg -x "$deb" "$dir/apt/files"; done
+  cp "$dir"/apt/files/usr/bin/etcd* "$dir/root/usr/local/bin/"
+  ldd "$dir"/root/usr/local/bin/* | grep -oE '\s/\S+' | sort -u | while read -r library; do
+    cp -L --parents "$library" "$dir/root"
+  done
+  rm -rf "$dir/apt"
+  "$dir/root/usr/local/bin/etcd" --version | sed -n 's/^etcd Version: //p' >"$dir/version"
+}
+
+build() {
+  have cargo || give_up "Rust 1.95 or later"
+  packages cc=build-essential make=make protoc=protobuf-compiler
+  local include
+  include=$(dirname "$(command -v protoc)")/../include
+  packages "$include/google/protobuf/descriptor.proto=libprotobuf-dev"
+}
+
+docker_engine() {
+  packages dockerd=docker.io
+  # Newer Debian splits the client from the daemon.
+  packages docker=docker-cli
+}
+
+case ${1:-} in
+  build) build ;;
+  dist) build && packages zip=zip ;;
+  demo)
+    build
+    have docker || docker_engine
+    have tofu || program terraform terraform
+    ;;
+  test)
+    build
+    docker_engine
+    packages sshd=openssh-server ssh=openssh-client ip=iproute2 nft=nftables openssl=openssl git=git zip=zip curl=curl \
+      shellcheck=shellcheck docker-registry=docker-registry htpasswd=apache2-utils
+    program terraform terraform
+    program tofu opentofu
+    program weed seaweedfs
+    program actionlint actionlint
+    for suite in bookworm trixie forky; do etcd "$suite"; done
+    ;;
+  etcd) etcd "$2" ;;
+  *) echo "usage: $0 build|demo|test|dist|etcd <Debian suite>" >&2; exit 2 ;;
+esac

@@ -1,0 +1,252 @@
+//! Snapshots, restores, and the way back from a lost quorum. The configurations are the runbook's.
+
+use crate::lab::load::block_on;
+use crate::lab::terraform::{Said, Terraform, cluster, members};
+use crate::lab::{Daemon, Lab, PROJECT, etcd_tool, eventually, read, run, shell, write};
+use nix::sys::signal::Signal;
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+
+crate::tests![
+    snapshots_on_disk_are_verified_renewed_and_pruned,
+    snapshots_in_s3_survive_its_death_and_seed_a_new_cluster,
+    a_restore_changes_nothing_until_it_is_staged_and_survives_kills,
+    a_lost_quorum_is_rebuilt_from_a_survivor,
+];
+
+const THREE: [usize; 3] = [1, 2, 3];
+
+/// The HCL under one of the runbook's headings.
+fn runbook(heading: &str) -> String {
+    let guide = read(format!("{PROJECT}/docs/guides/disasters.md"));
+    guide
+        .split(&format!("## {heading}\n"))
+        .nth(1)
+        .and_then(|section| section.split("```").nth(1))
+        .expect(heading)
+        .trim_start_matches("hcl")
+        .into()
+}
+
+/// The same, for the lab's hosts.
+fn in_lab(config: &str) -> String {
+    let access = format!("\"main\" {{\nimage = {:?}\n{}", crate::lab::image(2), crate::lab::terraform::SSH);
+    config
+        .replace("10.0.0.", "10.77.0.1")
+        .replace("cluster\" \"main\" {", &format!("cluster\" {access}"))
+        .replace("/var/backups/etcd", "backups")
+}
+
+fn snapshot(body: &str) -> String {
+    format!(
+        "resource \"flexkube_etcd_snapshot\" \"main\" {{\ncluster = flexkube_etcd_cluster.main.access\n{body}\n}}\n"
+    )
+}
+
+fn url(tf: &Terraform) -> String {
+    tf.resource("flexkube_etcd_snapshot.main")["url"].as_str().unwrap().into()
+}
+
+fn value(tf: &Terraform, host: usize, key: &str) -> String {
+    tf.etcdctl(host, &format!("get {key} --print-value-only"))
+}
+
+fn fill(tf: &Terraform, mebibytes: usize) {
+    let credentials = tf.credentials();
+    block_on(async {
+        let mut client = credentials.connect(&credentials.url(1)).await.unwrap();
+        for index in 0..mebibytes {
+            client.put(format!("bulk/{index}"), vec![index as u8; 1 << 20], None).await.unwrap();
+        }
+    });
+}
+
+fn snapshots_on_disk_are_verified_renewed_and_pruned() {
+    let lab = Lab::new(3);
+    let tf = lab.terraform();
+    tf.set(&in_lab(&runbook("Take snapshots"))).apply();
+    let (first, taken) = (tf.directory.join(url(&tf)), tf.resource("flexkube_etcd_snapshot.main"));
+    assert_eq!(
+        (first.metadata().unwrap().permissions().mode() & 0o777, first.metadata().unwrap().len()),
+        (0o600, taken["size_bytes"].as_u64().unwrap())
+    );
+    assert_eq!(shell(&format!("sha256sum <'{}' | cut -c-64", first.display())), taken["sha256"]);
+    run(etcd_tool("etcdutl").args(["snapshot", "restore"]).arg(&first).arg("--data-dir").arg(lab.file("restored")));
+    let leader = tf.leader(&THREE);
+    assert!(!lab.on(leader, "docker logs $(docker ps -q) 2>&1").contains("sending database snapshot"));
+
+    let base =
+        in_lab(&runbook("Take snapshots")).split("resource \"flexkube_etcd_snapshot\"").next().unwrap().to_owned();
+    let config = |body: &str| base.clone() + &snapshot(&format!("directory = \"backups\"\nkeep = 2\n{body}"));
+    let kept = || std::fs::read_dir(tf.directory.join("backups")).unwrap().count();
+    write(
+        tf.directory.join("backups/etcd-0123456789abcdef-20200101T000000.000Z-r1.db"),
+        std::fs::read(&first).unwrap(),
+    );
+    tf.set(&config("triggers = { run = 1 }")).apply();
+    let second = tf.directory.join(url(&tf));
+    let mut bytes = std::fs::read(&second).unwrap();
+    bytes[5000] ^= 1;
+    write(&second, bytes);
+    tf.set(&config("triggers = { run = 2 }")).apply();
+    assert!(first.exists() && kept() == 4, "a corrupt snapshot must not count");
+    std::fs::remove_file(tf.directory.join(url(&tf))).unwrap();
+    tf.apply().says(&["1 changed"]);
+    tf.set(&config("triggers = { run = 2 }\nmax_age = \"1s\""));
+    eventually("the snapshot to age", || tf.run("plan").says(&["1 to change"]).text.contains("taken_at"));
+    tf.apply_only();
+    assert!(!first.exists() && kept() == 3, "two of ours and the stranger's");
+
+    fill(&tf, 2);
+    let small = tf.directory.join("small");
+    shell(&format!("mkdir '{0}'; mount -t tmpfs -o size=1m tmpfs '{0}'", small.display()));
+    let before = url(&tf);
+    tf.set(&(base + &snapshot("directory = \"small\""))).refuses(&["No space left on device", "Nothing was stored"]);
+    assert_eq!((url(&tf), std::fs::read_dir(&small).unwrap().count()), (before, 0));
+    shell(&format!("umount '{}'", small.display()));
+
+    Said::of(&mut tf.cli("snapshot --to one.db")).exits(0).says(&["SHA-256"]);
+    run(etcd_tool("etcdutl").args(["snapshot", "status"]).arg(tf.directory.join("one.db")));
+    Said::of(&mut tf.cli("snapshot --to backups --keep 1")).exits(0);
+    tf.destroy();
+    assert_eq!(kept(), 2);
+}
+
+fn seaweed(lab: &Lab) -> Daemon {
+    let identities = r#"{"identities": [{"name": "lab", "credentials": [{"accessKey": "lab", "secretKey": "lab-secret"}], "actions": ["Admin", "Read", "Write", "List"]}]}"#;
+    write(lab.file("s3/identities.json"), identities);
+    let mut command = Command::new("weed");
+    command.current_dir(lab.file("s3")).args("server -ip=127.0.0.1 -dir=. -s3 -s3.config=identities.json -master.volumeSizeLimitMB=256 -volume.max=40 -master.raftHashicorp".split(' '));
+    let server = Daemon::start(&command, &lab.file("s3.log"));
+    let curl = |path: &str| {
+        Said::of(Command::new("curl").args("-sf --noproxy * -m 5 --aws-sigv4 aws:amz:us-east-1:s3 -u lab:lab-secret -H x-amz-content-sha256:UNSIGNED-PAYLOAD -X PUT -d x".split(' ')).arg(format!("http://127.0.0.1:8333/{path}")))
+    };
+    eventually("the S3 server", || {
+        curl("backups");
+        curl("backups/probe").code == 0
+    });
+    server
+}
+
+fn snapshots_in_s3_survive_its_death_and_seed_a_new_cluster() {
+    let lab = Lab::new(3);
+    let (tf, server) = (lab.terraform(), seaweed(&lab));
+    let s3 = "s3 {\nbucket = \"backups\"\nprefix = \"a b/\"\nendpoint = \"http://127.0.0.1:8333\"\naccess_key = \"lab\"\nsecret_key = \"lab-secret\"\n}\nkeep = 1";
+    let config = |run: u32| cluster(&members(&[1])) + &snapshot(&format!("{s3}\ntriggers = {{ run = {run} }}"));
+    tf.set(&config(1)).apply();
+    let first = url(&tf);
+    tf.etcdctl(1, "put kept yes");
+    fill(&tf, 100);
+
+    let stored = || shell(&format!("du -sm '{}' | cut -f1", lab.file("s3").display())).parse::<u32>().unwrap();
+    let (before, running) = (stored(), tf.set(&config(2)).start("apply -auto-approve"));
+    eventually("the upload to begin", || stored() > before + 4);
+    drop(server);
+    running.finish().exits(1).says(&["The snapshot failed", "no older snapshot was deleted"]);
+    let _server = seaweed(&lab);
+    tf.set(&config(1)).has_no_changes().never_says("could not be checked");
+    let old_state = read(tf.directory.join("terraform.tfstate"));
+    tf.set(&config(2)).apply();
+    let old = lab.workspace("old");
+    write(old.directory.join("terraform.tfstate"), old_state);
+    old.set(&config(1)).has_changes().says(&[&first]);
+
+    // Credentials and the endpoint come from the environment here.
+    let new = lab.workspace("new");
+    let restore = runbook("Restore a snapshot")
+        .lines()
+        .map(|line| if line.contains("from ") { format!("from = {:?}", url(&tf)) } else { line.into() })
+        .collect::<Vec<_>>()
+        .join("\n");
+    new.set(&in_lab(&restore).replace("size  = 3", "size = 2").replace("\"10.77.0.11\", ", "")).apply();
+    assert_eq!(value(&new, 3, "kept"), "yes");
+    Said::of(&mut new.cli("snapshot --to s3://backups/cli/")).exits(0).says(&["s3://backups/cli/etcd-"]);
+}
+
+fn a_restore_changes_nothing_until_it_is_staged_and_survives_kills() {
+    let lab = Lab::new(3);
+    let tf = lab.terraform();
+    let apart = "resource \"flexkube_etcd_member\" \"m3\" {\ncluster = flexkube_etcd_cluster.main.access\nname = \"m3\"\npeer_address = \"10.77.0.13\"\n}\n";
+    let config = |id: &str, file: &str, more: &str| {
+        cluster(&format!("{}{more}\nrestore {{\nid = {id:?}\nfrom = {file:?}\n}}", members(&[1, 2]))) + apart
+    };
+    tf.set(&(cluster(&members(&[1, 2])) + apart)).apply();
+    tf.etcdctl(1, "put state old");
+    fill(&tf, 3);
+    Said::of(&mut tf.cli("snapshot --to good.db")).exits(0);
+    tf.etcdctl(1, "put state new");
+    let (runs, cluster_id, mut bytes) =
+        (lab.runs(&THREE), tf.cluster()["cluster_id"].clone(), std::fs::read(tf.directory.join("good.db")).unwrap());
+    write(tf.directory.join("cut.db"), &bytes[..bytes.len() / 2]);
+    bytes[9000] ^= 1;
+    write(tf.directory.join("corrupt.db"), bytes);
+    tf.set(&config("1", "cut.db", "")).refuses(&["will be replaced", "cut.db", "is cut off"]);
+    tf.set(&config("1", "corrupt.db", "")).refuses(&["does not match its SHA-256"]);
+    tf.set(&config("1", "good.db", "deletion_protection = true")).refuses(&["deletion_protection"]);
+    let annex = "/var/lib/etcd/m2.etcd/flexkube";
+    lab.on(2, &format!("mkdir -p {annex}; mount -t tmpfs -o size=1m tmpfs {annex}"));
+    tf.set(&config("1", "good.db", "")).refuses(&["Cannot stage the snapshot for m2", "no space left"]);
+    lab.on(2, &format!("umount -l {annex}"));
+    tf.kill_at("stage the snapshot");
+    assert_eq!((lab.runs(&THREE), value(&tf, 3, "state")), (runs, "new".into()));
+
+    tf.kill_at("stop every member");
+    tf.kill_at("start m");
+    tf.apply();
+    assert!(
+        tf.roster(3) == ["m1", "m2", "m3"]
+            && tf.cluster()["cluster_id"] != cluster_id
+            && value(&tf, 3, "state") == "old"
+    );
+    assert!(
+        lab.path(1, "/var/lib/etcd/m1.etcd/member/snap/db").exists()
+            && THREE.iter().all(|&host| lab.containers(host).len() == 1)
+    );
+    let credentials = tf.credentials();
+    credentials.etcdctl(lab.file(""), &credentials.url(1), "get state --rev=2").exits(1).says(&["has been compacted"]);
+    assert!(tf.etcdctl(1, "put state newer -w fields").contains("\"Revision\" : 10000000"));
+
+    // As if the state had never been saved.
+    tf.set(&(cluster(&members(&[1, 2])) + apart)).apply();
+    tf.set(&config("2", "good.db", "")).apply();
+    tf.etcdctl(1, "put state newest");
+    tf.set(&config("1", "good.db", "")).apply();
+    assert_eq!(value(&tf, 2, "state"), "newest");
+}
+
+fn a_lost_quorum_is_rebuilt_from_a_survivor() {
+    let lab = Lab::new(5);
+    let tf = lab.terraform();
+    let rebuild = in_lab(&runbook("Rebuild from a survivor"));
+    tf.set(&in_lab(runbook("Take snapshots").split("resource \"flexkube_etcd_snapshot\"").next().unwrap())).apply();
+    tf.set(&rebuild).refuses(&["The cluster has a quorum"]);
+    let (mut load, cluster_id) = (tf.load(&THREE), tf.cluster()["cluster_id"].clone());
+    load.end();
+    load.verify(&tf.credentials(), &[1]);
+    lab.unplug(2);
+    lab.unplug(3);
+    // Restarted without a quorum, the survivor answers nothing.
+    lab.docker(1, "restart -t 1 etcd-etcd-0000");
+    tf.run("apply -auto-approve -refresh=false")
+        .exits(0)
+        .says(&["must stay off", "Writes that etcd-0000 missed are lost"]);
+    assert_eq!(tf.roster(4), ["etcd-0000", "etcd-0003", "etcd-0004"]);
+    assert_ne!(tf.cluster()["cluster_id"], cluster_id);
+    lab.plug(2);
+    lab.plug(3);
+    tf.has_no_changes();
+    load.verify(&tf.credentials(), &[1, 4, 5]);
+
+    // This time the survivor runs on, and is the only one left.
+    tf.etcdctl(4, "put last yes");
+    lab.power_off(1);
+    lab.power_off(5);
+    let mut running = tf
+        .set(&cluster("size = 1\nhosts = [\"10.77.0.14\"]\nrestore {\nid = \"again\"\nfrom_member = \"etcd-0003\"\n}"))
+        .start("apply -auto-approve -refresh=false");
+    running.await_log("stop every member");
+    running.signal(Signal::SIGKILL);
+    tf.run("apply -auto-approve -refresh=false").exits(0);
+    tf.has_no_changes();
+    assert_eq!(value(&tf, 4, "last"), "yes");
+}

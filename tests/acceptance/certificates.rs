@@ -1,0 +1,227 @@
+//! Renewal, expiry, a new CA, and keys from elsewhere.
+
+use crate::lab::load::{Credentials, Load};
+use crate::lab::terraform::{Terraform, cluster, members};
+use crate::lab::{Lab, eventually, ip, read, shell, write};
+use serde_json::Value;
+
+crate::tests![
+    leaves_are_renewed_with_no_restart,
+    one_apply_revives_a_cluster_whose_certificates_all_expired,
+    a_new_ca_comes_in_three_passes_and_survives_kills,
+    a_new_ca_waits_for_member_resources,
+    keys_from_openssl_work_however_they_were_saved,
+];
+
+const THREE: [usize; 3] = [1, 2, 3];
+
+fn pki(name: &str, hosts: &[usize], leaves: &str, ca: &str) -> String {
+    let peers: String = hosts.iter().map(|&host| format!("m{host} = {:?}\n", ip(host))).collect();
+    format!(
+        "resource \"flexkube_pki\" {name:?} {{\ncertificate {{\nalgorithm = \"ECDSA\"\n}}\n\
+         etcd {{\npeers = {{\n{peers}}}\nclient_cns = [\"root\"]\ncertificate {{\n{leaves}\n}}\nca {{\n{ca}\n}}\n}}\n}}\n"
+    )
+}
+
+fn client_of(tf: &Terraform, name: &str) -> Credentials {
+    let etcd = &tf.resource(&format!("flexkube_pki.{name}"))["state_sensitive"][0]["etcd"][0];
+    let (client, text) =
+        (&etcd["client_certificates"][0]["certificate"][0], |value: &Value| value.as_str().unwrap().to_owned());
+    Credentials {
+        ca: text(&etcd["ca"][0]["x509_certificate"]),
+        certificate: text(&client["x509_certificate"]),
+        key: text(&client["private_key"]),
+    }
+}
+
+/// What a member shows on the wire.
+fn served(host: usize, field: &str) -> String {
+    shell(&format!(
+        "(openssl s_client -connect {}:2379 </dev/null 2>/dev/null || true) | openssl x509 -noout -{field}",
+        ip(host)
+    ))
+}
+
+fn is_refused(lab: &Lab, login: &Credentials, host: usize) -> bool {
+    login.etcdctl(lab.file(""), &login.url(host), "--command-timeout=1s get a").code != 0
+}
+
+fn leaves_are_renewed_with_no_restart() {
+    let lab = Lab::new(3);
+    let tf = lab.terraform();
+    let apart = |body: &str| {
+        cluster(&format!(
+            "name = \"own\"\nclient_port = 3379\npeer_port = 3380\n{body}\n{}",
+            crate::lab::terraform::member("own", 1, "")
+        ))
+        .replace("\"main\"", "\"own\"")
+    };
+    let config = |leaves: &str, own: &str| {
+        pki("main", &THREE, leaves, "renew_threshold = \"1h\"")
+            + &cluster(&format!("pki_yaml = flexkube_pki.main.state_yaml\n{}", members(&THREE)))
+            + &apart(own)
+    };
+    tf.set(&config("", "")).apply();
+    let own_leaf = || read(lab.path(1, "/etc/flexkube/etcd/own/peer.crt"));
+    let (load, runs, serial, key, own) =
+        (tf.load(&THREE), lab.runs(&THREE), served(2, "serial"), served(2, "pubkey"), own_leaf());
+
+    // Due by now, as certificates are some months later; and once renewed, not due again for the rest of the test.
+    let issued_by = std::time::SystemTime::now();
+    eventually("the certificates to age", || issued_by.elapsed().unwrap().as_secs() >= 2);
+    let due = "renew_threshold = \"8759h59m59s\"";
+    tf.set(&config(due, due))
+        .apply_only()
+        .says(&["etcd.peerCertificates.m1: it ends on", "write the certificates of own, with no restart"])
+        .never_says("etcd.ca:");
+    tf.set(&config("", "")).apply();
+    assert_eq!((lab.runs(&THREE), served(2, "pubkey")), (runs.clone(), key));
+    assert!(served(2, "serial") != serial && own_leaf() != own);
+    tf.set(&config("", "extra_sans = [\"etcd.example\"]")).apply();
+    assert!(
+        lab.on(1, "openssl x509 -noout -ext subjectAltName </etc/flexkube/etcd/own/server.crt")
+            .contains("etcd.example")
+    );
+    assert_eq!(lab.runs(&THREE), runs);
+
+    // A CA is renewed on its key, so the old leaves and clients stay good.
+    let (client, serial) = (client_of(&tf, "main"), served(2, "serial"));
+    tf.set(
+        &config("", "ca_validity_duration = \"9999h\"")
+            .replace("renew_threshold = \"1h\"", "validity_duration = \"20000h\""),
+    )
+    .apply()
+    .says(&["restart own"]);
+    assert_eq!(
+        (read(lab.path(3, "/etc/flexkube/etcd/m3/ca.crt")), served(2, "serial")),
+        (client_of(&tf, "main").ca, serial)
+    );
+    assert_ne!(client.ca, client_of(&tf, "main").ca);
+    load.verify(&client, &THREE);
+}
+
+fn one_apply_revives_a_cluster_whose_certificates_all_expired() {
+    let lab = Lab::new(3);
+    let tf = lab.terraform();
+    let config = |lifetime: &str| {
+        pki("main", &THREE, lifetime, "")
+            + &cluster(&format!("pki_yaml = flexkube_pki.main.state_yaml\n{}", members(&THREE)))
+    };
+    tf.set(&config("")).apply_only();
+    let load = tf.load(&THREE);
+    tf.set(&config("validity_duration = \"40s\"")).apply_only();
+    let old = tf.credentials();
+    eventually("the certificates to expire", || {
+        is_refused(&lab, &old, 1) && is_refused(&lab, &old, 2) && is_refused(&lab, &old, 3)
+    });
+    // Connections that stand outlive their certificates.
+    THREE.iter().for_each(|&host| drop(lab.docker(host, &format!("restart -t 0 etcd-m{host}"))));
+    tf.set(&config("")).apply();
+    load.verify(&tf.credentials(), &THREE);
+}
+
+fn a_new_ca_comes_in_three_passes_and_survives_kills() {
+    let lab = Lab::new(3);
+    let tf = lab.terraform();
+    let config = |name: &str, more: &str| {
+        pki("old", &THREE, "", "")
+            + &pki("new", &THREE, "", "")
+            + &cluster(&format!("pki_yaml = flexkube_pki.{name}.state_yaml\n{more}\n{}", members(&THREE)))
+    };
+    tf.set(&config("old", "")).apply();
+    let (old, new) = (client_of(&tf, "old"), client_of(&tf, "new"));
+    let both = |login: &Credentials| Credentials { ca: format!("{}{}", old.ca, new.ca), ..login.clone() };
+    let load = Load::start(&[both(&old), both(&new)], &THREE);
+    tf.set(&config("new", "")).has_changes().says(&[
+        "trusting 2 CAs",
+        "write the certificates of m1",
+        "Fewest failures tolerated on the way: 0.",
+    ]);
+    for pass in ["trusting 2 CAs", "write the certificates", "restart m"] {
+        tf.kill_at(pass);
+        load.await_a_write();
+    }
+    tf.apply();
+    assert!(THREE.iter().all(|&host| is_refused(&lab, &both(&old), host) && !is_refused(&lab, &new, host)));
+
+    let keep_old = "extra_ca_certificates = [flexkube_pki.old.state[0].etcd[0].ca[0].x509_certificate]";
+    tf.set(&config("new", keep_old)).run("apply -auto-approve -replace=flexkube_pki.new").exits(0);
+    tf.has_no_changes();
+    let newest = client_of(&tf, "new");
+    assert!(
+        !is_refused(&lab, &Credentials { ca: newest.ca.clone(), ..old }, 1)
+            && is_refused(&lab, &Credentials { ca: newest.ca.clone(), ..new }, 1)
+    );
+    load.verify(&newest, &THREE);
+}
+
+fn a_new_ca_waits_for_member_resources() {
+    let lab = Lab::new(3);
+    let tf = lab.terraform();
+    let apart = "resource \"flexkube_etcd_member\" \"m3\" {\ncluster = flexkube_etcd_cluster.main.access\nname = \"m3\"\npeer_address = \"10.77.0.13\"\n}\n";
+    tf.set(
+        &(pki("main", &THREE, "", "")
+            + &cluster(&format!("pki_yaml = flexkube_pki.main.state_yaml\n{}", members(&[1, 2])))
+            + apart),
+    )
+    .apply();
+    let (old, load) = (client_of(&tf, "main"), tf.load(&THREE));
+    tf.run("apply -auto-approve -replace=flexkube_pki.main")
+        .exits(0)
+        .says(&["The change of CA is not finished", "waits for m3"]);
+    tf.has_changes().says(&["write the certificates of m1"]);
+    tf.apply();
+    let new = client_of(&tf, "main");
+    assert!(THREE.iter().all(|&host| is_refused(&lab, &Credentials { ca: new.ca.clone(), ..old.clone() }, host)));
+    load.verify(&new, &THREE);
+}
+
+fn keys_from_openssl_work_however_they_were_saved() {
+    let lab = Lab::new(3);
+    let tf = lab.terraform();
+    let leaf = |name: &str, key: &str, host, usages: &str| {
+        format!(
+            "openssl {key} >{name}.key
+             openssl req -x509 -new -key {name}.key -subj /CN={name} -CA ca.crt -CAkey ca.key -days 90 -addext basicConstraints=CA:FALSE \
+               -addext subjectAltName=IP:{} -addext extendedKeyUsage={usages} >{name}.crt; cat ca.crt >>{name}.crt\n",
+            ip(host)
+        )
+    };
+    shell(&format!(
+        "cd '{}'; openssl req -x509 -newkey rsa:2048 -noenc -keyout root.key -subj /CN=root-ca -days 900 >root.crt
+         openssl ecparam -genkey -name secp384r1 >ca.key; openssl req -x509 -new -key ca.key -subj /O=a/OU=b/OU=c/CN=ca -CA root.crt -CAkey root.key -days 900 >ca.crt
+         cat root.crt ca.crt >bundle.crt\n{}{}{}",
+        tf.directory.display(),
+        leaf("a", "genpkey -algorithm ed25519", 1, "serverAuth,clientAuth"),
+        leaf("b", "genrsa -traditional 2048", 2, "serverAuth,clientAuth"),
+        leaf("c", "genpkey -algorithm EC -pkeyopt ec_paramgen_curve:P-256", 2, "serverAuth"),
+    ));
+    let own = |peer: &str, server: &str| {
+        format!(
+            "peer_certificate = file(\"{peer}.crt\")\npeer_key = file(\"{peer}.key\")\nserver_certificate = file(\"{server}.crt\")\nserver_key = file(\"{server}.key\")"
+        )
+    };
+    let blocks = [
+        crate::lab::terraform::member("m1", 1, &own("a", "a")),
+        crate::lab::terraform::member("m2", 2, &own("b", "c")),
+        members(&[3]),
+    ]
+    .concat();
+    tf.set(&cluster(&format!("ca_certificate = file(\"bundle.crt\")\nca_private_key = file(\"ca.key\")\n{blocks}")))
+        .apply()
+        .says(&["server certificate of m2 lacks the usage clientAuth"]);
+    assert_eq!(tf.roster(1), ["m1", "m2", "m3"]);
+    let (runs, access) = (lab.runs(&THREE), tf.cluster()["access"].clone());
+    for name in ["bundle.crt", "ca.key", "a.crt", "a.key", "b.crt", "b.key", "id"] {
+        let (path, around) = (tf.directory.join(name), if name == "id" { "" } else { "saved by hand\n" });
+        write(&path, format!("\u{feff}{around}  {}", read(&path).trim_end().replace('\n', "\r\n  ")));
+    }
+    tf.apply().never_says("Steps for");
+    assert_eq!(lab.runs(&THREE), runs);
+    assert_ne!(tf.cluster()["access"], access, "the SSH key's text is part of it");
+    tf.set(&cluster(&format!(
+        "ca_certificate = file(\"bundle.crt\")\nrenew_threshold = \"2400h\"\n{blocks}{}",
+        members(&[4])
+    )))
+    .refuses(&["m4 has no peer_certificate", "ca_private_key"]);
+}

@@ -1,0 +1,55 @@
+//! Real Terraform, sshd, Docker and etcd. These run with `TF_ACC=1`, as root, and are listed as ignored otherwise.
+
+#[path = "../lab/mod.rs"]
+pub mod lab;
+
+mod access;
+mod backups;
+mod certificates;
+mod configuration;
+mod go_state;
+mod install;
+mod lifecycle;
+mod operator;
+mod survival;
+mod takeover;
+
+use libtest_mimic::{Arguments, Trial};
+
+type Test = (&'static str, fn());
+
+/// Lists a module's tests.
+#[macro_export]
+macro_rules! tests {
+    ($($name:ident),* $(,)?) => {
+        pub const TESTS: &[$crate::Test] = &[$((concat!(module_path!(), "::", stringify!($name)), $name)),*];
+    };
+}
+
+fn main() -> std::process::ExitCode {
+    let (arguments, enabled) = (Arguments::from_args(), std::env::var("TF_ACC").is_ok_and(|value| value == "1"));
+    if enabled && !arguments.list {
+        lab::prepare();
+    }
+    let modules = [
+        install::TESTS,
+        survival::TESTS,
+        lifecycle::TESTS,
+        certificates::TESTS,
+        backups::TESTS,
+        operator::TESTS,
+        takeover::TESTS,
+        access::TESTS,
+        configuration::TESTS,
+    ];
+    let trial = |&(name, test): &Test| {
+        let run = move || {
+            let started = std::time::Instant::now();
+            test();
+            eprintln!("{name} took {:.0?}", started.elapsed());
+            Ok(())
+        };
+        Trial::test(name.trim_start_matches("acceptance::"), run).with_ignored_flag(!enabled)
+    };
+    libtest_mimic::run(&arguments, modules.concat().iter().map(trial).collect()).exit_code()
+}

@@ -1,0 +1,284 @@
+//! A Terraform working directory that uses the provider which was just built.
+
+use super::{Lab, PROVIDER, eventually, ip, read, write};
+use nix::sys::signal::{Signal, killpg};
+use serde_json::Value;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+
+pub const SOURCE: &str = "terraform.local/flexkube/flexkube";
+
+#[derive(Clone)]
+pub struct Terraform {
+    pub directory: PathBuf,
+    pub program: &'static str,
+    pub env: Vec<(String, String)>,
+}
+
+/// What a command printed.
+pub struct Said {
+    pub code: i32,
+    pub text: String,
+}
+
+impl Said {
+    pub fn of(command: &mut Command) -> Self {
+        let output = command.stdin(Stdio::null()).output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+        Self {
+            code: output.status.code().unwrap_or(-1),
+            text: String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned(),
+        }
+    }
+
+    /// Terraform wraps its lines.
+    fn flowed(&self) -> String {
+        self.text.split_whitespace().collect::<Vec<_>>().join(" ")
+    }
+
+    #[track_caller]
+    pub fn says(self, phrases: &[&str]) -> Self {
+        for phrase in phrases {
+            assert!(self.flowed().contains(phrase), "{phrase:?} is not in:\n{}", self.text);
+        }
+        self
+    }
+
+    #[track_caller]
+    pub fn never_says(self, phrase: &str) -> Self {
+        assert!(!self.flowed().contains(phrase), "{phrase:?} is in:\n{}", self.text);
+        self
+    }
+
+    #[track_caller]
+    pub fn exits(self, code: i32) -> Self {
+        assert_eq!(self.code, code, "{}", self.text);
+        self.never_says("provider has a bug").never_says("bug in the provider")
+    }
+}
+
+impl Lab {
+    pub fn terraform(&self) -> Terraform {
+        self.workspace("main")
+    }
+
+    pub fn workspace(&self, name: &str) -> Terraform {
+        let (directory, plugins) = (self.file(name), self.file("plugins"));
+        std::fs::create_dir_all(&plugins).unwrap();
+        std::os::unix::fs::symlink(PROVIDER, plugins.join("terraform-provider-flexkube")).ok();
+        let overrides = [SOURCE, "registry.terraform.io/flexkube/flexkube"]
+            .map(|source| format!("{source:?} = {plugins:?}\n"))
+            .concat();
+        write(self.file("terraformrc"), format!("provider_installation {{\ndev_overrides {{\n{overrides}}}\n}}\n"));
+        write(
+            directory.join("versions.tf"),
+            format!("terraform {{\nrequired_providers {{\nflexkube = {{ source = {SOURCE:?} }}\n}}\n}}\n"),
+        );
+        write(directory.join("id"), read(self.file("id")));
+        let env = [("TF_CLI_CONFIG_FILE", self.file("terraformrc")), ("HOME", self.file("home"))];
+        let env = env.iter().map(|(name, path)| (name.to_string(), path.display().to_string())).collect();
+        Terraform { directory, program: "terraform", env }
+    }
+}
+
+/// The `ssh` block that logs in to any lab host.
+pub const SSH: &str = "ssh {\nprivate_key = file(\"id\")\nretry_timeout = \"2s\"\n}";
+
+/// Members named after their hosts: m1 on host 1.
+pub fn members(hosts: &[usize]) -> String {
+    hosts.iter().map(|&host| member(&format!("m{host}"), host, "")).collect()
+}
+
+pub fn member(name: &str, host: usize, more: &str) -> String {
+    format!("member {{\nname = {name:?}\npeer_address = {:?}\n{more}\n}}\n", ip(host))
+}
+
+pub fn addresses(hosts: &[usize]) -> String {
+    format!("{:?}", hosts.iter().map(|&host| ip(host)).collect::<Vec<_>>())
+}
+
+/// The cluster `main`, on the newest etcd unless `body` names an image.
+pub fn cluster(body: &str) -> String {
+    let image = if body.lines().any(|line| line.starts_with("image")) {
+        String::new()
+    } else {
+        format!("image = {:?}", super::image(2))
+    };
+    format!("resource \"flexkube_etcd_cluster\" \"main\" {{\n{image}\n{SSH}\n{body}\n}}\n")
+}
+
+impl Terraform {
+    pub fn with_env(mut self, name: &str, value: impl ToString) -> Self {
+        self.env.push((name.into(), value.to_string()));
+        self
+    }
+
+    /// With nothing from our own environment but the search path, and S3 keys that are only the lab's.
+    pub fn tool(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        for (name, _) in std::env::vars_os().filter(|(name, _)| name != "PATH") {
+            command.env_remove(name);
+        }
+        command.current_dir(&self.directory).env("CHECKPOINT_DISABLE", "1").env("TF_IN_AUTOMATION", "1");
+        command
+            .env("AWS_ACCESS_KEY_ID", "lab")
+            .env("AWS_SECRET_ACCESS_KEY", "lab-secret")
+            .env("AWS_ENDPOINT_URL", "http://127.0.0.1:8333");
+        command.env("TF_LOG_PROVIDER", "debug").env("TF_LOG_PATH", self.directory.join("log")).envs(self.env.clone());
+        command
+    }
+
+    pub fn command(&self, arguments: &str) -> Command {
+        let mut command = self.tool(self.program);
+        command.env("TF_CLI_ARGS", "-no-color").args(arguments.split_whitespace());
+        command
+    }
+
+    /// One of the provider's own commands, on this state.
+    pub fn cli(&self, arguments: &str) -> Command {
+        let mut command = self.tool(PROVIDER);
+        command.args(arguments.split_whitespace()).args(["--state", "terraform.tfstate"]);
+        command
+    }
+
+    pub fn run(&self, arguments: &str) -> Said {
+        std::fs::remove_file(self.directory.join("log")).ok();
+        let mut said = Said::of(&mut self.command(arguments));
+        if said.code != 0 && std::env::var_os("LAB_LOG").is_some() {
+            said.text += &self.log();
+        }
+        said
+    }
+
+    /// What the provider logged during the last command.
+    pub fn log(&self) -> String {
+        let log = std::fs::read_to_string(self.directory.join("log")).unwrap_or_default();
+        log.lines()
+            .filter(|line| line.contains("provider.terraform-provider-flexkube: "))
+            .map(|line| format!("{line}\n"))
+            .collect()
+    }
+
+    pub fn set(&self, config: &str) -> &Self {
+        write(self.directory.join("main.tf"), config);
+        self
+    }
+
+    /// Applies, and demands two empty plans: one without a refresh, and one with.
+    #[track_caller]
+    pub fn apply(&self) -> Said {
+        let said = self.apply_only();
+        self.run("plan -detailed-exitcode -refresh=false").exits(0);
+        self.has_no_changes();
+        said
+    }
+
+    #[track_caller]
+    pub fn apply_only(&self) -> Said {
+        self.run("apply -auto-approve").exits(0)
+    }
+
+    #[track_caller]
+    pub fn has_no_changes(&self) -> Said {
+        self.run("plan -detailed-exitcode").exits(0)
+    }
+
+    #[track_caller]
+    pub fn has_changes(&self) -> Said {
+        self.run("plan -detailed-exitcode").exits(2)
+    }
+
+    #[track_caller]
+    pub fn refuses(&self, phrases: &[&str]) -> Said {
+        self.run("apply -auto-approve").exits(1).says(phrases)
+    }
+
+    #[track_caller]
+    pub fn destroy(&self) -> Said {
+        self.run("destroy -auto-approve").exits(0)
+    }
+
+    pub fn state(&self) -> Value {
+        serde_json::from_str(&read(self.directory.join("terraform.tfstate"))).unwrap()
+    }
+
+    /// The attributes of the first instance of `<type>.<name>`.
+    #[track_caller]
+    pub fn resource(&self, address: &str) -> Value {
+        let state = self.state();
+        let found = state["resources"].as_array().unwrap().iter().find(|found| {
+            format!("{}.{}", found["type"].as_str().unwrap(), found["name"].as_str().unwrap()) == address
+        });
+        found.unwrap_or_else(|| panic!("{address} is not in the state"))["instances"][0]["attributes"].clone()
+    }
+
+    #[track_caller]
+    pub fn cluster(&self) -> Value {
+        self.resource("flexkube_etcd_cluster.main")
+    }
+
+    /// Starts a command in a process group of its own, as a terminal would.
+    pub fn start(&self, arguments: &str) -> Running {
+        std::fs::remove_file(self.directory.join("log")).ok();
+        let output = std::fs::File::create(self.directory.join("output")).unwrap();
+        let child = self
+            .command(arguments)
+            .process_group(0)
+            .stdin(Stdio::null())
+            .stdout(output.try_clone().unwrap())
+            .stderr(output)
+            .spawn()
+            .unwrap();
+        Running { child, terraform: self.clone() }
+    }
+
+    /// Applies until the provider logs `words`, then kills Terraform and the provider at once.
+    #[track_caller]
+    pub fn kill_at(&self, words: &str) {
+        let mut running = self.start("apply -auto-approve");
+        running.await_log(words);
+        running.signal(Signal::SIGKILL);
+    }
+}
+
+pub struct Running {
+    pub child: Child,
+    terraform: Terraform,
+}
+
+impl Running {
+    #[track_caller]
+    pub fn await_log(&mut self, words: &str) {
+        eventually(words, || {
+            let ended = self.child.try_wait().unwrap().is_some();
+            let logged = self.terraform.log().lines().any(|line| line.contains("[INFO]") && line.contains(words));
+            assert!(
+                logged || !ended,
+                "the run ended before {words:?}:\n{}",
+                read(self.terraform.directory.join("output"))
+            );
+            logged
+        });
+    }
+
+    pub fn signal(self, signal: Signal) -> Said {
+        killpg(nix::unistd::Pid::from_raw(self.child.id() as i32), signal).ok();
+        self.finish()
+    }
+
+    pub fn finish(mut self) -> Said {
+        Said {
+            code: self.child.wait().unwrap().code().unwrap_or(-1),
+            text: read(self.terraform.directory.join("output")),
+        }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if self.child.try_wait().is_ok_and(|status| status.is_none()) {
+            killpg(nix::unistd::Pid::from_raw(self.child.id() as i32), Signal::SIGKILL).ok();
+            self.child.wait().ok();
+        }
+    }
+}
