@@ -1,0 +1,9 @@
+resource "flexkube_etcd_role" "app" {
+  cluster = flexkube_etcd_cluster.main.access
+  name    = "app"
+
+  permission {
+    prefix = "/app/"
+    access = "readwrite"
+  }
+}
