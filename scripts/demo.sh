@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
 # Runs examples/local on this machine's Docker, or takes it down again: demo.sh up|down
+# ETCD_IMAGE names another image to try first, such as a mirror's.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 example=examples/local
-official=gcr.io/etcd-development/etcd:v3.5.33
+official=${ETCD_IMAGE:-gcr.io/etcd-development/etcd:v3.5.33}
 fallback=flexkube-demo/etcd
 terraform=$(command -v terraform || command -v tofu)
 tf() { "$terraform" -chdir="$example" "$@"; }

@@ -111,6 +111,9 @@ impl Docker {
             Error::DockerResponseServerError { message, .. } | Error::DockerStreamError { error: message } => {
                 anyhow!("Docker on {} says: {}", self.host.route, message.trim())
             }
+            Error::HyperResponseError { err } => {
+                HostError::Silent(format!("Docker on {} broke off: {err}", self.host.route)).into()
+            }
             other => anyhow!("Docker on {} failed: {other}", self.host.route),
         }
     }

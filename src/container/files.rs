@@ -201,17 +201,26 @@ impl Files<'_> {
         Ok(outcome)
     }
 
-    /// Copies a directory into another on the same host, as a stream.
+    /// Copies a directory into another on the same host. It goes by way of a local file: on one SSH connection, a
+    /// download that waits for an upload would block the very messages that the upload waits for.
     pub async fn copy(&self, from: &str, into: &str) -> Result<()> {
+        let mut spool =
+            tokio::fs::File::from(tempfile::tempfile().context("Cannot make a temporary file. Check TMPDIR")?);
         let source = self
             .open_window(vec![Mount::bind(parent_and_name(from).0, WINDOW)], Purpose::Read)
             .await?
             .context("there is nothing to copy")?;
         let options = query::DownloadFromContainerOptions { path: format!("{WINDOW}/{}", parent_and_name(from).1) };
         let content = self.docker.api.download_from_container(&source, Some(options)).map_err(std::io::Error::other);
-        let copied = self.upload_stream(vec![Mount::bind(into, WINDOW)], content).await;
+        let fetched = tokio::io::copy(&mut tokio_util::io::StreamReader::new(Box::pin(content)), &mut spool).await;
         self.docker.remove(&source).await?;
-        copied
+        fetched?;
+        tokio::io::AsyncSeekExt::rewind(&mut spool).await?;
+        self.upload_stream(
+            vec![Mount::bind(into, WINDOW)],
+            tokio_util::io::ReaderStream::with_capacity(spool, 256 << 10),
+        )
+        .await
     }
 
     async fn upload_stream(

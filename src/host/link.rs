@@ -59,6 +59,7 @@ impl Pool {
             bastion,
             logins_behind: Semaphore::new(LOGINS_AT_ONCE),
             attempt: Mutex::default(),
+            trying_since: Mutex::default(),
         });
         links.push(link.clone());
         link
@@ -74,6 +75,8 @@ pub(super) struct Link {
     bastion: Option<Arc<Link>>,
     logins_behind: Semaphore,
     attempt: Mutex<Option<(Attempt, Instant)>>,
+    /// When we began trying, if no login has succeeded since.
+    pub trying_since: Mutex<Option<Instant>>,
 }
 
 impl Link {
@@ -91,6 +94,7 @@ impl Link {
                 return attempt.clone();
             }
         }
+        lock(&self.trying_since).get_or_insert_with(Instant::now);
         let attempt = self.clone().connect().boxed().shared();
         tokio::spawn(attempt.clone());
         *current = Some((attempt.clone(), Instant::now()));
@@ -152,6 +156,7 @@ impl Link {
         let presented = verdict.get().cloned().transpose()?;
         let mut handle = connected.map_err(|error| silent(&error))?;
         login::log_in(&mut handle, &self.ssh).await?;
+        *lock(&self.trying_since) = None;
         tracing::debug!("opened an SSH connection to {endpoint}");
         if let Some(key) = presented.flatten() {
             self.presented.set(key.clone()).ok();
@@ -216,7 +221,7 @@ impl Session {
             Ok(channel) => Ok(Box::new(channel.into_stream())),
             Err(russh::Error::ChannelOpenFailure(_)) => Err(HostError::Silent(format!(
                 "sshd on {} cannot open {path}. Check that Docker runs there, that the user {} is in the docker group, and \
-                 that sshd_config leaves AllowStreamLocalForwarding and AllowTcpForwarding on",
+                 that sshd_config leaves AllowStreamLocalForwarding and AllowTcpForwarding on, and PermitOpen at any",
                 self.ssh.host(),
                 self.ssh.login_name()
             ))),

@@ -81,6 +81,11 @@ impl Host {
         }
     }
 
+    /// For how long this process has been trying in vain to log in.
+    pub fn silent_for(&self) -> Duration {
+        self.link.as_ref().and_then(|link| *lock(&link.trying_since)).map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
     pub fn patience(&self) -> Duration {
         self.link.as_ref().map_or(Duration::ZERO, |link| link.retries().0)
     }

@@ -75,7 +75,10 @@ impl Certificate {
     pub fn signed_by(&self, issuer: &Self) -> bool {
         self.issuer == issuer.subject
             && match (parse_x509_certificate(&self.der), parse_x509_certificate(&issuer.der)) {
-                (Ok((_, child)), Ok((_, parent))) => child.verify_signature(Some(parent.public_key())).is_ok(),
+                (Ok((_, child)), Ok((_, parent))) => {
+                    child.verify_signature(Some(parent.public_key())).is_ok()
+                        || ecdsa_verifies(&child, &issuer.public_key)
+                }
                 _ => false,
             }
     }
@@ -103,6 +106,22 @@ impl Certificate {
             || usages.contains(&Usage::ANY)
             || usages.iter().all(|listed| listed.extended().is_none())
     }
+}
+
+/// For the pairs of curve and hash that x509-parser lacks.
+fn ecdsa_verifies(certificate: &x509_parser::certificate::X509Certificate, key: &[u8]) -> bool {
+    use aws_lc_rs::signature::{self, UnparsedPublicKey};
+    let algorithm = match (certificate.signature_algorithm.algorithm.to_id_string().as_str(), key.len()) {
+        ("1.2.840.10045.4.3.2", 133) => &signature::ECDSA_P521_SHA256_ASN1,
+        ("1.2.840.10045.4.3.3", 133) => &signature::ECDSA_P521_SHA384_ASN1,
+        ("1.2.840.10045.4.3.4", 133) => &signature::ECDSA_P521_SHA512_ASN1,
+        ("1.2.840.10045.4.3.4", 97) => &signature::ECDSA_P384_SHA512_ASN1,
+        ("1.2.840.10045.4.3.4", 65) => &signature::ECDSA_P256_SHA512_ASN1,
+        _ => return false,
+    };
+    UnparsedPublicKey::new(algorithm, key)
+        .verify(certificate.tbs_certificate.as_ref(), &certificate.signature_value.data)
+        .is_ok()
 }
 
 fn extended_usages(extension: &[u8]) -> Vec<Usage> {

@@ -26,6 +26,10 @@ pub struct Settings {
 }
 
 impl Settings {
+    pub fn expiry(&self) -> Option<crate::support::Timestamp> {
+        Some(super::Chain::parse(self.x509_certificate.as_ref()?).ok()?.first().not_after)
+    }
+
     pub fn identity(&self) -> Option<Identity> {
         Identity::parse(self.x509_certificate.as_ref()?, &self.private_key.as_ref()?.0)
     }

@@ -1,6 +1,6 @@
 //! `state`, `state_sensitive` and `state_yaml`: containers in the Go provider's shapes.
 
-use super::schema::{Attributes, FLAG, NUMBER, TEXT, computed, list_of, map_of, object_of, secret};
+use super::schema::{Attributes, FLAG, NUMBER, TEXT, computed, list_of, map_of, object_of, secret, yaml_output};
 use super::value::{Edit, UNKNOWN, in_prior_order, list, map, object};
 use crate::container::fleet::{Fleet, Placed};
 use crate::container::{Socket, libflexkube};
@@ -31,12 +31,11 @@ pub fn attributes() -> Attributes {
     );
     let host = block(&[], vec![("direct", block(&[], vec![])), ("ssh", ssh)]);
     let state = block(&["name"], vec![("config_files", map_of(TEXT)), ("container", container), ("host", host)]);
-    let yaml = |description| secret(computed(TEXT, description));
     vec![
         ("state", computed(state.clone(), "The containers as last seen, with a SHA-256 in place of each secret.")),
         ("state_sensitive", secret(computed(state, "The same, with the secrets."))),
-        ("state_yaml", yaml("`state_sensitive` in libflexkube's YAML.")),
-        ("config_yaml", yaml("The configuration in libflexkube's YAML.")),
+        ("state_yaml", yaml_output("`state_sensitive` in libflexkube's YAML.")),
+        ("config_yaml", yaml_output("The configuration in libflexkube's YAML.")),
     ]
 }
 

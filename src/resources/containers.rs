@@ -25,8 +25,11 @@ const BLOCKS: &str = "host_configured_container";
 
 static BLOCK: LazyLock<Block> = LazyLock::new(|| {
     let mount = [
-        ("source", required(TEXT, "A path on the host. With a final slash, the directory is made if it is missing.")),
-        ("target", required(TEXT, "The path in the container.")),
+        (
+            "source",
+            optional(TEXT, "Required. A path on the host. With a final slash, the directory is made if it is missing."),
+        ),
+        ("target", optional(TEXT, "Required. The path in the container.")),
         ("propagation", optional(TEXT, "Docker's bind propagation, such as `rshared`.")),
     ];
     let port = [
@@ -261,7 +264,10 @@ impl Resource for Containers {
     }
 
     async fn validate<'a>(&self, diags: &mut Diagnostics, config: ValueAny) -> Option<()> {
-        Reader::run(diags, &config, |config| drop(read_fleet(&config)))
+        Reader::run(diags, &config, |config| {
+            schema::refuse_outputs(&config);
+            read_fleet(&config);
+        })
     }
 
     async fn read<'a>(&self, diags: &mut Diagnostics, state: ValueAny, _: (), _: ()) -> Option<(ValueAny, ())> {

@@ -76,7 +76,7 @@ fn attributes(block: &Block, outputs: bool) -> String {
     let mut listed: Vec<_> = block
         .attributes
         .iter()
-        .filter(|(_, attribute)| (attribute.constraint == AttributeConstraint::Computed) == outputs)
+        .filter(|(name, attribute)| super::schema::is_output(name, attribute) == outputs)
         .collect();
     listed.sort_by_key(|(name, attribute)| (attribute.constraint != AttributeConstraint::Required, *name));
     let mut lines = String::new();

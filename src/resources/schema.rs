@@ -1,5 +1,6 @@
 //! Short ways to write a schema. Descriptions are Markdown, and the reference docs are made from them.
 
+use super::value::Edit;
 use tf_provider::schema::{Attribute, AttributeConstraint, AttributeType, Block, Description, NestedBlock, Schema};
 
 pub const TEXT: AttributeType = AttributeType::String;
@@ -48,6 +49,23 @@ pub fn optional(kind: AttributeType, description: &str) -> Attribute {
 
 pub fn computed(kind: AttributeType, description: &str) -> Attribute {
     attribute(AttributeConstraint::Computed, kind, description)
+}
+
+/// The Go provider declares these outputs as optional, though it overwrites whatever is set.
+pub const YAML_OUTPUTS: [&str; 2] = ["config_yaml", "state_yaml"];
+
+pub fn yaml_output(description: &str) -> Attribute {
+    secret(attribute(AttributeConstraint::OptionalComputed, TEXT, description))
+}
+
+pub fn is_output(name: &str, attribute: &Attribute) -> bool {
+    attribute.constraint == AttributeConstraint::Computed || YAML_OUTPUTS.contains(&name)
+}
+
+pub fn refuse_outputs(config: &super::node::Node) {
+    for output in YAML_OUTPUTS.map(|name| config.get(name)).iter().filter(|output| output.value.as_text().is_some()) {
+        output.fault("This is an output, and cannot be set. To take over what it describes, use terraform import.");
+    }
 }
 
 pub fn secret(attribute: Attribute) -> Attribute {

@@ -1,7 +1,8 @@
 //! Builds and edits Terraform values.
 
+use super::schema::is_output;
 use std::collections::BTreeMap;
-use tf_provider::schema::{AttributeConstraint, Block};
+use tf_provider::schema::Block;
 use tf_provider::value::ValueAny;
 
 pub trait IntoValue {
@@ -118,8 +119,7 @@ impl Edit for ValueAny {
 
 /// The attributes that only the provider sets, each as `value` gives it.
 pub fn outputs(block: &Block, value: impl Fn(&str) -> ValueAny) -> ValueAny {
-    let computed =
-        block.attributes.iter().filter(|(_, attribute)| attribute.constraint == AttributeConstraint::Computed);
+    let computed = block.attributes.iter().filter(|(name, attribute)| is_output(name, attribute));
     map(computed.map(|(name, _)| (name, value(name))))
 }
 
@@ -132,8 +132,7 @@ pub fn carried_over(config: &ValueAny, prior: &ValueAny, block: &Block) -> Value
 pub fn without_go_blanks(value: ValueAny, block: &Block) -> ValueAny {
     let ValueAny::Map(fields) = value else { return value };
     let clean = |(name, field): (String, ValueAny)| {
-        let argument =
-            block.attributes.get(&name).is_some_and(|attribute| attribute.constraint != AttributeConstraint::Computed);
+        let argument = block.attributes.get(&name).is_some_and(|attribute| !is_output(&name, attribute));
         let blanks = [
             ValueAny::String(String::new()),
             ValueAny::Number(0),

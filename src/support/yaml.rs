@@ -13,6 +13,7 @@ pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T, String> {
     let options = serde_saphyr::options! {
         budget: serde_saphyr::budget! { max_aliases: 1000, max_total_scalar_bytes: 2 * LARGEST, max_depth: 32 },
         with_snippet: false,
+        strict_booleans: true,
     };
     serde_saphyr::from_str_with_options(text.trim_start_matches('\u{feff}'), options).map_err(|error| {
         let message = error.to_string();

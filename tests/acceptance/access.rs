@@ -82,8 +82,8 @@ fn every_way_to_log_in_works() {
     logs_in(&tf, ops);
     assert!(read(lab.home(1).join("sshd.log")).contains("Accepted keyboard-interactive"));
 
-    lab.configure_sshd(1, "PermitOpen none");
-    tf.refuses(&["PermitOpen", "AllowTcpForwarding"]);
+    lab.configure_sshd(1, "AllowStreamLocalForwarding no\nKbdInteractiveAuthentication yes");
+    tf.refuses(&["No host of the cluster can be reached", "AllowStreamLocalForwarding"]);
     assert_eq!(Some(lab.runs(&[1])), runs);
 }
 
@@ -130,6 +130,8 @@ fn one_connection_crosses_the_bastion() {
     running.finish().exits(0);
     tf.has_no_changes();
     load.verify(&tf.credentials(), &[1, 2, 3]);
+    lab.configure_sshd(4, "AllowTcpForwarding no");
+    tf.refuses(&["sshd on 10.77.0.14 refuses to forward", "AllowTcpForwarding"]);
 }
 
 fn images_are_pulled_with_a_login() {

@@ -144,8 +144,9 @@ fn the_pki_issues_what_the_go_provider_did() {
                     .map(|item| format!("{prefix}{}", in_openssl_words(item.as_str().unwrap()))),
             )
         };
-        let parts =
-            [("O", &spec["organization"]), ("CN", &spec["common_name"])].into_iter().filter(|(_, value)| *value != "");
+        let parts = [("O", &spec["organization"]), ("CN", &spec["common_name"])]
+            .into_iter()
+            .filter(|(_, value)| value.is_string());
         let subject =
             parts.map(|(field, value)| format!("{field}={}", value.as_str().unwrap())).collect::<Vec<_>>().join(", ");
         assert!(

@@ -15,7 +15,8 @@ pub fn configure(tf: Terraform, case: &str) -> Terraform {
     std::fs::remove_file(tf.directory.join("versions.tf")).unwrap();
     tf.set(&fixture(case, "main.tf"));
     let key = read(tf.directory.join("id"));
-    tf.with_env("TF_VAR_ssh_private_key", key)
+    // That case was recorded with a key that had no final newline.
+    tf.with_env("TF_VAR_ssh_private_key", if case == "containers" { key.trim() } else { &key })
 }
 
 pub fn filled(tf: &Terraform, case: &str) -> Value {
@@ -102,7 +103,7 @@ impl Filler<'_> {
                 let subject = format!(
                     "/O={}/CN={}",
                     spec["organization"].as_str().unwrap(),
-                    spec["common_name"].as_str().unwrap()
+                    spec["common_name"].as_str().unwrap_or_default()
                 );
                 shell(&format!(
                     "openssl req -config /dev/null -x509 -new -days 365 -key {} -subj '{subject}' {signer}{extensions}",

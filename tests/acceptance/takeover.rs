@@ -109,8 +109,11 @@ fn the_go_providers_cluster_is_taken_over_in_place() {
     assert_eq!((lab.runs(&THREE), adopted()), (runs.clone(), vec![true; 3]));
 
     let config = config.replace("m3 = ", "m4 = \"10.77.0.14\"\n    m3 = ");
-    let plan = tf.set(&config).has_changes();
-    assert!(plan.text.lines().count() < 250, "{} lines:\n{}", plan.text.lines().count(), plan.text);
+    let plan = tf.set(&config).has_changes().text;
+    // The warning about the lab's own setup does not count.
+    let lines = plan.lines().skip_while(|line| !line.contains("Refreshing state")).count();
+    assert!(lines < 250, "{lines} lines:\n{plan}");
+    eprintln!("adding a member prints {lines} lines");
     tf.apply();
     assert_eq!((lab.runs(&THREE), adopted()), (runs, vec![true, true, true, false]));
 

@@ -289,7 +289,14 @@ impl Lab {
         let of = |&host: &usize| {
             self.docker(
                 host,
-                &format!("inspect -f {{{{.Id}}}}@{{{{.State.StartedAt}}}} {}", self.containers(host).join(" ")),
+                &format!(
+                    "inspect -f {{{{.Id}}}}@{{{{.State.StartedAt}}}} {}",
+                    self.containers(host)
+                        .into_iter()
+                        .filter(|name| !name.starts_with("flexkube-helper"))
+                        .collect::<Vec<_>>()
+                        .join(" ")
+                ),
             )
         };
         hosts.iter().map(of).collect()

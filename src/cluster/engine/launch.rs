@@ -225,7 +225,7 @@ impl Engine {
             self.await_service(survey, entry, id).await
         };
         let Err(error) = tried.await else { return docker.remove(&old.id).await };
-        if self.stop.is_cancelled() && error.is::<Problem>() {
+        if error.is::<crate::host::HostError>() {
             return Err(error);
         }
         let mut log = String::new();

@@ -19,7 +19,7 @@ use super::plan::{self, History, Refusal, Step, Verdict, Wait};
 use super::record::{Owner, Phase, Record};
 use super::spec::Seat;
 use super::spec::wish::Restore;
-use crate::host::Pool;
+use crate::host::{HostError, Pool};
 use crate::support::{Problem, now};
 use anyhow::{Context, Result, bail};
 use std::collections::BTreeMap;
@@ -56,6 +56,13 @@ impl Mode {
             _ => None,
         }
     }
+}
+
+enum Attempt {
+    Done,
+    /// Time has passed since the look, so nothing was done.
+    Outdated,
+    Refused(anyhow::Error),
 }
 
 pub struct Engine {
@@ -178,17 +185,16 @@ impl Engine {
                     if self.stop.is_cancelled() {
                         return Err(interrupted(&format!("this step: {}", steps[0])));
                     }
-                    if !self.take_turn(&survey).await? || !self.vet(&survey, &steps).await? {
-                        continue;
-                    }
-                    match &steps[0] {
-                        Step::Enlist { .. } => self.prepare_claim(&survey),
-                        // Every founder's host gets the claim with its files, before its container is made.
-                        Step::Launch { .. } if survey.seen.founding => self.turn.unannounced = false,
-                        _ => self.claim(&survey).await?,
-                    }
-                    if let Some(error) = self.execute(&survey, &steps).await? {
-                        let waited = pace.wait(&format!("etcd to let us {}", steps[0]), &self.stop).await?;
+                    let setback = match self.attempt(&survey, &steps).await {
+                        Ok(Attempt::Done) => None,
+                        Ok(Attempt::Outdated) => continue,
+                        Ok(Attempt::Refused(error)) => Some(error),
+                        // The connection is reopened, and the next look shows how far the step got.
+                        Err(error) if matches!(error.downcast_ref(), Some(HostError::Silent(_))) => Some(error),
+                        Err(error) => return Err(error),
+                    };
+                    if let Some(error) = setback {
+                        let waited = pace.wait(&format!("a chance to {}", steps[0]), &self.stop).await?;
                         anyhow::ensure!(
                             waited < RETRY_PATIENCE,
                             "Cannot {}: {error:#}. Check that all members reach each other, then apply again.",
@@ -209,6 +215,19 @@ impl Engine {
                 }
             }
         }
+    }
+
+    async fn attempt(&mut self, survey: &Survey, steps: &[Step]) -> Result<Attempt> {
+        if !self.take_turn(survey).await? || !self.vet(survey, steps).await? {
+            return Ok(Attempt::Outdated);
+        }
+        match &steps[0] {
+            Step::Enlist { .. } => self.prepare_claim(survey),
+            // Every founder's host gets the claim with its files, before its container is made.
+            Step::Launch { .. } if survey.seen.founding => self.turn.unannounced = false,
+            _ => self.claim(survey).await?,
+        }
+        Ok(self.execute(survey, steps).await?.map_or(Attempt::Done, Attempt::Refused))
     }
 
     /// What must be settled before the planner is asked. False means: look again.
@@ -270,7 +289,7 @@ impl Engine {
                 .collect(),
             _ => vec![],
         };
-        if !failed.is_empty() || matches!(refusal, Refusal::NoQuorum { .. }) {
+        if !failed.is_empty() || matches!(refusal, Refusal::NoQuorum { .. } | Refusal::NoHost) {
             detail += &survey.silences();
         }
         for seat in failed {

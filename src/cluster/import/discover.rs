@@ -234,8 +234,7 @@ async fn refuse_the_supervised(files: &Files<'_>, found: &Found) -> Result<()> {
 async fn ask(docker: &Docker, first: &Discovered) -> Result<(u64, Vec<Peer>)> {
     let member = &first.member;
     let actor = Actor::as_applied(&Spec { members: [(member.name.clone(), member.clone())].into(), ..Spec::default() });
-    let mut look = Look::default();
-    look.found = Some(first.found.clone());
+    let look = Look { found: Some(first.found.clone()), ..Look::default() };
     let mut door = Door::new(&docker.host, &actor, &Entry::new(member, &Owner::Cluster), &look);
     door.logins.extend(member.identities().cloned());
     door.anchors.extend(member.identities().map(|identity| identity.certificate().clone()));

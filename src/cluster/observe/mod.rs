@@ -26,7 +26,7 @@ use survey::Visit;
 
 /// Whatever the retry settings say: unreachable is reported, not waited for.
 const HOST_PATIENCE: Duration = Duration::from_secs(10);
-/// For a host that the refresh just before found dead.
+/// For a host that the refresh just before, or another resource, has found dead.
 const SUSPECT_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Observer {
@@ -142,7 +142,8 @@ impl Observer {
         if let Some(cause) = known_silence {
             return Visit { entry, look: Err(HostError::Silent(cause).into()), answer: None };
         }
-        let suspected = lock(&self.suspects).contains(&host_id) && !docker.host.is_connected();
+        let waited_for = docker.host.silent_for() + SUSPECT_PATIENCE >= HOST_PATIENCE;
+        let suspected = (waited_for || lock(&self.suspects).contains(&host_id)) && !docker.host.is_connected();
         let patience = if suspected { SUSPECT_PATIENCE } else { HOST_PATIENCE };
         let before = lock(&self.looks).get(&entry.seat).cloned();
         // Once more, since a connection that was idle may turn out to have died.

@@ -72,7 +72,7 @@ impl Door {
 
 #[derive(Clone)]
 enum Line {
-    Open(Etcd),
+    Open(Box<Etcd>),
     /// It is being tried in the background, and nobody waits for it.
     Trying,
     Dead,
@@ -88,7 +88,7 @@ impl Lines {
         let answer =
             async |etcd: Etcd| etcd.pulse(patience).await.map(|(pulse, roster)| Answer { etcd, pulse, roster });
         if let Some(Line::Open(etcd)) = line {
-            match answer(etcd).await {
+            match answer(*etcd).await {
                 Ok(answer) => return Ok(answer),
                 Err(error) => {
                     self.close(peer_url);
@@ -99,7 +99,7 @@ impl Lines {
             }
         }
         let etcd = tokio::time::timeout(patience, door.open()).await.context("it does not answer")??;
-        lock(&self.0).insert(peer_url.into(), Line::Open(etcd.clone()));
+        lock(&self.0).insert(peer_url.into(), Line::Open(etcd.clone().into()));
         answer(etcd).await
     }
 
@@ -113,7 +113,7 @@ impl Lines {
                 let (lines, peer_url) = (self.clone(), peer_url.to_owned());
                 tokio::spawn(async move {
                     let opened = tokio::time::timeout(PATIENCE, door.open()).await.ok().and_then(Result::ok);
-                    lock(&lines.0).insert(peer_url, opened.map_or(Line::Dead, Line::Open));
+                    lock(&lines.0).insert(peer_url, opened.map_or(Line::Dead, |etcd| Line::Open(etcd.into())));
                 });
                 None
             }
@@ -134,7 +134,7 @@ impl Lines {
     pub fn open(&self) -> Vec<Etcd> {
         lock(&self.0)
             .values()
-            .filter_map(|line| if let Line::Open(etcd) = line { Some(etcd.clone()) } else { None })
+            .filter_map(|line| if let Line::Open(etcd) = line { Some((**etcd).clone()) } else { None })
             .collect()
     }
 }

@@ -71,9 +71,9 @@ impl fmt::Display for Forecast {
         }
         match self.margin {
             Some(..0) => {
-                f.write_str("\nWrites pause during each restart, as a cluster of one or two members cannot spare any.")
+                f.write_str("Writes pause during each restart, as a cluster of one or two members cannot spare any.")
             }
-            Some(margin) => write!(f, "\nFewest failures tolerated on the way: {margin}."),
+            Some(margin) => write!(f, "Fewest failures tolerated on the way: {margin}."),
             None => Ok(()),
         }
     }

@@ -20,10 +20,9 @@ impl Situation<'_> {
         if let Some((_, peer)) = self.enrolled().filter(|(_, peer)| peer.learner).find(spent) {
             return only(Step::Remove(peer.clone()));
         }
-        let about_to_join = |place: &Place| {
-            let unused = place.site.as_ref().is_ok_and(|site| site.process.is_none() && !site.has_data);
-            self.is_wanted(place) && unused && !self.history.enlisted.contains(&place.seat)
-        };
+        // Only a directory that this run has picked is known to be empty.
+        let about_to_join =
+            |place: &Place| self.history.seated.contains(&place.seat) && self.is_wanted(place) && place.site.is_ok();
         let out = self.mine().filter(|place| self.seen.peer_at(place).is_none() && !about_to_join(place));
         all(out.map(|place| Step::Retire(place.seat.clone())).take(1))
     }
@@ -64,7 +63,7 @@ impl Situation<'_> {
 
     fn obstacle_to(&self, place: &Place) -> Option<Refusal> {
         let seat = place.seat.clone();
-        if self.history.enlisted.contains(&seat) && place.claim == Claim::Vacant {
+        if self.history.added.contains(&seat) && place.claim == Claim::Vacant {
             return Some(Refusal::JoinFailed(seat));
         }
         let strangers = || self.seen.peers().filter(|peer| self.seen.place_of(peer).is_none());
@@ -89,13 +88,21 @@ impl Situation<'_> {
                 || place.process().is_some_and(|process| process.damaged);
             let down =
                 !self.seen.serves(peer) && (!place.runs() || self.is_overdue(&Wait::Serving(place.seat.clone())));
-            lost || down && !self.is_wanted(place)
+            // It lost its certificate, and the only one to be had is from a CA that its peers do not trust yet.
+            let badge = place.site.as_ref().ok().and_then(|site| site.badge.as_ref()).filter(|badge| badge.is_valid());
+            lost || down && (!self.is_wanted(place) || place.runs() && !self.rejecters(&place.seat, badge).is_empty())
         };
         let (place, peer) = self
             .enrolled()
             .filter(|(_, peer)| !peer.learner)
             .filter(dead)
             .min_by_key(|(_, peer)| self.seen.serves(peer))?;
+        // One that still votes is kept until it is clear whether the others do.
+        let undecided =
+            self.await_members().filter(|verdict| self.seen.serves(peer) && matches!(verdict, Verdict::Wait(_)));
+        if undecided.is_some() {
+            return undecided;
+        }
         Some(self.remove_safely(place, peer))
     }
 

@@ -43,9 +43,11 @@ impl Situation<'_> {
     pub fn revive(&self) -> Option<Verdict> {
         let needed = |place: &&Place| {
             self.seen.roster.is_none()
-                || self.is_wanted(place) && self.seen.peer_at(place).is_some_and(|peer| !peer.learner)
+                || self.seen.peer_at(place).is_some_and(|peer| !peer.learner && (self.is_wanted(place) || place.runs()))
         };
-        all(self.mine().filter(needed).filter_map(|place| self.revival(place, place.site.as_ref().ok()?)))
+        // After a wait in vain it is running members that get new containers, and the first may already bring the quorum back.
+        let at_once = if self.is_overdue(&Wait::Quorum { likely: true }) { 1 } else { usize::MAX };
+        all(self.mine().filter(needed).filter_map(|place| self.revival(place, place.site.as_ref().ok()?)).take(at_once))
     }
 
     fn revival(&self, place: &Place, site: &Site) -> Option<Step> {
@@ -71,12 +73,11 @@ impl Situation<'_> {
                 false => launch,
             };
         }
-        // A member that rejects its own CA, say because that has expired, can make no new connection.
-        let deaf = site.badge.as_ref().is_some_and(|badge| badge.is_valid() && !process.trust.knows_signer_of(badge));
         let peer = self.seen.peer_at(place);
         let serves = peer.is_some_and(|peer| self.seen.serves(peer));
         match process.status {
-            _ if deaf => launch,
+            // Where all are deaf, only connections from before keep them together, and no roll could come back.
+            _ if is_deaf(place) && (!serves || self.claimed() > 1 && self.mine().all(is_deaf)) => launch,
             Status::Stopped | Status::Paused if self.history.started.contains(&seat) => launch,
             Status::Stopped if site.ca_file != process.trust.cas => launch,
             Status::Stopped | Status::Paused => Some(Step::Start(seat)),
@@ -84,16 +85,13 @@ impl Situation<'_> {
             Status::Running if serves => None,
             // It may be voting where we cannot see it, so it is taken down only if the others are enough.
             Status::Running => match peer {
-                Some(peer) => launch.filter(|_| self.is_overdue(&Wait::Serving(seat)) && self.can_spare(peer)),
+                Some(peer) => launch
+                    .filter(|_| self.is_wanted(place) && self.is_overdue(&Wait::Serving(seat)) && self.can_spare(peer)),
                 None => {
-                    let outdated = self.wanted.get(&seat).is_some_and(|target| target.hash != process.hash)
-                        || site.ca_file != process.trust.cas;
-                    launch.filter(|_| {
-                        outdated
-                            && self.claimed() <= 2
-                            && self.is_overdue(&Wait::Quorum { likely: true })
-                            && self.seen.pulse_at(place).is_none()
-                    })
+                    let outdated = self.wanted.get(&seat).is_some_and(|target| target.hash != process.hash);
+                    let stuck = outdated && self.claimed() <= 2 && self.seen.pulse_at(place).is_none();
+                    let rejects_a_peer = self.badges_in_use().any(|badge| !process.trust.knows_signer_of(badge));
+                    launch.filter(|_| (stuck || rejects_a_peer) && self.is_overdue(&Wait::Quorum { likely: true }))
                 }
             },
         }
@@ -108,6 +106,9 @@ impl Situation<'_> {
             return None;
         }
         let members = || self.seen.places.iter().filter(|place| place.claim != Claim::Vacant);
+        if members().all(|place| place.site.is_err()) {
+            return Some(self.wait_or(Wait::Quorum { likely: false }, Refusal::NoHost));
+        }
         let likely = members().filter(|place| place.runs()).count() >= quorum(self.claimed().saturating_sub(1));
         let survivors = self.mine().filter(|place| place.site.as_ref().is_ok_and(|site| site.has_data));
         let survivor = survivors
@@ -145,4 +146,10 @@ impl Situation<'_> {
         let auth = self.goal.auth_enabled.filter(|wanted| self.seen.auth_enabled != Some(*wanted));
         all(disarm.then_some(Step::Disarm).or(auth.map(Step::SetAuth)).into_iter())
     }
+}
+
+/// A member that rejects its own CA, say because that has expired, can make no new connection.
+fn is_deaf(place: &Place) -> bool {
+    let badge = place.site.as_ref().ok().and_then(|site| site.badge.as_ref()).filter(|badge| badge.is_valid());
+    badge.zip(place.process()).is_some_and(|(badge, process)| !process.trust.knows_signer_of(badge))
 }

@@ -2,7 +2,8 @@
 
 use super::situation::{Situation, all};
 use super::{Leaves, Step, Verdict};
-use crate::cluster::observation::{Place, Reload};
+use crate::cluster::observation::{Place, Reload, Site};
+use crate::cluster::trust::{Badge, Trust};
 
 impl Situation<'_> {
     pub fn can_reload(&self, place: &Place) -> bool {
@@ -38,7 +39,7 @@ impl Situation<'_> {
     pub fn widen_trust(&self) -> Option<Verdict> {
         let narrow = |place: &Place| {
             let own = self.wanted.get(&place.seat).and_then(|target| target.badge.as_ref());
-            let admits = |trust: &crate::cluster::trust::Trust, badge| {
+            let admits = |trust: &Trust, badge| {
                 if own == Some(badge) { trust.knows_signer_of(badge) } else { trust.admits(badge) }
             };
             place.process().is_some_and(|process| !self.wanted_badges().all(|badge| admits(&process.trust, badge)))
@@ -50,10 +51,18 @@ impl Situation<'_> {
         self.restart_next(|place| self.needs_restart(place))
     }
 
+    /// False for a leaving member that has lost a certificate which nobody has a copy of.
+    fn could_start(&self, place: &Place) -> bool {
+        let has_leaves = |site: &Site| {
+            site.badge.as_ref().is_none_or(Badge::is_valid) || self.leaves_for(place, site) != Leaves::Keep
+        };
+        place.site.as_ref().is_ok_and(has_leaves)
+    }
+
     fn restart_next(&self, pending: impl Fn(&Place) -> bool) -> Option<Verdict> {
         let (place, peer) = self
             .enrolled()
-            .filter(|(place, peer)| !peer.learner && pending(place))
+            .filter(|(place, peer)| !peer.learner && pending(place) && self.could_start(place))
             .min_by_key(|(_, peer)| self.leads(peer))?;
         let leaves = self.leaves_for(place, place.site.as_ref().ok()?);
         Some(self.restart_safely(

@@ -51,13 +51,20 @@ impl Situation<'_> {
 
     pub fn remove_safely(&self, place: &Place, peer: &Peer) -> Verdict {
         let remaining = self.seen.voters().count() - 1;
-        let wiped = |other: &Peer| {
-            self.seen.place_of(other).is_some_and(|place| place.site.as_ref().is_ok_and(|site| !site.has_data))
+        let lacks_data = |place: &Place| place.site.as_ref().is_ok_and(|site| !site.has_data);
+        let others = || {
+            self.seen
+                .voters()
+                .filter(|other| other.id != peer.id && self.seen.serves(other))
+                .map(|other| self.seen.place_of(other))
         };
-        let copies =
-            self.seen.voters().filter(|other| other.id != peer.id && self.seen.serves(other) && !wiped(other)).count();
-        if remaining == 0 || copies == 0 && self.others_serving(peer) > 0 && self.holds(Rule::CopiesOutliveTheRemoved) {
-            return Verdict::Refuse(Refusal::LastCopy(place.seat.clone()));
+        // A member serves on from memory when its directory is wiped, so only a look at its disk proves a copy.
+        let copy_remains =
+            others().any(|other| other.is_none_or(|other| other.site.as_ref().is_ok_and(|site| site.has_data)));
+        let unseen = others().flatten().find_map(|other| self.unreachable(other));
+        let at_risk = !copy_remains && others().count() > 0 && !(lacks_data(place) && unseen.is_some());
+        if remaining == 0 || at_risk && self.holds(Rule::CopiesOutliveTheRemoved) {
+            return Verdict::Refuse(unseen.unwrap_or(Refusal::LastCopy(place.seat.clone())));
         }
         if self.others_serving(peer) < quorum(remaining) && self.holds(Rule::QuorumWithoutTheRemoved) {
             return self.would_cost_quorum(place);

@@ -97,6 +97,10 @@ impl<'a> Situation<'a> {
             .filter(|badge| badge.is_valid())
     }
 
+    pub fn badges_in_use(&self) -> impl Iterator<Item = &'a Badge> + use<'a> {
+        self.members().filter_map(Self::badge_of)
+    }
+
     pub fn wanted_badges(&self) -> impl Iterator<Item = &Badge> {
         self.wanted.values().filter_map(|target| target.badge.as_ref()).filter(|badge| badge.is_valid())
     }
@@ -106,14 +110,18 @@ impl<'a> Situation<'a> {
     pub fn trust_for(&self, place: &Place) -> Trust {
         let loaded = || place.process().map(|process| process.trust.clone());
         let former = || self.former(&place.seat).map(|former| former.trust.clone());
-        let own = self
+        let mut own = self
             .wanted
             .get(&place.seat)
             .map(|target| target.trust.clone())
             .or_else(loaded)
             .or_else(former)
             .unwrap_or_default();
-        let in_use = self.members().filter_map(Self::badge_of).filter(|_| self.holds(Rule::TrustWhatIsInUse));
+        // A member whose certificate we have never seen may need any CA that is trusted now.
+        if self.members().any(|other| other.site.is_err() && other.last_badge.is_none()) {
+            own.cas.extend(loaded().into_iter().flat_map(|loaded| loaded.cas));
+        }
+        let in_use = self.badges_in_use().filter(|_| self.holds(Rule::TrustWhatIsInUse));
         own.widened(in_use.chain(self.wanted_badges()))
     }
 
@@ -121,8 +129,10 @@ impl<'a> Situation<'a> {
     pub fn rejecters(&self, seat: &Seat, badge: Option<&Badge>) -> Vec<String> {
         let Some(badge) = badge.filter(|_| self.holds(Rule::AdmitBeforeShowing)) else { return vec![] };
         // Of a member that we know nothing about, we assume that it trusts the CAs in use and no others.
-        let in_use = Trust::default().widened(self.members().filter_map(Self::badge_of));
-        let stranger_admits = in_use.cas.is_empty() || in_use.admits(badge);
+        let votes =
+            |place: &&Place| self.seen.peer_at(place).is_none_or(|peer| !peer.learner && self.seen.serves(peer));
+        let in_use = Trust::default().widened(self.members().filter(votes).filter_map(Self::badge_of));
+        let stranger_admits = self.badges_in_use().next().is_none() || in_use.admits(badge);
         let rejects = |place: &&Place| match (&place.site, place.process(), &place.last_trust) {
             (_, Some(process), _) if place.seat == *seat => !process.trust.knows_signer_of(badge),
             (_, Some(process), _) => !process.trust.admits(badge),

@@ -81,6 +81,7 @@ pub enum Wait {
 pub enum Refusal {
     NoQuorum { down: Vec<String>, survivor: Option<String> },
     NoLeader,
+    NoHost,
     WouldCostQuorum { seat: Seat, down: Vec<String> },
     LastCopy(Seat),
     Unreachable { seat: Seat, address: String, cause: String },
@@ -113,7 +114,9 @@ pub enum Note {
 pub struct History {
     pub(super) started: BTreeSet<Seat>,
     pub(super) launched: BTreeSet<Seat>,
-    pub(super) enlisted: BTreeSet<Seat>,
+    /// Given an empty directory in this run, and not yet added.
+    pub(super) seated: BTreeSet<Seat>,
+    pub(super) added: BTreeSet<Seat>,
     pub(super) overdue: BTreeSet<Wait>,
     /// Safety rules that the simulation takes out, to show that it notices.
     #[cfg(test)]
@@ -124,11 +127,17 @@ impl History {
     pub fn did(&mut self, step: &Step) {
         let (done, seat) = match step {
             Step::Start(seat) => (&mut self.started, seat),
-            Step::Launch { seat, .. } => (&mut self.launched, seat),
+            Step::Enlist { seat, .. } => (&mut self.seated, seat),
+            Step::Launch { seat, .. } => {
+                // Still seated, if the reply to its adding was lost.
+                self.added.extend(self.seated.take(seat));
+                (&mut self.launched, seat)
+            }
             Step::AddLearner(seat) => {
                 self.launched.remove(seat);
                 self.overdue.remove(&Wait::CatchingUp(seat.clone()));
-                (&mut self.enlisted, seat)
+                self.seated.remove(seat);
+                (&mut self.added, seat)
             }
             _ => return,
         };
@@ -196,7 +205,8 @@ impl Refusal {
         match self {
             Self::NoQuorum { .. } | Self::NoLeader => "The cluster has no quorum",
             Self::WouldCostQuorum { .. } => "The change would cost the quorum",
-            Self::LastCopy(_) => "The only member has lost its data",
+            Self::NoHost => "No host of the cluster can be reached",
+            Self::LastCopy(_) => "The data is only in memory",
             Self::Unreachable { .. } => "A host that is needed cannot be reached",
             Self::WillNotServe(_) => "A member does not serve",
             Self::JoinFailed(_) => "A new member could not join",
@@ -225,6 +235,9 @@ impl fmt::Display for Refusal {
                     None => f.write_str("restore a snapshot: restore { id = \"<new>\", from = \"<file>\" }."),
                 }
             }
+            Self::NoHost => f.write_str(
+                "Nothing is known of the cluster, so nothing was changed. Check the network and the SSH settings. If every host is gone for good, restore a snapshot onto new ones.",
+            ),
             Self::NoLeader => {
                 f.write_str("The members do not agree on a leader. Check the network between them, then apply again.")
             }
@@ -235,7 +248,7 @@ impl fmt::Display for Refusal {
             ),
             Self::LastCopy(seat) => write!(
                 f,
-                "{seat} still runs, but its data directory is gone and no other member has a copy. Do not stop it: take a snapshot now, then restore that."
+                "{seat} cannot leave or join anew, as no other member that serves still has its data on disk. Stop nothing: take a snapshot now, then restore that."
             ),
             Self::Unreachable { seat, address, cause } => {
                 write!(

@@ -155,7 +155,7 @@ impl Member {
         let mut all = heritage.flags.clone();
         // The mode and the retention make sense only together.
         let compacts = |flag: &String| flag.starts_with("auto-compaction-");
-        all.retain(|flag, _| !self.args.contains_key(flag) && !(compacts(flag) && self.args.keys().any(compacts)));
+        all.retain(|flag, _| !(self.args.contains_key(flag) || compacts(flag) && self.args.keys().any(compacts)));
         if heritage.token_key.is_some() && !self.args.contains_key(flags::TOKEN) {
             all.insert(flags::TOKEN.into(), format!("jwt,priv-key={},sign-method=ES256,ttl=10m", self.token_path()));
         }

@@ -54,7 +54,31 @@ fn what_hosts_and_states_hold_keeps_its_form() {
         Launch::shape(&fixed),
         member.container(&launch).args.join("\n")
     );
-    expect_test::expect![[""]].assert_eq(&stamps);
+    expect_test::expect![[r#"
+        bcf186b33e1ffa72fe0d b3452a3abee57ebb405d b0ad5419ccf9fe9a3f50
+        --advertise-client-urls=https://10.0.0.1:2379
+        --auth-token=jwt,priv-key=/etc/flexkube/etcd/m1/token.key,sign-method=ES256,ttl=10m
+        --auto-compaction-mode=periodic
+        --auto-compaction-retention=8h
+        --cert-file=/etc/flexkube/etcd/m1/server.crt
+        --client-cert-auth=true
+        --data-dir=/m1.etcd
+        --initial-advertise-peer-urls=https://10.0.0.1:2380
+        --initial-cluster=
+        --initial-cluster-state=existing
+        --key-file=/etc/flexkube/etcd/m1/server.key
+        --listen-client-urls=https://10.0.0.1:2379
+        --listen-peer-urls=https://10.0.0.1:2380
+        --logger=zap
+        --name=m1
+        --peer-cert-file=/etc/flexkube/etcd/m1/peer.crt
+        --peer-client-cert-auth=true
+        --peer-key-file=/etc/flexkube/etcd/m1/peer.key
+        --peer-trusted-ca-file=/etc/flexkube/etcd/m1/ca.crt
+        --pre-vote=true
+        --snapshot-count=5
+        --trusted-ca-file=/etc/flexkube/etcd/m1/ca.crt"#]]
+    .assert_eq(&stamps);
 
     let formats = |name: &str| {
         std::fs::read_to_string(format!("{}/tests/fixtures/format-1/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()

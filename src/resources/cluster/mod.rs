@@ -11,7 +11,6 @@ use super::{Flexkube, schema, ssh};
 use crate::cluster::engine::{Engine, forget_receipt, free_base_port};
 use crate::cluster::memory::Memory;
 use crate::cluster::observe::Observer;
-use crate::cluster::plan::Step;
 use crate::cluster::record::Phase;
 use crate::cluster::spec::placement::Hints;
 use crate::cluster::spec::wish::{Restore, Source, Wish};
@@ -158,6 +157,7 @@ impl Resource for Cluster {
 
     async fn validate<'a>(&self, diags: &mut Diagnostics, config: ValueAny) -> Option<()> {
         Reader::run(diags, &config, |config| {
+            schema::refuse_outputs(&config);
             let mut faults = vec![];
             Spec::resolve(&config::cluster(&config), None, &Hints::default(), now(), &mut faults);
             config::report(&config, faults.into_iter().filter(|fault| fault.fatal && !fault.needs_plan));
@@ -257,11 +257,15 @@ impl Resource for Cluster {
         if idle && spec == old && carried_over(&config, &prior, &BLOCK) == prior {
             return Some((prior, memory, vec![]));
         }
-        let steps = || forecast.iter().flat_map(|forecast| &forecast.steps);
+        // Not by the forecast, which may grow once certificates are known. What was planned as known must then stand.
         let recreated = |member: &Member| {
-            steps().any(
-                |step| matches!(step, Step::Launch { seat, .. } | Step::Restart { seat, .. } if *seat == member.seat()),
-            )
+            let running = memory
+                .seen
+                .as_ref()
+                .and_then(|seen| seen.place(&member.seat())?.process())
+                .map(|process| process.hash.clone());
+            let settled = old.members.get(&member.name).filter(|old| old.seat() == member.seat()).map(Member::hash);
+            running.or(settled) != Some(member.hash())
         };
         let same_data = restore.is_none()
             && !memory.unfinished

@@ -170,9 +170,20 @@ impl Expected<'_> {
             } else {
                 object! {}
             };
+            let before = prior.field("members").field(&member.name);
+            let stays = |name, holds: bool| {
+                if holds && *before.field(name) != ValueAny::Null { before.field(name).clone() } else { UNKNOWN }
+            };
+            let version =
+                stays("version", (self.undisturbed)(member) && before.field("status").as_text() == Some("healthy"));
+            let adopted = if member.takeover.is_none() {
+                ValueAny::Bool(false)
+            } else {
+                stays("adopted", *before.field("adopted") == ValueAny::Bool(false))
+            };
             addresses(member)
                 .with(urls)
-                .with(object! { id: UNKNOWN, version: UNKNOWN, status: UNKNOWN, adopted: UNKNOWN })
+                .with(object! { id: UNKNOWN, version: version, status: UNKNOWN, adopted: adopted })
         };
         planned.set("members", map(spec.members.iter().map(|(name, one)| (name, member(one)))));
         if !self.ports_open {

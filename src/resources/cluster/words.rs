@@ -17,12 +17,8 @@ pub fn forecast(actor: &Actor, memory: &Memory) -> Option<Forecast> {
 /// A refusal is only a warning here: the refresh had the old SSH settings, and the apply looks again.
 pub fn tell_forecast(diags: &mut Diagnostics, subject: &str, forecast: &Forecast, certificates_known: bool) {
     if !forecast.steps.is_empty() {
-        let caveat =
-            if certificates_known { "" } else { " Certificates are not known yet: a new CA would add restarts." };
-        let detail = format!(
-            "This is a forecast: the apply looks again before each step.{caveat}\n\n{}",
-            forecast.to_string().trim_end()
-        );
+        let caveat = if certificates_known { "" } else { " Certificates are not known yet, and may add restarts." };
+        let detail = format!("This is a forecast.{caveat}\n{}", forecast.to_string().trim_end());
         diags.warn(format!("Steps for {subject}"), detail);
     }
     if let Some(refusal) = &forecast.refusal {

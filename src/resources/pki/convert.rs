@@ -6,8 +6,8 @@ use crate::pki::tree::{Settings, Slot, Tree};
 use crate::pki::{Algorithm, Chain, Identity, PrivateKey, Usage};
 use crate::resources::cluster::config::san;
 use crate::resources::node::{Node, address, word};
-use crate::resources::value::{Edit, UNKNOWN, in_prior_order, list, map, object};
-use crate::support::duration;
+use crate::resources::value::{Edit, IntoValue, UNKNOWN, in_prior_order, list, map, object};
+use crate::support::{duration, rfc3339};
 use std::collections::BTreeMap;
 use tf_provider::value::ValueAny;
 
@@ -125,10 +125,18 @@ impl Shown<'_> {
             let listed = |own: &String| tree.client_cns.iter().position(|listed| listed == own).unwrap_or(usize::MAX);
             let clients = name == "client_certificates";
             slots.sort_by_cached_key(|(own, _)| if clients { listed(own) } else { 0 });
-            let items = slots
-                .into_iter()
-                .map(|(own, slot)| object! { common_name: own, certificate: list([self.node(slot, hide)]) })
-                .collect();
+            // Terraform prints an unchanged neighbour of a new element in full, in fifty lines, and a changed one in four.
+            let grows = slots.len() <= 12 && slots.iter().any(|(_, slot)| self.work.get(slot) == Some(&Work::NewKey));
+            let item = |(own, slot): (String, &Slot)| {
+                let brand_new = self.work.get(slot) == Some(&Work::NewKey);
+                let end = tree.slots[slot].expiry().map(rfc3339).into_value();
+                object! {
+                    common_name: own,
+                    certificate: if brand_new { UNKNOWN } else { list([self.node(slot, hide)]) },
+                    expires_at: if grows || self.work.contains_key(slot) { UNKNOWN } else { end },
+                }
+            };
+            let items = slots.into_iter().map(item).collect();
             etcd.set(
                 name,
                 if clients {

@@ -2,21 +2,22 @@
 
 use crate::pki::tree::Slot;
 use crate::resources::schema::{
-    FLAG, NUMBER, TEXT, any_number, at_most_one, block, computed, list_of, map_of, optional, required, secret, shape_of,
+    FLAG, NUMBER, TEXT, any_number, at_most_one, block, computed, list_of, map_of, optional, secret, shape_of,
+    yaml_output,
 };
 use std::sync::LazyLock;
 use tf_provider::schema::{Block, NestedBlock};
 
 pub static BLOCK: LazyLock<Block> = LazyLock::new(|| {
-    let arguments = || {
+    let arguments = |shown: bool| {
         [
             ("certificate", certificate("Defaults for every certificate.")),
             ("root_ca", certificate("The root CA, which signs the other CAs.")),
-            ("etcd", etcd()),
+            ("etcd", etcd(shown)),
             ("kubernetes", kubernetes()),
         ]
     };
-    let state = list_of(shape_of(&block("", [], arguments())));
+    let state = list_of(shape_of(&block("", [], arguments(true))));
     let outputs = [
         ("id", computed(TEXT, "Random, and made at creation.")),
         ("expires_at", computed(TEXT, "When the first of the certificates ends, in RFC 3339.")),
@@ -24,16 +25,16 @@ pub static BLOCK: LazyLock<Block> = LazyLock::new(|| {
             "state",
             computed(
                 state.clone(),
-                "Every certificate, shaped like the arguments, with a SHA-256 in place of each private key.",
+                "Every certificate, shaped like the arguments, with a SHA-256 in place of each private key. Peers, servers and clients also have `expires_at`.",
             ),
         ),
         ("state_sensitive", secret(computed(state, "The same, with the private keys."))),
-        ("state_yaml", secret(computed(TEXT, "`state_sensitive` in libflexkube's YAML, for a cluster's `pki_yaml`."))),
+        ("state_yaml", yaml_output("`state_sensitive` in libflexkube's YAML, for a cluster's `pki_yaml`.")),
     ];
     let description = "CAs and certificates for etcd and Kubernetes. A certificate is issued again, on the key that it has, when it \
                        nears its end or its names, settings or CA change. Settings are inherited from the top `certificate` block, \
                        then the section's, then the certificate's own.";
-    block(description, outputs, arguments())
+    block(description, outputs, arguments(false))
 });
 
 fn certificate(description: &str) -> NestedBlock {
@@ -70,10 +71,15 @@ fn certificate(description: &str) -> NestedBlock {
     at_most_one(block(description, attributes, []))
 }
 
-fn etcd() -> NestedBlock {
+/// `shown` is for the shape of the outputs.
+fn etcd(shown: bool) -> NestedBlock {
     let named = |description| {
-        let name = [("common_name", required(TEXT, "The peer, server or client that this is for."))];
-        any_number(block(description, name, [("certificate", certificate("Its settings."))]))
+        let name = [("common_name", optional(TEXT, "Required. The peer, server or client that this is for."))];
+        any_number(block(
+            description,
+            name.into_iter().chain(shown.then(|| ("expires_at", computed(TEXT, "")))),
+            [("certificate", certificate("Its settings."))],
+        ))
     };
     let attributes = [
         ("peers", optional(map_of(TEXT), "The address of each member, by name, for its peer certificate.")),

@@ -6,7 +6,6 @@ mod layout;
 use super::node::{Reader, Tell};
 use super::schema;
 use super::value::{self, Edit, UNKNOWN, carried_over, object, without_go_blanks};
-use crate::pki::Chain;
 use crate::pki::renewal::Renewal;
 use crate::pki::tree::{Settings, Slot, Tree};
 use crate::plugin::Upgrade;
@@ -48,10 +47,7 @@ fn plan(diags: &mut Diagnostics, config: &ValueAny, prior: &Tree, now: Timestamp
 
 fn outputs(tree: &Tree, order: &ValueAny) -> ValueAny {
     let shown = Shown { tree, work: &Default::default(), order };
-    let ends = tree
-        .slots
-        .values()
-        .filter_map(|node| Some(Chain::parse(node.x509_certificate.as_ref()?).ok()?.first().not_after));
+    let ends = tree.slots.values().filter_map(Settings::expiry);
     object! { state: shown.state(|key| sha256(key)), state_sensitive: shown.state(str::to_owned), state_yaml: tree.to_yaml(), expires_at: ends.min().map(rfc3339) }
 }
 
@@ -110,7 +106,10 @@ impl Resource for Pki {
     }
 
     async fn validate<'a>(&self, diags: &mut Diagnostics, config: ValueAny) -> Option<()> {
-        Reader::run(diags, &config, convert::read).map(drop)
+        Reader::run(diags, &config, |config| {
+            schema::refuse_outputs(&config);
+            convert::read(config);
+        })
     }
 
     async fn read<'a>(

@@ -74,7 +74,7 @@ pub fn finished(world: &World, config: &Config) -> Result<(), String> {
 }
 
 /// A refusal needs a cause in the world: a host that is away, or too little left to work with.
-pub fn excused(world: &World, config: &Config, no_quorum: bool) -> Result<(), String> {
+pub fn excused(world: &World, config: &Config, settled: &Config) -> Result<(), String> {
     let away = config
         .members
         .iter()
@@ -87,7 +87,12 @@ pub fn excused(world: &World, config: &Config, no_quorum: bool) -> Result<(), St
         node.data != Some(voter.id) || unstartable && !config.members.contains(&voter.place)
     };
     let lost = world.voters().filter(lost).count();
-    match away || copies(world) == 0 || no_quorum && lost * 2 >= world.voters().count() {
+    // A killed apply added it and no configuration has it, so nobody can replace the certificate that it lost.
+    let mute = |voter: &super::model::Member| {
+        let leaf = world.nodes.get(&voter.place).and_then(|node| node.leaf);
+        leaf.is_none() && !config.members.contains(&voter.place) && !settled.members.contains(&voter.place)
+    };
+    match away || world.voters().any(mute) || copies(world) == 0 || lost * 2 >= world.voters().count() {
         true => Ok(()),
         false => Err("the refusal has no cause".into()),
     }

@@ -6,8 +6,8 @@ mod model;
 mod run;
 mod stories;
 
+use super::Verdict;
 use super::safety::Rule;
-use super::{Refusal, Verdict};
 use fastrand::Rng;
 use model::{Config, HOSTS, Place, World};
 use run::{Chaos, Run};
@@ -54,9 +54,7 @@ fn simulate(seed: u64, waived: Option<Rule>) -> Result<String, String> {
         }
         match run.apply(&config, None)? {
             Some(Verdict::Done) => checker::finished(&run.world, &config).and_then(|()| run.is_at_rest(&config)),
-            Some(Verdict::Refuse(refusal)) => {
-                checker::excused(&run.world, &config, matches!(refusal, Refusal::NoQuorum { .. }))
-            }
+            Some(Verdict::Refuse(_)) => checker::excused(&run.world, &config, &run.settled),
             _ => Err("the apply did not end".into()),
         }
     })();
