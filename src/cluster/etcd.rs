@@ -4,6 +4,7 @@ use super::observation::{Peer, Pulse};
 use super::version::Version;
 use crate::host::{Host, HostError, Stream};
 use crate::pki::{Certificate, Chain, Identity};
+use crate::support::boxed;
 use crate::support::split_authority;
 use crate::support::tls::{self, Pin};
 use anyhow::{Context, Result, anyhow};
@@ -94,6 +95,7 @@ impl Etcd {
     }
 
     /// Tries each URL and each login until the member answers.
+    #[boxed]
     pub async fn find(host: &Host, urls: &[Url], anchors: &[Certificate], logins: &[Identity]) -> Result<Self> {
         let mut failure = anyhow!("it has no client URL");
         for url in urls {
@@ -123,6 +125,7 @@ impl Etcd {
     }
 
     /// The member list comes only after a linearizable read, so it is as new as anything that a quorum has agreed on.
+    #[boxed]
     pub async fn pulse(&self, patience: Duration) -> Result<(Pulse, Option<Vec<Peer>>)> {
         let roster = async {
             let mut client = self.client.clone();

@@ -3,7 +3,7 @@
 use super::Container;
 use super::transport::Transport;
 use crate::host::{Host, HostError, Hosts, Route};
-use crate::support::{Problem, Secret, lock};
+use crate::support::{Problem, Secret, boxed, lock};
 use anyhow::{Result, anyhow};
 use bollard::errors::Error;
 use bollard::models as api;
@@ -131,6 +131,7 @@ impl Docker {
     }
 
     /// Waits for a host that is still booting: for SSH as the retry settings say, then briefly for Docker.
+    #[boxed]
     pub async fn reach(&self) -> Result<()> {
         self.host.reach().await?;
         let deadline = tokio::time::Instant::now() + self.host.patience().min(DOCKER_START);
@@ -147,6 +148,7 @@ impl Docker {
         }
     }
 
+    #[boxed]
     pub async fn list(&self) -> Result<Vec<Listed>> {
         let options = query::ListContainersOptions { all: true, ..Default::default() };
         let listed = |summary: api::ContainerSummary| Listed {
@@ -167,6 +169,7 @@ impl Docker {
     }
 
     /// By ID or by name.
+    #[boxed]
     pub async fn inspect(&self, container: &str) -> Result<Option<Found>> {
         let Some(found) = self.optional(self.api.inspect_container(container, None).await)? else { return Ok(None) };
         let (state, host) = (found.state.clone().unwrap_or_default(), found.host_config.clone().unwrap_or_default());
@@ -205,11 +208,13 @@ impl Docker {
         self.create_from(&container.name, container.to_api(false)).await
     }
 
+    #[boxed]
     pub(super) async fn create_from(&self, name: &str, body: api::ContainerCreateBody) -> Result<String> {
         let options = query::CreateContainerOptions { name: Some(name.into()), ..Default::default() };
         Ok(self.api.create_container(Some(options), body).await.map_err(|error| self.explain(error))?.id)
     }
 
+    #[boxed]
     pub async fn start(&self, id: &str) -> Result<()> {
         self.api.start_container(id, None).await.map_err(|error| self.explain(error))
     }
@@ -226,12 +231,14 @@ impl Docker {
         self.stop_within(id, STOP_SECONDS).await
     }
 
+    #[boxed]
     pub async fn stop_within(&self, id: &str, seconds: i32) -> Result<()> {
         let options = query::StopContainerOptions { t: Some(seconds), ..Default::default() };
         self.optional(self.api.stop_container(id, Some(options)).await).map(drop)
     }
 
     /// Kills it if need be, and leaves its volumes.
+    #[boxed]
     pub async fn remove(&self, id: &str) -> Result<()> {
         let options = query::RemoveContainerOptions { force: true, ..Default::default() };
         match self.api.remove_container(id, Some(options)).await {
@@ -245,11 +252,13 @@ impl Docker {
         }
     }
 
+    #[boxed]
     pub async fn rename(&self, id: &str, name: &str) -> Result<()> {
         let options = query::RenameContainerOptions { name: name.into() };
         self.api.rename_container(id, options).await.map_err(|error| self.explain(error))
     }
 
+    #[boxed]
     pub async fn logs(&self, id: &str, lines: usize) -> Result<String> {
         let options = query::LogsOptions { stdout: true, stderr: true, tail: lines.to_string(), ..Default::default() };
         let lines = self.api.logs(id, Some(options)).map_ok(|output| output.to_string());
@@ -257,6 +266,7 @@ impl Docker {
     }
 
     /// Runs a container to its end and removes it. Gives whether it succeeded, and what it printed.
+    #[boxed]
     pub async fn run(&self, container: &Container) -> Result<(bool, String)> {
         let id = self.create_once(container).await?;
         let outcome = async {
@@ -297,6 +307,7 @@ impl Docker {
     }
 
     /// Pulls the image if the host lacks it, and gives its ID.
+    #[boxed]
     pub async fn ensure_image(&self, image: &str, logins: &[RegistryAuth]) -> Result<String> {
         let id = async || anyhow::Ok(self.optional(self.api.inspect_image(image).await)?.and_then(|image| image.id));
         if let Some(id) = id().await? {

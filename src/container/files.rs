@@ -3,7 +3,7 @@
 
 use super::archive::{self, File, Item};
 use super::{Container, Docker, Found, Mount, parent_and_name, within};
-use crate::support::{parse_rfc3339, random_id};
+use crate::support::{boxed, parse_rfc3339, random_id};
 use anyhow::{Context, Result, ensure};
 use bollard::query_parameters as query;
 use bytes::Bytes;
@@ -69,6 +69,7 @@ impl Files<'_> {
     }
 
     /// When the path was last changed, or None if it is absent.
+    #[boxed]
     pub async fn modified(&self, path: &str) -> Result<Option<i64>> {
         let stat = async |id: String, inside: String| {
             let options = query::ContainerArchiveInfoOptions { path: inside };
@@ -87,6 +88,7 @@ impl Files<'_> {
     }
 
     /// Empty if the directory is absent.
+    #[boxed]
     pub async fn read_directory(&self, path: &str) -> Result<BTreeMap<String, File>> {
         let download = async |id: String, inside: String| {
             let options = query::DownloadFromContainerOptions { path: inside };
@@ -107,6 +109,7 @@ impl Files<'_> {
     }
 
     /// Like `write`, for directories that are ours alone: only `owner` may enter them, and SELinux lets containers in.
+    #[boxed]
     pub async fn write_owned(&self, directories: &[(&str, Vec<(String, Item)>)], owner: (u64, u64)) -> Result<()> {
         let mut items = vec![];
         for (index, (_, content)) in directories.iter().enumerate() {
@@ -154,6 +157,7 @@ impl Files<'_> {
         self.upload_stream(vec![Mount::bind(directory, WINDOW)], once(head).chain(content).chain(once(tail))).await
     }
 
+    #[boxed]
     async fn upload(&self, directory: &str, archive: Vec<u8>, replaces: bool) -> Result<()> {
         let archive = Bytes::from(archive);
         let send = async |id: String, inside: String| {
@@ -203,6 +207,7 @@ impl Files<'_> {
 
     /// Copies a directory into another on the same host. It goes by way of a local file: on one SSH connection, a
     /// download that waits for an upload would block the very messages that the upload waits for.
+    #[boxed]
     pub async fn copy(&self, from: &str, into: &str) -> Result<()> {
         let mut spool =
             tokio::fs::File::from(tempfile::tempfile().context("Cannot make a temporary file. Check TMPDIR")?);
@@ -239,6 +244,7 @@ impl Files<'_> {
     }
 
     /// Of Docker's two ways to bind, `Mounts` refuses a missing source and `Binds` makes it.
+    #[boxed]
     async fn open_window(&self, mounts: Vec<Mount>, purpose: Purpose) -> Result<Option<String>> {
         let mut helper = Container { entrypoint: vec!["/never-started".into()], ..self.helper.container() };
         if purpose == Purpose::Read {

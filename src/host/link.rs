@@ -1,12 +1,12 @@
 //! SSH connections: one for each host and login, shared by everything in the process and reopened on demand.
 
 use super::host_key::Policy;
+use super::session::{LoggedIn, Session};
 use super::{HostError, HostKeys, Ssh, Stream, login};
-use crate::support::{authority, duration, lock};
+use crate::support::{duration, lock};
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
-use russh::ChannelOpenFailure;
-use russh::client::{self, Handle};
+use russh::client;
 use russh::keys::{PublicKey, PublicKeyOrCertificate};
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -66,7 +66,7 @@ impl Pool {
     }
 }
 
-type Attempt = Shared<BoxFuture<'static, Result<Arc<Session>, HostError>>>;
+type Attempt = Shared<BoxFuture<'static, Result<Arc<dyn Session>, HostError>>>;
 
 pub(super) struct Link {
     ssh: Ssh,
@@ -86,7 +86,7 @@ impl Link {
         if let Some((attempt, started)) = &*current {
             let stands = match attempt.peek() {
                 None => true,
-                Some(Ok(session)) => !session.handle.is_closed(),
+                Some(Ok(session)) => !session.is_closed(),
                 Some(Err(HostError::Denied(_))) => started.elapsed() < PAUSE_AFTER_DENIAL,
                 Some(Err(_)) => false,
             };
@@ -110,15 +110,15 @@ impl Link {
         (span(&self.ssh.retry_timeout), span(&self.ssh.retry_interval).max(Duration::from_millis(50)))
     }
 
-    async fn connect(self: Arc<Self>) -> Result<Arc<Session>, HostError> {
+    async fn connect(self: Arc<Self>) -> Result<Arc<dyn Session>, HostError> {
         let limit = Some(span(&self.ssh.connection_timeout))
             .filter(|limit| !limit.is_zero())
             .unwrap_or(Duration::from_secs(30));
         let late = || HostError::Silent(format!("{} does not answer SSH within {limit:?}", self.ssh.endpoint()));
-        tokio::time::timeout(limit, self.log_in()).await.map_err(|_| late())?.map(Arc::new)
+        tokio::time::timeout(limit, self.log_in()).await.map_err(|_| late())?
     }
 
-    async fn log_in(&self) -> Result<Session, HostError> {
+    async fn log_in(&self) -> Result<Arc<dyn Session>, HostError> {
         let endpoint = self.ssh.endpoint();
         let silent =
             |error: &dyn std::fmt::Display| HostError::Silent(format!("{endpoint} does not answer SSH: {error}"));
@@ -128,7 +128,7 @@ impl Link {
         let (stream, _turn): (Box<dyn Stream>, _) = match &self.bastion {
             Some(bastion) => {
                 let session = bastion.attempt().await?;
-                keys.extend(session.keys.clone());
+                keys.extend(session.keys());
                 let stream = session.tcp(host, port).await.map_err(|error| match error {
                     HostError::Closed(_) => {
                         silent(&format!("the bastion {} cannot connect to it", bastion.ssh.endpoint()))
@@ -162,7 +162,7 @@ impl Link {
             self.presented.set(key.clone()).ok();
             keys.insert(endpoint, key);
         }
-        Ok(Session { handle, keys, ssh: self.ssh.without_secrets() })
+        Ok(Arc::new(LoggedIn { handle, keys, ssh: self.ssh.without_secrets() }))
     }
 }
 
@@ -188,48 +188,5 @@ impl client::Handler for Guard {
         let accepted = verdict.is_ok();
         self.verdict.set(verdict).ok();
         Ok(accepted)
-    }
-}
-
-pub(super) struct Session {
-    handle: Handle<Guard>,
-    /// The keys to remember, a bastion's included.
-    pub keys: HostKeys,
-    ssh: Ssh,
-}
-
-impl Session {
-    pub async fn tcp(&self, address: &str, port: u16) -> Result<Box<dyn Stream>, HostError> {
-        match self.handle.channel_open_direct_tcpip(address, port.into(), "127.0.0.1", 0).await {
-            Ok(channel) => Ok(Box::new(channel.into_stream())),
-            Err(russh::Error::ChannelOpenFailure(ChannelOpenFailure::AdministrativelyProhibited)) => {
-                Err(HostError::Denied(format!(
-                    "sshd on {} refuses to forward to {}. Set AllowTcpForwarding to yes or local in its sshd_config, and \
-                     check DisableForwarding, PermitOpen and the key's options in authorized_keys",
-                    self.ssh.host(),
-                    authority(address, port)
-                )))
-            }
-            Err(russh::Error::ChannelOpenFailure(_)) => Err(HostError::Closed(authority(address, port))),
-            Err(error) => Err(self.dropped(&error)),
-        }
-    }
-
-    /// OpenSSH gives one answer for a forward that it forbids and for a socket that it cannot open.
-    pub async fn unix(&self, path: &str) -> Result<Box<dyn Stream>, HostError> {
-        match self.handle.channel_open_direct_streamlocal(path).await {
-            Ok(channel) => Ok(Box::new(channel.into_stream())),
-            Err(russh::Error::ChannelOpenFailure(_)) => Err(HostError::Silent(format!(
-                "sshd on {} cannot open {path}. Check that Docker runs there, that the user {} is in the docker group, and \
-                 that sshd_config leaves AllowStreamLocalForwarding and AllowTcpForwarding on, and PermitOpen at any",
-                self.ssh.host(),
-                self.ssh.login_name()
-            ))),
-            Err(error) => Err(self.dropped(&error)),
-        }
-    }
-
-    fn dropped(&self, error: &russh::Error) -> HostError {
-        HostError::Silent(format!("the SSH connection to {} was lost: {error}", self.ssh.endpoint()))
     }
 }

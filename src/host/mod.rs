@@ -4,13 +4,15 @@ mod host_key;
 mod link;
 pub mod login;
 mod route;
+mod session;
 
 pub use host_key::parse_host_keys;
 pub use link::Pool;
 pub use route::{HostKeyCheck, Route, Ssh};
 
 use crate::support::{authority, lock};
-use link::{Link, Session};
+use link::Link;
+use session::Session;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -100,9 +102,9 @@ impl Host {
         self.link.iter().for_each(|link| link.hang_up());
     }
 
-    async fn session(&self, link: &Arc<Link>) -> Result<Arc<Session>, HostError> {
+    async fn session(&self, link: &Arc<Link>) -> Result<Arc<dyn Session>, HostError> {
         let session = link.attempt().await?;
-        lock(&self.keys).extend(session.keys.clone());
+        lock(&self.keys).extend(session.keys());
         Ok(session)
     }
 

@@ -7,7 +7,7 @@ mod store;
 pub use s3::S3;
 pub use store::{Location, Shelf};
 
-use crate::support::{Problem, Timestamp, now};
+use crate::support::{Problem, Timestamp, boxed, now};
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
 use digest::Digest;
@@ -83,6 +83,7 @@ pub async fn take_temporary(client: &etcd_client::Client) -> Result<(tempfile::T
     Ok((directory, taken))
 }
 
+#[boxed]
 pub async fn verify(location: &Location) -> Result<Verified> {
     let read = async {
         let (mut content, mut digest) = (location.open().await?, Digest::default());

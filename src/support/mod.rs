@@ -4,6 +4,10 @@ pub mod duration;
 pub mod tls;
 pub mod yaml;
 
+/// Boxes an `async fn`'s future. The compiler's proof that a future is `Send` doubles with each level of unboxed
+/// calls below it, so one of these stands every few levels. Without them this crate takes minutes to compile.
+pub use async_recursion::async_recursion as boxed;
+
 use aws_lc_rs::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 use std::fmt;

@@ -12,7 +12,7 @@ use crate::cluster::spec::{Member, Seat, Spec, labels};
 use crate::container::Files;
 use crate::host::Pool;
 use crate::support::all_ok;
-use crate::support::{Problem, join, lock, random_id};
+use crate::support::{Problem, boxed, join, lock, random_id};
 use anyhow::{Context, Result, bail};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
@@ -43,6 +43,7 @@ impl Engine {
         outcome
     }
 
+    #[boxed]
     async fn found(&mut self, pool: &Arc<Pool>, restore: Option<&Restore>) -> Result<()> {
         all_ok(self.actor().wanted.iter().map(async |member| {
             let reached = self.stop.run_until_cancelled(self.observer.engines.get(&member.route).reach()).await;

@@ -7,6 +7,7 @@ use crate::cluster::spec::{HOMES, Seat, default_data_dir, flags};
 use crate::container::{File, Files, Item, parent_and_name, within};
 use crate::support::Problem;
 use crate::support::all_ok;
+use crate::support::boxed;
 use anyhow::{Context, Result, bail};
 use std::time::Duration;
 
@@ -80,6 +81,7 @@ impl Engine {
         all_ok(record.entries.iter().map(|entry| self.clean_up(survey, &entry.seat, purge))).await.map(drop)
     }
 
+    #[boxed]
     pub(super) async fn clean_up(&self, survey: &Survey, seat: &Seat, purge: bool) -> Result<()> {
         let Some((entry, look)) = survey.looks.get(seat) else {
             if let Some(entry) = survey.record.entry(seat) {

@@ -8,7 +8,7 @@ use crate::cluster::plan::Step;
 use crate::cluster::record::{Entry, Owner};
 use crate::cluster::spec::Seat;
 use crate::container::Files;
-use crate::support::{all_ok, now};
+use crate::support::{all_ok, boxed, now};
 use anyhow::{Context, Result, anyhow};
 use etcd_client::{AlarmAction, AlarmOptions, AlarmType, MemberAddOptions};
 use std::time::Duration;
@@ -18,6 +18,7 @@ const CALL_PATIENCE: Duration = Duration::from_secs(10);
 
 impl Engine {
     /// A call to etcd that fails may or may not have taken effect. Its error comes back as `Some`: look, and try again.
+    #[boxed]
     pub(super) async fn execute(&mut self, survey: &Survey, steps: &[Step]) -> Result<Option<anyhow::Error>> {
         steps.iter().for_each(|step| tracing::info!("{}: {step}", self.actor().spec.name));
         match &steps[0] {
@@ -37,6 +38,7 @@ impl Engine {
         Ok(None)
     }
 
+    #[boxed]
     async fn on_host(&self, survey: &Survey, step: &Step) -> Result<()> {
         let seat = step.seat().context("the step has no member")?;
         let (entry, look) = survey.looks.get(seat).context("the member's host was not seen")?;

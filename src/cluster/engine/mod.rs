@@ -20,7 +20,7 @@ use super::record::{Owner, Phase, Record};
 use super::spec::Seat;
 use super::spec::wish::Restore;
 use crate::host::{HostError, Pool};
-use crate::support::{Problem, now};
+use crate::support::{Problem, boxed, now};
 use anyhow::{Context, Result, bail};
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -160,6 +160,7 @@ impl Engine {
         Ok(survey)
     }
 
+    #[boxed]
     async fn converge(&mut self) -> Result<()> {
         let goal = self.actor().goal(now());
         let mut history = History::default();

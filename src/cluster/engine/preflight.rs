@@ -11,13 +11,14 @@ use crate::cluster::version::Version;
 use crate::container::{Container, Files};
 use crate::snapshot;
 use crate::support::all_ok;
-use crate::support::{Problem, authority, now};
+use crate::support::{Problem, authority, boxed, now};
 use anyhow::{Context, Result, bail};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 impl Engine {
     /// False if it took long enough for `survey` to be out of date.
+    #[boxed]
     pub(super) async fn vet(&mut self, survey: &Survey, steps: &[Step]) -> Result<bool> {
         let harmless = |step: &Step| {
             matches!(step, Step::Sweep(_) | Step::Start(_) | Step::Write { .. } | Step::Retire(_))
@@ -59,6 +60,7 @@ impl Engine {
     }
 
     /// Gives the image's ID.
+    #[boxed]
     pub(super) async fn vet_host(&self, survey: &Survey, member: &Member) -> Result<String> {
         let image_id = self.pull(member).await?;
         let (docker, name) = (self.observer.engines.get(&member.route), &member.name);
@@ -104,6 +106,7 @@ impl Engine {
     }
 
     /// Tags lie, so the image is asked, and with the member's flags, which etcd parses before it prints its version.
+    #[boxed]
     pub(super) async fn version_of(&self, survey: &Survey, member: &Member, image_id: &str) -> Result<Version> {
         let proven = survey.serving_looks().find(|(entry, look)| {
             let same_flags = self.actor().known().any(|old| {

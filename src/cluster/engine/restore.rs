@@ -12,7 +12,7 @@ use crate::cluster::version::Version;
 use crate::container::{Container, Files, Item, Mount, Status, parent_and_name};
 use crate::snapshot::{self, Verified};
 use crate::support::all_ok;
-use crate::support::{Problem, join, now, random_id};
+use crate::support::{Problem, boxed, join, now, random_id};
 use anyhow::{Context, Result, bail, ensure};
 use futures::future::join_all;
 use std::time::Duration;
@@ -23,6 +23,7 @@ const SCRATCH: &str = "staging";
 const REFUSED: &str = "The restore cannot start";
 
 impl Engine {
+    #[boxed]
     pub(super) async fn restore(&mut self, restore: &Restore) -> Result<()> {
         let survey = loop {
             let survey = self.look().await?;
@@ -184,6 +185,7 @@ impl Engine {
     }
 
     /// Stops every old member, then points the record at the staged data. The loop starts the members from there.
+    #[boxed]
     pub(super) async fn switch_over(&mut self, survey: &Survey) -> Result<()> {
         let record = self.held(survey);
         let Some(Restoring { id, entries }) = record.restoring.clone() else { return Ok(()) };

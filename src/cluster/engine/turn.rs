@@ -5,7 +5,7 @@ use crate::cluster::etcd::{Etcd, explain, says};
 use crate::cluster::observe::{Lines, PATIENCE, Survey};
 use crate::cluster::record::{Entry, Fence, Owner, Record};
 use crate::container::{Files, Item};
-use crate::support::{Problem, lock};
+use crate::support::{Problem, boxed, lock};
 use anyhow::{Result, bail};
 use etcd_client::LeaseGrantOptions;
 use futures::future::{join_all, select_ok};
@@ -81,6 +81,7 @@ where
 
 impl Engine {
     /// False if the turn has only now become ours, so that `survey` may be out of date.
+    #[boxed]
     pub(super) async fn take_turn(&mut self, survey: &Survey) -> Result<bool> {
         let mut current = true;
         if self.turn.place.is_none() {
@@ -200,6 +201,7 @@ impl Engine {
     }
 
     /// A host with a full disk must not block its own replacement, so half of those that answer are enough.
+    #[boxed]
     async fn publish(&self, survey: &Survey, entries: &[Entry], items: &[(String, Item)]) -> Result<()> {
         let reachable =
             entries.iter().filter(|entry| survey.seen.place(&entry.seat).is_none_or(|place| place.site.is_ok()));

@@ -11,7 +11,7 @@ use crate::container::fleet::Fleet;
 use crate::container::libflexkube;
 use crate::host::Pool;
 use crate::pki::tree::Tree;
-use crate::support::{Problem, stamp, yaml};
+use crate::support::{Problem, boxed, stamp, yaml};
 use anyhow::{Context, Result, anyhow};
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -26,6 +26,7 @@ pub struct Imported {
 }
 
 /// `id` is `[user@]host[:port][/container]` or `file:<directory>`.
+#[boxed]
 pub async fn import(pool: &Arc<Pool>, id: &str) -> Result<Imported> {
     let found = match id.trim().strip_prefix("file:") {
         Some(directory) => from_directory(Path::new(directory)).map(|spec| Imported { spec, apart: BTreeMap::new() }),

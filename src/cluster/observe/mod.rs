@@ -14,7 +14,7 @@ use super::record::{Entry, Record};
 use super::spec::{Seat, Spec};
 use crate::container::{Docker, Engines, Status};
 use crate::host::{HostError, Hosts, Pool};
-use crate::support::{Problem, lock, now};
+use crate::support::{Problem, boxed, lock, now};
 use anyhow::{Result, anyhow};
 use futures::StreamExt;
 use futures::future::{join_all, select_ok};
@@ -90,6 +90,7 @@ impl Observer {
     }
 
     /// `held` is the record of an actor whose turn it is, which no host can have a newer version of.
+    #[boxed]
     pub async fn survey(&self, held: Option<&Record>) -> Result<Survey> {
         let actor = &self.actor;
         let assumed = actor.assumed_record();
@@ -182,6 +183,7 @@ impl Observer {
         Visit { entry, look, answer }
     }
 
+    #[boxed]
     async fn look(&self, docker: &Docker, entry: &Entry, recorded: bool, before: Option<&Look>) -> Result<Look> {
         let look = Look::containers(docker, &self.actor, entry, recorded).await?;
         let mut look = look.with_files(docker, &self.actor, entry, before).await?;

@@ -8,7 +8,7 @@ use crate::cluster::record::Entry;
 use crate::cluster::spec::flags;
 use crate::host::Host;
 use crate::pki::{Certificate, Identity};
-use crate::support::{lock, now};
+use crate::support::{boxed, lock, now};
 use anyhow::{Context, Result};
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -83,6 +83,7 @@ enum Line {
 pub struct Lines(Arc<Mutex<BTreeMap<String, Line>>>);
 
 impl Lines {
+    #[boxed]
     pub async fn ask(&self, peer_url: &str, door: &Door, patience: Duration) -> Result<Answer> {
         let line = lock(&self.0).get(peer_url).cloned();
         let answer =
