@@ -57,6 +57,23 @@ program() {
   rm "$tools/download"
 }
 
+# HashiCorp's tls provider, whose certificates the tests use.
+tls_provider() {
+  [ -e "$tools/tls/terraform-provider-tls" ] && return 0
+  local from=$tools/terraform-provider-tls version=4.1.0
+  echo "Installing Terraform's tls provider into $tools"
+  if have micromamba; then
+    micromamba create -q -y -p "$from" -c conda-forge terraform-provider-tls >/dev/null
+  else
+    packages unzip=unzip
+    curl -fsSL -o "$from.zip" "https://releases.hashicorp.com/terraform-provider-tls/$version/terraform-provider-tls_${version}_linux_$(dpkg --print-architecture).zip" ||
+      give_up micromamba
+    unzip -qo "$from.zip" -d "$from"
+  fi
+  mkdir -p "$tools/tls"
+  find "$from" -type f -name 'terraform-provider-tls*' -perm -u+x -exec ln -sf {} "$tools/tls/terraform-provider-tls" \;
+}
+
 debian_mirror() {
   local templates=/usr/share/python-apt/templates/Debian.info mirror
   # shellcheck disable=SC2016 # apt expands this, not the shell
@@ -123,6 +140,7 @@ case ${1:-} in
     program tofu opentofu
     program weed seaweedfs
     program actionlint actionlint
+    tls_provider
     for suite in bookworm trixie forky; do etcd "$suite"; done
     ;;
   etcd) etcd "$2" ;;

@@ -116,7 +116,7 @@ async fn distant(host: usize, round_trip: Duration) {
     while let Ok((near, _)) = listener.accept().await {
         tokio::spawn(async move {
             tokio::time::sleep(round_trip).await;
-            let far = TcpStream::connect((ip(host), 22)).await.unwrap();
+            let Ok(far) = TcpStream::connect((ip(host), 22)).await else { return };
             [&near, &far].iter().for_each(|stream| stream.set_nodelay(true).unwrap());
             let ((near_in, near_out), (far_in, far_out)) = (near.into_split(), far.into_split());
             tokio::join!(relay(near_in, far_out, round_trip / 2), relay(far_in, near_out, round_trip / 2));

@@ -85,7 +85,12 @@ async fn follow(
     }
     loop {
         let Ok(response) = tokio::time::timeout(QUIET, stream.message()).await else {
-            etcd.pulse(QUIET).await?.1.context("the member has lost its quorum")?;
+            let (pulse, roster) = etcd.pulse(QUIET).await?;
+            roster.context("the member has lost its quorum")?;
+            // Otherwise a quiet prefix would resume from a revision that may have been compacted since.
+            if pulse.version.reports_progress_in_order() {
+                stream.request_progress().await.map_err(explain)?;
+            }
             continue;
         };
         let response = response.map_err(explain)?.context("the member closed the watch")?;

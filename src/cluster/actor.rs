@@ -65,9 +65,15 @@ impl Actor {
         let mut goal = Goal::new(self.wanted.iter(), self.attempted.iter().chain(&self.settled), now);
         if self.owner == Owner::Cluster {
             goal.auth_enabled = self.spec.auth_enabled;
-            goal.quota = self.wanted.iter().map(Member::quota).min();
+            goal.quota = self.wanted.iter().map(|member| member.quota(&self.spec.defaults.heritage)).min();
         }
         goal
+    }
+
+    /// Whether a supervisor that still has the earlier state would do harm, even where this apply has no step to take.
+    pub fn changes_repairs(&self) -> bool {
+        let settings = |spec: &Spec| (spec.purge_data, spec.auth_enabled);
+        self.earlier.first().is_some_and(|prior| settings(prior) != settings(&self.spec))
     }
 
     /// A member that is renamed has had two owners.

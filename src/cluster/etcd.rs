@@ -5,8 +5,8 @@ use super::version::Version;
 use crate::host::{Host, HostError, Stream};
 use crate::pki::{Certificate, Chain, Identity};
 use crate::support::boxed;
-use crate::support::split_authority;
 use crate::support::tls::{self, Pin};
+use crate::support::{is_unspecified, split_authority};
 use anyhow::{Context, Result, anyhow};
 use etcd_client::{Client, GetOptions};
 use hyper_util::rt::TokioIo;
@@ -36,7 +36,7 @@ impl Url {
 
     /// Where to connect to a listener at this URL, from its own host.
     pub fn dialable(mut self) -> Self {
-        if self.host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_unspecified()) {
+        if is_unspecified(&self.host) {
             self.host = "127.0.0.1".into();
         }
         self

@@ -37,7 +37,8 @@ impl Memory {
         let (seen, record) = (&survey.seen, &survey.record);
         let mine = || seen.places.iter().filter(|place| place.claim == Claim::Mine);
         let own_entries = || record.entries.iter().filter(|entry| actor.owns(entry));
-        let unsettled = own_entries().filter(|entry| actor.wanted_member(&entry.seat).is_none());
+        let staged = record.restoring.iter().flat_map(|restoring| &restoring.entries);
+        let unsettled = own_entries().chain(staged).filter(|entry| actor.wanted_member(&entry.seat).is_none());
         let address = |url: &str| super::etcd::Url::parse(url).map(|url| url.host).unwrap_or_default();
         self.hints = Hints {
             unhealthy: mine()

@@ -56,6 +56,8 @@ pub enum Claim {
 pub struct Site {
     pub process: Option<Process>,
     pub has_data: bool,
+    /// How far its log was committed when it started, for one that answers nothing.
+    pub committed: Option<u64>,
     /// A digest of the certificate and key files.
     pub leaves: String,
     /// None where peers talk without TLS.

@@ -25,6 +25,11 @@ impl Version {
         self >= if self.minor() == (3, 4) { Self(3, 4, 27) } else { Self(3, 5, 10) }
     }
 
+    /// Older ones may report a watch's progress ahead of its events.
+    pub fn reports_progress_in_order(self) -> bool {
+        self >= if self.minor() == (3, 4) { Self(3, 4, 31) } else { Self(3, 5, 13) }
+    }
+
     pub fn takes_several_allowed_cns(self) -> bool {
         self >= Self(3, 5, 15)
     }

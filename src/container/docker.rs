@@ -265,6 +265,26 @@ impl Docker {
         lines.try_collect().await.map_err(|error| self.explain(error))
     }
 
+    /// The first thing that `read` makes of a line of the container's current run.
+    pub async fn find_in_log<T>(&self, found: &Found, read: fn(&str) -> Option<T>) -> Option<T> {
+        let since = crate::support::parse_rfc3339(&found.started_at)?.try_into().ok()?;
+        let options = query::LogsOptions { stdout: true, stderr: true, since, ..Default::default() };
+        let mut lines = self.api.logs(&found.id, Some(options)).boxed();
+        loop {
+            if let Some(value) = read(&lines.next().await?.ok()?.to_string()) {
+                return Some(value);
+            }
+        }
+    }
+
+    /// Has Docker start it again whenever it dies.
+    pub async fn keep_running(&self, id: &str) -> Result<()> {
+        let policy =
+            api::RestartPolicy { name: Some(api::RestartPolicyNameEnum::UNLESS_STOPPED), ..Default::default() };
+        let update = api::ContainerUpdateBody { restart_policy: Some(policy), ..Default::default() };
+        self.api.update_container(id, update).await.map_err(|error| self.explain(error))
+    }
+
     /// Runs a container to its end and removes it. Gives whether it succeeded, and what it printed.
     #[boxed]
     pub async fn run(&self, container: &Container) -> Result<(bool, String)> {

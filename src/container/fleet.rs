@@ -89,11 +89,11 @@ pub async fn refresh(engines: &Engines, fleet: &mut Fleet) -> Vec<String> {
 async fn look(docker: &Docker, placed: &Placed) -> Result<Placed> {
     let found = if placed.status.id.is_empty() { None } else { docker.inspect(&placed.status.id).await? };
     let mut seen = Placed { status: Seen::of(found.as_ref()), files: BTreeMap::new(), ..placed.clone() };
-    if let Some(found) =
-        found.as_ref().filter(|found| !found.comes_back || !placed.container.is_realised_by(&found.container))
-    {
+    if let Some(found) = found.as_ref().filter(|found| !placed.container.is_realised_by(&found.container)) {
         seen.container = docker.as_configured(found).await?;
-        seen.status.status = if found.comes_back { seen.status.status } else { "altered".into() };
+    }
+    if found.as_ref().is_some_and(|found| !found.comes_back) {
+        seen.status.status = "altered".into();
     }
     let files = placed.files(docker, found.as_ref());
     for path in placed.files.keys() {
@@ -110,6 +110,10 @@ pub async fn import(engines: &Engines, route: Route, name: &str) -> Result<Place
     docker.host.reach().await?;
     let found = docker.inspect(name).await?.with_context(|| format!("{route} has no container {name}"))?;
     let container = docker.as_configured(&found).await?;
+    anyhow::ensure!(
+        !found.removes_itself,
+        "{name} was started with --rm, so Docker cannot keep it running. Start it without"
+    );
     let beyond_schema = container.mounts.iter().any(|mount| mount.volume.is_some() || mount.read_only)
         || container.ports.iter().any(|port| port.published.is_some());
     anyhow::ensure!(
@@ -123,8 +127,15 @@ pub async fn import(engines: &Engines, route: Route, name: &str) -> Result<Place
 /// Makes `fleet` into `wanted`. Whether or not that succeeds, `fleet` says what is true afterwards.
 pub async fn reconcile(engines: &Engines, fleet: &mut Fleet, wanted: &Fleet) -> Result<Vec<String>> {
     for (key, placed) in fleet.iter_mut() {
-        if let Some(same_host) = wanted.get(key).filter(|wanted| wanted.route.host_id() == placed.route.host_id()) {
-            placed.route = same_host.route.clone();
+        let Some(route) = wanted.get(key).map(|wanted| &wanted.route) else { continue };
+        // Another address or port may lead to the same machine.
+        let finds_it = async {
+            let docker = engines.get(route);
+            docker.reach().await.with_context(|| format!("cannot reach the host of {key}"))?;
+            anyhow::Ok(!placed.status.id.is_empty() && docker.inspect(&placed.status.id).await?.is_some())
+        };
+        if route.host_id() == placed.route.host_id() || finds_it.await? {
+            placed.route = route.clone();
         }
     }
     let pending = |key: &String| !fleet.get(key).is_some_and(|placed| placed.is_settled_as(&wanted[key]));
@@ -150,9 +161,7 @@ pub async fn reconcile(engines: &Engines, fleet: &mut Fleet, wanted: &Fleet) -> 
     }
     // All old containers go first, since new ones may take their names and ports.
     for (key, new) in &pending {
-        if let Some(old) =
-            fleet.get_mut(*key).filter(|old| old.needs_recreating_as(new) || old.status.status == "altered")
-        {
+        if let Some(old) = fleet.get_mut(*key).filter(|old| old.needs_recreating_as(new)) {
             discard(&engines.get(&old.route), &old.status.id).await.with_context(|| format!("cannot replace {key}"))?;
             old.status = Seen::of(None);
         }
@@ -197,7 +206,9 @@ async fn settle(docker: &Docker, key: &str, wanted: &Placed, fleet: &mut Fleet) 
         files.ensure_directory(&mount.source, owner).await?;
     }
     for (path, content) in &wanted.files {
-        if fleet.get(key).and_then(|old| old.files.get(path)) != Some(content) {
+        if fleet.get(key).filter(|old| old.container.owner() == owner).and_then(|old| old.files.get(path))
+            != Some(content)
+        {
             let (directory, name) = parent_and_name(path);
             files.write(directory, &[(name.into(), Item::File(File::private(content.as_str())))], owner).await?;
         }
@@ -213,6 +224,9 @@ async fn settle(docker: &Docker, key: &str, wanted: &Placed, fleet: &mut Fleet) 
     };
     let found = docker.inspect(&id).await?.context("the container vanished")?;
     fleet.insert(key.into(), Placed { status: Seen::of(Some(&found)), ..wanted.clone() });
+    if !found.comes_back {
+        docker.keep_running(&id).await?;
+    }
     if found.status != Status::Running {
         docker.resume(&found).await?;
     }

@@ -97,8 +97,17 @@ impl Container {
 
     /// The numeric owner of its files. Names cannot be resolved from outside, and count as root.
     pub fn owner(&self) -> (u64, u64) {
-        let id = |name: &Option<String>| name.as_ref().and_then(|name| name.parse().ok()).unwrap_or(0);
-        (id(&self.user), id(&self.group))
+        let account = self.account().unwrap_or_default();
+        let (user, group) = account.split_once(':').unwrap_or((&account, ""));
+        (user.parse().unwrap_or(0), group.parse().unwrap_or(0))
+    }
+
+    /// As Docker has it, and as `user` alone may spell it.
+    fn account(&self) -> Option<String> {
+        match (&self.user, &self.group) {
+            (user, Some(group)) => Some(format!("{}:{group}", user.as_deref().unwrap_or("0"))),
+            (user, None) => user.clone(),
+        }
     }
 
     pub(super) fn to_api(&self, restarts: bool) -> api::ContainerCreateBody {
@@ -118,10 +127,7 @@ impl Container {
             entrypoint: listed(&self.entrypoint),
             cmd: listed(&self.args),
             env: Some(self.env.iter().map(|(name, value)| format!("{name}={value}")).collect()),
-            user: match (&self.user, &self.group) {
-                (user, Some(group)) => Some(format!("{}:{group}", user.as_deref().unwrap_or("0"))),
-                (user, None) => user.clone(),
-            },
+            user: self.account(),
             labels: Some(self.labels.clone().into_iter().collect()),
             exposed_ports: Some(bindings.keys().cloned().collect()),
             host_config: Some(api::HostConfig {
@@ -176,9 +182,12 @@ impl Container {
     /// Whether `found` is this container, given that Docker fills what we leave out from the image and its own defaults.
     pub fn is_realised_by(&self, found: &Self) -> bool {
         let unset_or = |wanted: &Option<String>, found: &Option<String>, defaults: &[&str]| {
-            wanted
-                .as_deref()
-                .is_none_or(|wanted| Some(wanted) == found.as_deref() || found.is_none() && defaults.contains(&wanted))
+            // Docker puts the other container's ID in place of its name.
+            let shares = |mode: &str| mode.starts_with("container:");
+            wanted.as_deref().is_none_or(|wanted| match found.as_deref() {
+                Some(found) => found == wanted || shares(found) && shares(wanted),
+                None => defaults.contains(&wanted),
+            })
         };
         let mounted = |mount: &Mount| {
             // Docker picks the propagation where none is asked for.
@@ -190,8 +199,7 @@ impl Container {
             && (self.entrypoint.is_empty() || self.entrypoint == found.entrypoint)
             && (self.args.is_empty() || self.args == found.args)
             && self.env.iter().all(|(name, value)| found.env.get(name) == Some(value))
-            && unset_or(&self.user, &found.user, &[])
-            && unset_or(&self.group, &found.group, &[])
+            && unset_or(&self.account(), &found.account(), &[])
             && unset_or(&self.network_mode, &found.network_mode, &["default"])
             && unset_or(&self.pid_mode, &found.pid_mode, &[])
             && unset_or(&self.ipc_mode, &found.ipc_mode, &["private", "shareable"])
@@ -223,4 +231,18 @@ fn ports_from_api((exposed, bindings): (&String, &Option<Vec<api::PortBinding>>)
         published: binding.host_port.as_ref().and_then(|text| text.parse().ok()).filter(|published| *published != port),
     };
     bindings.iter().flatten().map(to_port).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn dockers_own_spelling_is_no_drift() {
+        let some = |text: &str| Some(text.to_owned());
+        let wanted = Container { user: some("7:8"), pid_mode: some("container:app"), ..Container::default() };
+        let found = Container { user: some("7"), group: some("8"), pid_mode: some("container:1f"), ..wanted.clone() };
+        assert!(wanted.is_realised_by(&found) && wanted.owner() == (7, 8));
+        assert!(!wanted.is_realised_by(&Container { group: some("9"), ..found }));
+    }
 }

@@ -8,6 +8,7 @@ use hyper::body::Incoming;
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper_util::rt::TokioIo;
 use std::sync::Mutex;
+use std::time::Instant;
 use tokio::sync::OnceCell;
 
 type Body = <BollardRequest as HasBody>::Body;
@@ -57,7 +58,10 @@ impl Transport {
         let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
         // bollard means to put its version first, but loses it on the way.
         *request.uri_mut() = format!("/v{version}{path}").parse().map_err(|error| self.broken(&error))?;
-        self.exchange(request).await
+        let (call, started) = (format!("{} {}", request.method(), request.uri().path()), Instant::now());
+        let response = self.exchange(request).await;
+        tracing::trace!("{}: {call} took {:.0?}", self.host.route, started.elapsed());
+        response
     }
 
     /// The newest API version that both sides know.

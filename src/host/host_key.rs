@@ -9,6 +9,8 @@ use russh::keys::{Algorithm, HashAlg, PublicKey};
 
 pub(super) struct Policy {
     endpoint: String,
+    /// As `known_hosts` has it.
+    name: String,
     check: HostKeyCheck,
     expected: Vec<PublicKey>,
     revoked: Vec<PublicKey>,
@@ -20,28 +22,40 @@ impl Policy {
     /// Keys from the configuration win over the one first seen: that is how a rebuilt host is accepted.
     pub fn new(ssh: &Ssh, first_seen: Option<&String>) -> Result<Self, HostError> {
         let check = ssh.host_key_check.unwrap_or(HostKeyCheck::AcceptNew);
+        let name = match (ssh.host().to_lowercase(), ssh.port.unwrap_or(22)) {
+            (host, 22) => host,
+            (host, port) => format!("[{host}]:{port}"),
+        };
         let mut policy =
-            Self { endpoint: ssh.endpoint(), check, expected: vec![], revoked: vec![], source: String::new() };
+            Self { endpoint: ssh.endpoint(), name, check, expected: vec![], revoked: vec![], source: String::new() };
         if check == HostKeyCheck::Off {
             return Ok(policy);
         }
         let mut sources = vec![];
+        let first_seen = first_seen.and_then(|key| PublicKey::from_openssh(key).ok());
         if let Some(pinned) = &ssh.host_key {
-            policy.expected = parse_host_keys(pinned).map_err(HostError::Denied)?;
+            let pins = parse_host_keys(pinned).map_err(HostError::Denied)?;
+            let applies = |pin: &&Pin| pin.hosts.as_ref().is_none_or(|hosts| names(hosts, &policy.name));
+            policy.expected = pins.iter().filter(applies).map(|pin| pin.key.clone()).collect();
+            // The lines may be for other hosts, or know this one by another name.
+            if policy.expected.is_empty() && ssh.host_key_check != Some(HostKeyCheck::AcceptNew) {
+                let trusted_so_far = first_seen.clone().filter(|_| check == HostKeyCheck::AcceptNew);
+                policy.expected.extend(pins.into_iter().map(|pin| pin.key).chain(trusted_so_far));
+            }
             sources.push("host_key");
         }
         if let Some(path) = &ssh.known_hosts_file {
             let in_home = path.strip_prefix("~/").zip(std::env::home_dir()).map(|(rest, home)| home.join(rest));
             let unreadable = |error| HostError::Denied(format!("cannot read known_hosts_file {path}: {error}"));
             let bytes = std::fs::read(in_home.unwrap_or(path.into())).map_err(unreadable)?;
-            policy.read_known_hosts(&crate::support::decode_text(&bytes), ssh.host(), ssh.port.unwrap_or(22));
+            policy.read_known_hosts(&crate::support::decode_text(&bytes));
             sources.push(path);
         }
         if sources.is_empty() && check == HostKeyCheck::AcceptNew {
-            policy.expected.extend(first_seen.and_then(|key| PublicKey::from_openssh(key).ok()));
+            policy.expected.extend(first_seen);
             sources.push("the state");
         } else if ssh.host_key_check == Some(HostKeyCheck::AcceptNew) && policy.expected.is_empty() {
-            policy.expected.extend(first_seen.and_then(|key| PublicKey::from_openssh(key).ok()));
+            policy.expected.extend(first_seen);
         } else {
             policy.check = HostKeyCheck::Strict;
         }
@@ -49,8 +63,7 @@ impl Policy {
         Ok(policy)
     }
 
-    fn read_known_hosts(&mut self, text: &str, host: &str, port: u16) {
-        let name = if port == 22 { host.to_lowercase() } else { format!("[{}]:{port}", host.to_lowercase()) };
+    fn read_known_hosts(&mut self, text: &str) {
         for line in tidy_lines(text).lines() {
             let fields: Vec<_> = line.split_whitespace().collect();
             let (list, fields) = match fields.split_first() {
@@ -59,7 +72,7 @@ impl Policy {
                 _ => continue,
             };
             if let [patterns, kind, key, ..] = fields
-                && names(patterns, &name)
+                && names(patterns, &self.name)
             {
                 list.extend(PublicKey::from_openssh(&format!("{kind} {key}")));
             }
@@ -93,17 +106,27 @@ impl Policy {
             _ => Err(HostError::Denied(format!(
                 "the host key of {endpoint} ({fingerprint}) is not one in {source}, so no secret was sent. If the host is \
                  new or was rebuilt, check that fingerprint on its console, then list the key in known_hosts_file or set \
-                 host_key = \"{text}\""
+                 host_key = \"{} {text}\"",
+                self.name
             ))),
         }
     }
 }
 
+pub struct Pin {
+    /// None for any host.
+    hosts: Option<String>,
+    key: PublicKey,
+}
+
 /// One key a line, as in a `.pub` file or the output of `ssh-keyscan`.
-pub fn parse_host_keys(text: &str) -> Result<Vec<PublicKey>, String> {
+pub fn parse_host_keys(text: &str) -> Result<Vec<Pin>, String> {
     let key_in = |line: &str| {
         let fields: Vec<_> = line.split_whitespace().collect();
-        fields.windows(2).find_map(|pair| PublicKey::from_openssh(&pair.join(" ")).ok())
+        fields.windows(2).enumerate().find_map(|(index, pair)| {
+            let key = PublicKey::from_openssh(&pair.join(" ")).ok()?;
+            Some(Pin { hosts: (index > 0).then(|| fields[index - 1].to_owned()), key })
+        })
     };
     let keys: Option<Vec<_>> = tidy_lines(text).lines().filter(|line| !line.starts_with('#')).map(key_in).collect();
     keys.filter(|keys| !keys.is_empty()).ok_or_else(|| {
@@ -160,5 +183,8 @@ mod tests {
         ssh.host_key = Some(format!("a {}", key(2).to_openssh().unwrap()));
         assert!(Policy::new(&ssh, Some(&seen)).unwrap().judge(&key(2)).is_ok());
         assert!(Policy::new(&ssh, Some(&seen)).unwrap().judge(&key(1)).is_err());
+        ssh.address = Some("b".into());
+        assert!(Policy::new(&ssh, Some(&seen)).unwrap().judge(&key(1)).is_ok(), "a's line must not lock b out");
+        assert!(Policy::new(&ssh, None).unwrap().judge(&key(1)).is_err());
     }
 }

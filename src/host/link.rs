@@ -1,8 +1,9 @@
 //! SSH connections: one for each host and login, shared by everything in the process and reopened on demand.
 
 use super::host_key::Policy;
+use super::prompt::Prompt;
 use super::session::{LoggedIn, Session};
-use super::{HostError, HostKeys, Ssh, Stream, login};
+use super::{BASTION, HostError, HostKeys, Ssh, Stream, login};
 use crate::support::{duration, lock};
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
@@ -32,13 +33,13 @@ impl Pool {
 
     pub(super) fn link(&self, ssh: &Ssh, known: &HostKeys) -> Arc<Link> {
         let ssh = ssh.clone().or(self.defaults.get().unwrap_or(&Ssh::default()));
-        let bastion = ssh.jump().map(|jump| self.find_or_add(jump, known, None));
-        self.find_or_add(ssh, known, bastion)
+        let bastion =
+            ssh.jump().map(|jump| self.find_or_add(&jump, known.get(&format!("{BASTION}{}", jump.endpoint())), None));
+        self.find_or_add(&ssh, known.get(&ssh.endpoint()), bastion)
     }
 
-    fn find_or_add(&self, ssh: Ssh, known: &HostKeys, bastion: Option<Arc<Link>>) -> Arc<Link> {
-        let ssh = ssh.with_defaults();
-        let first_seen = known.get(&ssh.endpoint());
+    fn find_or_add(&self, ssh: &Ssh, first_seen: Option<&String>, bastion: Option<Arc<Link>>) -> Arc<Link> {
+        let ssh = ssh.clone().with_defaults();
         let mut links = lock(&self.links);
         let links = links.entry(ssh.clone()).or_default();
         let fits = |link: &&Arc<Link>| {
@@ -128,7 +129,7 @@ impl Link {
         let (stream, _turn): (Box<dyn Stream>, _) = match &self.bastion {
             Some(bastion) => {
                 let session = bastion.attempt().await?;
-                keys.extend(session.keys());
+                keys.extend(session.keys().into_iter().map(|(name, key)| (format!("{BASTION}{name}"), key)));
                 let stream = session.tcp(host, port).await.map_err(|error| match error {
                     HostError::Closed(_) => {
                         silent(&format!("the bastion {} cannot connect to it", bastion.ssh.endpoint()))
@@ -139,8 +140,7 @@ impl Link {
             }
             None => {
                 let stream = tokio::net::TcpStream::connect((host, port)).await.map_err(|error| silent(&error))?;
-                stream.set_nodelay(true).ok();
-                (Box::new(stream), None)
+                (Box::new(Prompt::new(stream)), None)
             }
         };
         let mut config = client::Config {

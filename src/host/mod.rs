@@ -3,6 +3,7 @@
 mod host_key;
 mod link;
 pub mod login;
+mod prompt;
 mod route;
 mod session;
 
@@ -22,6 +23,8 @@ use tokio::time::Instant;
 
 /// The key that each `address:port` presented when it was first seen.
 pub type HostKeys = BTreeMap<String, String>;
+/// Comes before the name of a bastion's key.
+const BASTION: &str = "bastion ";
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}

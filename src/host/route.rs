@@ -1,6 +1,6 @@
 //! How a host is reached.
 
-use crate::support::{Secret, authority};
+use crate::support::{Secret, authority, split_authority};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
@@ -126,9 +126,10 @@ impl Route {
         self.ssh.as_ref().map_or("local".into(), Ssh::endpoint)
     }
 
-    /// The names under which this route's host keys are kept.
-    pub fn key_names(&self) -> impl Iterator<Item = String> {
-        self.ssh.iter().flat_map(|ssh| ssh.jump().into_iter().chain([ssh.clone()])).map(|hop| hop.endpoint())
+    /// Whether it may need the host key of this name. The provider's own block may add a port or a bastion to it.
+    pub fn may_need_key(&self, name: &str) -> bool {
+        let its_own = |ssh: &Ssh| split_authority(name).is_some_and(|(host, _)| host == ssh.host());
+        self.ssh.as_ref().is_some_and(|ssh| name.starts_with(super::BASTION) || its_own(ssh))
     }
 
     pub fn without_secrets(&self) -> Self {

@@ -13,14 +13,16 @@ use crate::cluster::observe::{Observer, Survey};
 use crate::cluster::report::Report;
 use crate::cluster::spec::{Fault, Member, Spec};
 use crate::plugin::Upgrade;
-use crate::support::{Timestamp, now};
+use crate::support::{Timestamp, lock, now};
 use async_trait::async_trait;
-use std::sync::LazyLock;
+use std::collections::BTreeMap;
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 use tf_provider::schema::Block;
 use tf_provider::schema::Schema;
 use tf_provider::value::ValueAny;
 use tf_provider::{AttributePath, Diagnostics, Resource};
+use tokio::sync::OwnedMutexGuard;
 
 const TIME_LIMIT: Duration = Duration::from_secs(3600);
 
@@ -39,6 +41,15 @@ static BLOCK: LazyLock<Block> = LazyLock::new(|| {
 });
 
 pub struct EtcdMember(pub Flexkube);
+
+/// Whether this apply has created a resource for a member of this name. When a resource's address changes, the new one
+/// may take the member over before the old one is destroyed, which must then leave it alone.
+async fn creation_of(spec: &Spec, member: &Member) -> OwnedMutexGuard<bool> {
+    type Created = Arc<tokio::sync::Mutex<bool>>;
+    static CREATED: Mutex<BTreeMap<(String, String), Created>> = Mutex::new(BTreeMap::new());
+    let created = lock(&CREATED).entry((spec.incarnation.clone(), member.name.clone())).or_default().clone();
+    created.lock_owned().await
+}
 
 /// Some(None) while too much is unknown.
 fn resolve(
@@ -129,7 +140,7 @@ impl EtcdMember {
         if !words::tell_outcome(diags, &engine, outcome, &mut memory) {
             return Some((seen(prior, memory.member.as_ref()?, engine.last.as_ref()), memory));
         }
-        keys.retain(|name, _| member.route.key_names().any(|own| own == *name));
+        keys.retain(|name, _| member.route.may_need_key(name));
         Some((seen(planned, &member, engine.last.as_ref()), Memory { member: Some(member), host_keys: keys, ..memory }))
     }
 }
@@ -199,7 +210,11 @@ impl Resource for EtcdMember {
         memory: Memory,
         _: (),
     ) -> Option<(ValueAny, Memory)> {
-        self.apply(diags, ValueAny::Null, planned, &config, memory).await
+        let (spec, member) = resolve(&mut Diagnostics::default(), &config, &memory, now()).flatten().unzip();
+        let mut created = creation_of(&spec.unwrap_or_default(), &member.unwrap_or_default()).await;
+        let applied = self.apply(diags, ValueAny::Null, planned, &config, memory).await;
+        *created |= applied.is_some();
+        applied
     }
 
     async fn update<'a>(
@@ -217,6 +232,10 @@ impl Resource for EtcdMember {
     async fn destroy<'a>(&self, diags: &mut Diagnostics, prior: ValueAny, memory: Memory, _: ()) -> Option<()> {
         let spec = Reader::run(diags, &prior, |state| read_access(&state))??;
         let Some(actor) = actor(&spec, None, &memory) else { return Some(()) };
+        let created = creation_of(&spec, memory.member.as_ref()?).await;
+        if *created {
+            return Some(());
+        }
         let mut engine = Engine::new(&self.0.pool, actor, &self.0.stop);
         engine.observer.suspect(memory.silent_hosts());
         let outcome = engine.leave(TIME_LIMIT).await;

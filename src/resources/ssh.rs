@@ -28,7 +28,7 @@ fn hop(address: &str) -> Attributes {
             "host_key",
             optional(
                 TEXT,
-                "The key that the host must present, as `ssh-keyscan` prints it. Several may be given, one a line.",
+                "The key that the host must present, as `ssh-keyscan` prints it. Several may be given, one a line. A host that no line names may also keep the key first seen.",
             ),
         ),
         ("known_hosts_file", optional(TEXT, "The path of a file that must list the host's key.")),

@@ -2,10 +2,12 @@
 
 mod digest;
 mod s3;
+mod shelf;
 mod store;
 
 pub use s3::S3;
-pub use store::{Location, Shelf};
+pub use shelf::Shelf;
+pub use store::Location;
 
 use crate::support::{Problem, Timestamp, boxed, now};
 use anyhow::{Context, Result, anyhow};

@@ -51,7 +51,8 @@ impl S3 {
         }
         if let Some(endpoint) = &self.endpoint {
             let endpoint = if endpoint.contains("://") { endpoint.clone() } else { format!("https://{endpoint}") };
-            builder = builder.with_endpoint(endpoint.trim_end_matches('/'));
+            // This key wins over both of the environment's.
+            builder = builder.with_config(AmazonS3ConfigKey::S3Endpoint, endpoint.trim_end_matches('/'));
         }
         builder.build().context("the S3 settings are incomplete")
     }

@@ -88,7 +88,7 @@ fn every_way_to_log_in_works() {
 }
 
 fn host_keys_are_checked_before_any_secret_is_sent() {
-    let lab = Lab::new(1);
+    let lab = Lab::new(2);
     let tf = lab.terraform();
     let with = |more: &str| format!("private_key = file(\"id\")\n{more}");
     tf.set(&config(&[1], &with("host_key_check = \"strict\"")))
@@ -100,7 +100,7 @@ fn host_keys_are_checked_before_any_secret_is_sent() {
     lab.keygen("h1/rsa_key", "-t rsa -b 2048");
     lab.configure_sshd(1, "HostKey /run/lab/rsa_key\nPort 22\nPort 2222");
     let logins = lab.logins(&[1]);
-    tf.refuses(&["is not one in the state", "was rebuilt", "host_key = \"ssh-ed25519 "]);
+    tf.refuses(&["is not one in the state", "was rebuilt", "host_key = \"10.77.0.11 ssh-ed25519 "]);
     tf.set(&config(&[1], &with("host_key = file(\"../id.pub\")"))).refuses(&["is not one in host_key"]);
     assert_eq!(lab.logins(&[1]), logins);
     logs_in(&tf, &with("host_key = file(\"../h1/rsa_key.pub\")"));
@@ -110,6 +110,17 @@ fn host_keys_are_checked_before_any_secret_is_sent() {
     tf.set(&config(&[1], &with("known_hosts_file = \"known_hosts\""))).refuses(&["is not one in known_hosts"]);
     logs_in(&tf, &with("known_hosts_file = \"known_hosts\"\nport = 2222"));
     logs_in(&tf, &with("host_key = file(\"../id.pub\")\nhost_key_check = \"off\""));
+
+    // The state does not know the provider's own port and bastion, and must keep their keys all the same.
+    let provider = "provider \"flexkube\" {\nssh {\nport = 2222\nbastion {\naddress = \"10.77.0.12\"\n}\n}\n}";
+    write(tf.directory.join("provider.tf"), provider);
+    logs_in(&tf, &with(""));
+    for (host, endpoint) in [(1, "10.77.0.11:2222"), (2, "10.77.0.12:22")] {
+        std::fs::remove_file(lab.home(host).join("host_key")).unwrap();
+        lab.keygen(&format!("h{host}/host_key"), "-t ed25519");
+        lab.configure_sshd(host, "Port 22\nPort 2222");
+        tf.refuses(&[&format!("the host key of {endpoint} "), "is not one in the state"]);
+    }
 }
 
 fn one_connection_crosses_the_bastion() {

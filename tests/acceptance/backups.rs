@@ -1,7 +1,7 @@
 //! Snapshots, restores, and the way back from a lost quorum. The configurations are the runbook's.
 
 use crate::lab::load::block_on;
-use crate::lab::terraform::{Said, Terraform, cluster, members};
+use crate::lab::terraform::{Said, Terraform, addresses, cluster, members};
 use crate::lab::{Daemon, Lab, PROJECT, etcd_tool, eventually, read, run, shell, write};
 use nix::sys::signal::Signal;
 use std::os::unix::fs::PermissionsExt;
@@ -12,6 +12,8 @@ crate::tests![
     snapshots_in_s3_survive_its_death_and_seed_a_new_cluster,
     a_restore_changes_nothing_until_it_is_staged_and_survives_kills,
     a_lost_quorum_is_rebuilt_from_a_survivor,
+    the_survivor_that_is_furthest_ahead_is_named,
+    a_killed_restore_is_finished_on_the_hosts_that_are_left,
 ];
 
 const THREE: [usize; 3] = [1, 2, 3];
@@ -133,7 +135,8 @@ fn snapshots_in_s3_survive_its_death_and_seed_a_new_cluster() {
     let (tf, server) = (lab.terraform(), seaweed(&lab));
     let s3 = "s3 {\nbucket = \"backups\"\nprefix = \"a b/\"\nendpoint = \"http://127.0.0.1:8333\"\naccess_key = \"lab\"\nsecret_key = \"lab-secret\"\n}\nkeep = 1";
     let config = |run: u32| cluster(&members(&[1])) + &snapshot(&format!("{s3}\ntriggers = {{ run = {run} }}"));
-    tf.set(&config(1)).apply();
+    // The block's endpoint wins.
+    tf.set(&config(1)).clone().with_env("AWS_ENDPOINT_URL_S3", "http://127.0.0.1:1").apply();
     let first = url(&tf);
     tf.etcdctl(1, "put kept yes");
     fill(&tf, 100);
@@ -208,7 +211,10 @@ fn a_restore_changes_nothing_until_it_is_staged_and_survives_kills() {
 
     // As if the state had never been saved.
     tf.set(&(cluster(&members(&[1, 2])) + apart)).apply();
-    tf.set(&config("2", "good.db", "")).apply();
+    let _supervisor = Daemon::start(&tf.cli("supervise --listen 9379 --interval 1s"), &lab.file("supervisor.log"));
+    eventually("the supervisor", || read(lab.file("supervisor.log")).contains("watching"));
+    let unknown = config("2", "good.db", "").replace("id = \"2\"", "id = terraform_data.id.output");
+    tf.set(&(unknown + "resource \"terraform_data\" \"id\" { input = \"2\" }")).apply().says(&["may be replaced"]);
     tf.etcdctl(1, "put state newest");
     tf.set(&config("1", "good.db", "")).apply();
     assert_eq!(value(&tf, 2, "state"), "newest");
@@ -249,4 +255,59 @@ fn a_lost_quorum_is_rebuilt_from_a_survivor() {
     tf.run("apply -auto-approve -refresh=false").exits(0);
     tf.has_no_changes();
     assert_eq!(value(&tf, 4, "last"), "yes");
+}
+
+fn the_survivor_that_is_furthest_ahead_is_named() {
+    let lab = Lab::new(1);
+    let tf = lab.terraform();
+    let config = |size: u8, more: &str| {
+        cluster(&format!("size = {size}\nhosts = [\"10.77.0.11\"]\nanti_affinity = false\n{more}"))
+    };
+    tf.set(&config(5, "")).apply_only();
+    let (login, second) = (tf.credentials(), "https://10.77.0.11:2381");
+    lab.docker(1, "kill etcd-etcd-0000");
+    // A member notes an entry as committed together with the next one.
+    for key in ["late", "later"] {
+        eventually("a write", || login.etcdctl(lab.file(""), second, &format!("put {key} yes")).code == 0);
+    }
+    lab.on(
+        1,
+        "docker kill etcd-etcd-0001; docker rm -f etcd-etcd-000{2,3,4}; rm -r /var/lib/etcd/etcd-000{2,3,4}.etcd",
+    );
+    tf.refuses(&["rebuild from etcd-0001, the survivor that is furthest ahead"]);
+    let mut running =
+        tf.set(&config(2, "restore {\nid = \"1\"\nfrom_member = \"etcd-0001\"\n}")).start("apply -auto-approve");
+    running.await_log("by itself");
+    running.signal(Signal::SIGKILL);
+    tf.apply();
+    assert_eq!((value(&tf, 1, "late"), lab.containers(1).len()), ("yes".into(), 2));
+}
+
+fn a_killed_restore_is_finished_on_the_hosts_that_are_left() {
+    let lab = Lab::new(4);
+    let tf = lab.terraform();
+    let config = |hosts: &[usize], id: &str| {
+        cluster(&format!(
+            "size = {}\nhosts = {}\nrestore {{\nid = {id:?}\nfrom = \"s.db\"\n}}",
+            hosts.len(),
+            addresses(hosts)
+        ))
+    };
+    tf.set(&cluster(&members(&[4]))).apply_only();
+    tf.etcdctl(4, "put kept yes");
+    Said::of(&mut tf.cli("snapshot --to s.db")).exits(0);
+    tf.destroy();
+    tf.set(&config(&[1], "1")).kill_at("stop every member");
+    tf.apply_only();
+
+    // The new members' names are in no state, and the host of one never comes back.
+    let mut running = tf.set(&config(&THREE, "2")).start("apply -auto-approve");
+    running.await_log("stop every member");
+    running.signal(Signal::SIGKILL);
+    lab.on(3, "kill $(cat /run/sshd.pid); docker ps -aq | xargs -r docker rm -f");
+    tf.set(&config(&[1, 2], "2")).apply();
+    assert_eq!((tf.roster(2).join(" "), value(&tf, 2, "kept")), ("etcd-0000 etcd-0001".into(), "yes".into()));
+
+    tf.destroy();
+    tf.set(&config(&[1, 2], "3")).apply_only().says(&["Nothing was restored"]);
 }

@@ -11,6 +11,7 @@ crate::tests![
     a_new_ca_comes_in_three_passes_and_survives_kills,
     a_new_ca_waits_for_member_resources,
     keys_from_openssl_work_however_they_were_saved,
+    certificates_from_the_tls_provider_work,
 ];
 
 const THREE: [usize; 3] = [1, 2, 3];
@@ -101,23 +102,32 @@ fn leaves_are_renewed_with_no_restart() {
 }
 
 fn one_apply_revives_a_cluster_whose_certificates_all_expired() {
-    let lab = Lab::new(3);
-    let tf = lab.terraform();
+    let lab = Lab::new(4);
+    let (tf, own) = (lab.terraform(), lab.workspace("own"));
     let config = |lifetime: &str| {
         pki("main", &THREE, lifetime, "")
             + &cluster(&format!("pki_yaml = flexkube_pki.main.state_yaml\n{}", members(&THREE)))
     };
+    let short = "validity_duration = \"40s\"";
     tf.set(&config("")).apply_only();
     let load = tf.load(&THREE);
-    tf.set(&config("validity_duration = \"40s\"")).apply_only();
-    let old = tf.credentials();
+    tf.set(&config(short)).apply_only();
+    // This one's CA is its own and expires too, and its configuration stays as it is.
+    let pair = "size = 2\nhosts = [\"10.77.0.14\"]\nanti_affinity = false";
+    own.set(&cluster(&format!("{pair}\n{short}\nca_{short}"))).apply_only();
+    own.etcdctl(4, "put kept yes");
+    let (old, old_own) = (tf.credentials(), own.credentials());
     eventually("the certificates to expire", || {
-        is_refused(&lab, &old, 1) && is_refused(&lab, &old, 2) && is_refused(&lab, &old, 3)
+        is_refused(&lab, &old_own, 4) && THREE.iter().all(|&host| is_refused(&lab, &old, host))
     });
     // Connections that stand outlive their certificates.
-    THREE.iter().for_each(|&host| drop(lab.docker(host, &format!("restart -t 0 etcd-m{host}"))));
+    (1..=4).for_each(|host| drop(lab.on(host, "docker restart -t 0 $(docker ps -q)")));
     tf.set(&config("")).apply();
     load.verify(&tf.credentials(), &THREE);
+    own.apply_only();
+    assert!(own.cluster()["members"].as_object().unwrap().values().all(|member| member["status"] == "healthy"));
+    own.set(&cluster(pair)).apply();
+    assert_eq!(own.etcdctl(4, "get kept --print-value-only"), "yes");
 }
 
 fn a_new_ca_comes_in_three_passes_and_survives_kills() {
@@ -224,4 +234,44 @@ fn keys_from_openssl_work_however_they_were_saved() {
         members(&[4])
     )))
     .refuses(&["m4 has no peer_certificate", "ca_private_key"]);
+}
+
+fn certificates_from_the_tls_provider_work() {
+    let lab = Lab::new(2);
+    let tf = lab.terraform();
+    let tls = r#"
+        resource "tls_private_key" "all" {
+          for_each    = { ca = "RSA", peer = "ECDSA", server = "ED25519" }
+          algorithm   = each.value
+          ecdsa_curve = "P256"
+        }
+        resource "tls_self_signed_cert" "ca" {
+          private_key_pem       = tls_private_key.all["ca"].private_key_pem
+          is_ca_certificate     = true
+          validity_period_hours = 9000
+          allowed_uses          = ["cert_signing"]
+          subject { common_name = "Büro CA" }
+        }
+        resource "tls_cert_request" "m1" {
+          for_each        = toset(["peer", "server"])
+          private_key_pem = tls_private_key.all[each.key].private_key_pem
+          ip_addresses    = ["10.77.0.11"]
+          subject { common_name = "m1" }
+        }
+        resource "tls_locally_signed_cert" "m1" {
+          for_each              = toset(["peer", "server"])
+          cert_request_pem      = tls_cert_request.m1[each.key].cert_request_pem
+          ca_cert_pem           = tls_self_signed_cert.ca.cert_pem
+          ca_private_key_pem    = tls_private_key.all["ca"].private_key_pem
+          validity_period_hours = 9000
+          allowed_uses          = ["digital_signature", "server_auth", "client_auth"]
+        }
+    "#;
+    let own = ["peer", "server"].map(|side| {
+        format!("{side}_certificate = tls_locally_signed_cert.m1[{side:?}].cert_pem\n{side}_key = tls_private_key.all[{side:?}].private_key_pem\n")
+    });
+    let ca = "ca_certificate = tls_self_signed_cert.ca.cert_pem\nca_private_key = tls_private_key.all[\"ca\"].private_key_pem_pkcs8\n";
+    tf.set(&(cluster(&[ca, &crate::lab::terraform::member("m1", 1, &own.concat()), &members(&[2])].concat()) + tls))
+        .apply();
+    assert_eq!(tf.roster(1), ["m1", "m2"]);
 }

@@ -140,6 +140,12 @@ fn members_move_and_a_sole_one_does_too() {
         .apply()
         .says(&["Writes pause during each restart"]);
     assert_eq!(tf.cluster()["endpoints"][0], "https://10.77.0.12:3379");
+
+    // The same machine, under another address.
+    lab.on(2, "ip addr add 10.77.0.19/24 dev eth0");
+    tf.set(&cluster(&member("a", 9, ""))).apply();
+    assert_eq!(lab.containers(2), ["etcd-a"]);
+    load.verify(&tf.credentials(), &[9]);
 }
 
 fn destroy_keeps_data_that_only_the_same_members_resume() {
@@ -177,6 +183,7 @@ fn destroy_keeps_data_that_only_the_same_members_resume() {
     assert!(lab.containers(2).is_empty());
     // With no record, as the Go provider leaves its data.
     (1..=3).for_each(|host| drop(lab.on(host, "rm -r /etc/flexkube")));
+    tf.set(&cluster(&members(&[1, 2]))).refuses(&["also has the members m3"]);
     tf.set(&three).apply().says(&["resumed earlier data"]);
     assert_eq!(tf.etcdctl(2, "get kept --print-value-only"), "yes");
 }
@@ -273,4 +280,11 @@ fn clusters_by_size_are_sticky_and_share_hosts() {
     .apply();
     assert_eq!(lab.runs(&[1, 3, 4]), runs);
     assert_eq!(lab.containers(2), ["etcd-other-0001"]);
+
+    tf.set(&config(0, &[1, 3, 4])).apply();
+    tf.set(&config(3, &[1, 3, 4])).apply().says(&["resumed earlier data"]);
+    load.verify(&tf.credentials(), &[1, 3, 4]);
+    // Created anew, its members would have other names.
+    tf.set(&other).apply_only();
+    tf.set(&config(1, &[4])).refuses(&["does not fit these members", "etcd-0003 at https://10.77.0.14:2380"]);
 }

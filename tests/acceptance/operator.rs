@@ -2,7 +2,7 @@
 
 use crate::lab::load::{Credentials, block_on};
 use crate::lab::terraform::{SSH, Said, Terraform, cluster, member, members};
-use crate::lab::{Daemon, Lab, eventually, image, read, write};
+use crate::lab::{Daemon, Lab, eventually, image, read, shell, write};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use std::process::Command;
@@ -132,6 +132,13 @@ fn the_supervisor_backs_up_and_defragments() {
     });
     assert!(fetch(9379, "/metrics").contains("flexkube_snapshot_age_seconds{"));
     load.verify(&credentials, &THREE);
+
+    // This apply has no step to take, but a repair by the old state would not do as it says.
+    let stale = lab.workspace("stale");
+    write(stale.directory.join("terraform.tfstate"), tf.state().to_string());
+    let _stale = supervise(&stale, 9380, "--ssh-key id");
+    tf.set(&read(tf.directory.join("main.tf")).replace("ssh {}", "ssh {}\npurge_data = true")).apply_only();
+    eventually("it to stand down", || metric(9380, &["flexkube_cluster_standing_down"]) == 1.0);
 }
 
 fn status_and_watch_follow_a_changing_cluster() {
@@ -154,8 +161,9 @@ fn status_and_watch_follow_a_changing_cluster() {
         "is healthy",
     ]);
 
-    let _watch = Daemon::start(&tf.cli("watch load/"), &lab.file("watch"));
+    let watch = Daemon::start(&tf.cli("watch load/"), &lab.file("watch"));
     eventually("the watch", || read(lab.file("watch")).contains("Watching from revision 2"));
+    let _quiet = Daemon::start(&tf.cli("watch quiet/"), &lab.file("quiet"));
     let (mut load, credentials) = (tf.load(&THREE), tf.credentials());
     tf.set(&config(2)).apply_only();
     load.end();
@@ -178,6 +186,25 @@ fn status_and_watch_follow_a_changing_cluster() {
     );
     tf.etcdctl(1, &format!("compact {last}"));
     Said::of(&mut tf.cli("watch --revision 2 load/")).exits(1).says(&["compaction overtook the watch"]);
+
+    // A watch that has had no event has still kept up, and is not overtaken when it must reconnect.
+    drop(watch);
+    let answers = || {
+        let of = |host| {
+            let metrics = format!(
+                "curl -s --noproxy '*' --cacert cacert --cert cert --key key {}/metrics",
+                credentials.url(host)
+            );
+            let count = "awk '/^grpc_server_msg_sent_total.*\"Watch\"/ { print $2 }'";
+            shell(&format!("cd '{}'; {metrics} | {count}", tf.directory.display())).parse::<u32>().unwrap()
+        };
+        THREE.map(of).iter().sum::<u32>()
+    };
+    let before = answers();
+    eventually("word of progress", || answers() >= before + 2);
+    THREE.iter().for_each(|&host| drop(lab.docker(host, &format!("restart -t 0 etcd-m{host}"))));
+    eventually("a write", || credentials.etcdctl(lab.file(""), &credentials.url(1), "put quiet/a b").code == 0);
+    eventually("its event", || read(lab.file("quiet")).contains("quiet/a"));
 
     lab.docker(2, "kill etcd-m2");
     let state = format!("cat '{}'", tf.directory.join("terraform.tfstate").display());
@@ -244,10 +271,7 @@ fn everything_works_with_auth_on() {
         );
         let pair = "openssl req -x509 -newkey ed25519 -noenc -keyout key -subj /O=gateway -CA cacert -CAkey ca.key -addext basicConstraints=CA:FALSE >cert";
         write(lab.file("ca.key"), own_ca_key(&tf));
-        assert!(
-            crate::lab::shell(&format!("cd '{}'; {pair}; {ask}", lab.file("").display()))
-                .contains("\"value\":\"Yg==\"")
-        );
+        assert!(shell(&format!("cd '{}'; {pair}; {ask}", lab.file("").display())).contains("\"value\":\"Yg==\""));
     });
 
     Said::of(&mut tf.cli("snapshot --to s.db")).exits(0);

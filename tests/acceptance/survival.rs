@@ -62,6 +62,10 @@ fn a_change_that_cannot_work_changes_nothing() {
         (tf.roster(1).join(" "), lab.containers(4), lab.runs(&THREE)),
         ("m1 m2 m3".into(), vec![], runs.clone())
     );
+    lab.on(4, "mkdir /mnt/failing; mount -t tmpfs -o ro tmpfs /mnt/failing");
+    tf.set(&with(&member("m4", 4, "peer_port = 3380\ndata_dir = \"/mnt/failing\"")))
+        .refuses(&["m4 did not catch up", "read-only file system"]);
+    assert_eq!((tf.roster(1).join(" "), lab.containers(4)), ("m1 m2 m3".into(), vec![]));
     tf.set(&with("extra_args = { heartbeat-interval = 5000 }")).refuses(&[
         "did not serve after its restart",
         "put back as it was",
@@ -134,6 +138,10 @@ fn damage_is_mended_in_one_apply() {
     mend("remove m1 from the cluster");
 
     let id = tf.cluster()["members"]["m2"]["id"].as_str().unwrap().to_owned();
+    let runs = lab.runs(&THREE);
+    tf.etcdctl(1, &format!("member update {id} --peer-urls=https://10.77.0.12:2380,https://10.77.0.12:2390"));
+    tf.refuses(&["changed by hand", &format!("etcdctl member update {id} --peer-urls=https://10.77.0.12:2380`")]);
+    assert_eq!(lab.runs(&THREE), runs);
     eventually("etcd to remove m2", || {
         tf.credentials().etcdctl(lab.file(""), &tf.credentials().url(3), &format!("member remove {id}")).code == 0
     });
@@ -164,9 +172,13 @@ fn a_space_alarm_is_cleared_and_strangers_are_left_alone() {
     eventually("the alarm", || {
         credentials.etcdctl(lab.file(""), &credentials.url(1), &format!("put big {}", "x".repeat(100_000))).code != 0
     });
-    tf.set(&config(&[1, 2, 4], 1 << 20)).apply().says(&["raised the alarm NOSPACE"]);
+    // A disk that has failed does not hold up its member's replacement either.
+    lab.on(3, "mount --bind -o ro /etc/flexkube /etc/flexkube");
+    tf.set(&config(&[1, 2, 4], 1 << 20)).apply().says(&["raised the alarm NOSPACE", "Cannot clean up after m3"]);
     tf.set(&config(&[1, 2, 4], 64 << 20)).apply().says(&["clear the space alarm"]);
     tf.etcdctl(4, "put a b");
+    tf.set(&config(&[1, 2, 4], 1 << 16)).refuses(&["would have a quota of 65536 bytes"]);
+    tf.set(&config(&[1, 2, 4], 64 << 20));
 
     eventually("etcd to add a stranger", || {
         credentials
@@ -233,7 +245,15 @@ fn a_killed_create_is_finished() {
         .set(&cluster(&member("x", 3, "extra_args = { no-such-flag = 1 }")))
         .refuses(&["x does not serve", "no-such-flag"]);
     assert!(lab.containers(3).is_empty() && failing.state()["resources"] == serde_json::json!([]));
-    failing.set(&cluster(&member("x", 3, ""))).apply();
+
+    // The name changes, and the ports do not.
+    let mut running = failing.set(&cluster(&member("x", 3, ""))).start("apply -auto-approve");
+    running.await_log("start x");
+    eventually("its data", || lab.path(3, "/var/lib/etcd/x.etcd/member/wal").exists());
+    running.signal(Signal::SIGKILL);
+    std::fs::remove_file(failing.directory.join("terraform.tfstate")).ok();
+    failing.set(&cluster(&member("y", 3, ""))).apply();
+    assert_eq!(lab.containers(3), ["etcd-y"]);
 }
 
 fn applies_take_turns() {
@@ -274,7 +294,19 @@ fn members_can_be_resources_of_their_own() {
 
     lab.on(2, "docker rm -f etcd-m2; rm -r /var/lib/etcd");
     tf.apply().says(&["Steps for the member m2", "1 changed"]).never_says("main will be updated");
-    tf.set(&config(2, &[2, 3, 4])).kill_at("start m4");
+    // The cluster's own resource comes first, and cannot have a quorum without these.
+    lab.docker(2, "rm -f etcd-m2");
+    lab.docker(3, "rm -f etcd-m3");
+    tf.apply_only().says(&["which their own resources start"]);
+    // Created before its former self is destroyed.
+    let renamed =
+        config(2, &[2, 3]).replace("\"more\" {", "\"renamed\" {\nlifecycle {\ncreate_before_destroy = true\n}");
+    tf.set(&renamed).apply();
+    tf.run("apply -auto-approve -replace=flexkube_etcd_member.renamed[\"m2\"]").exits(0);
+    assert_eq!(tf.roster(1), ["m1", "m2", "m3"]);
+    tf.run("state mv flexkube_etcd_member.renamed flexkube_etcd_member.more").exits(0);
+
+    tf.set(&config(2, &[2, 3, 4])).kill_at("promote m4");
     tf.set(&config(2, &[3])).apply();
     assert_eq!((tf.roster(1).join(" "), lab.containers(2), lab.containers(4)), ("m1 m3".into(), vec![], vec![]));
 

@@ -206,7 +206,7 @@ fn a_plain_cluster_from_the_docker_cli_is_imported() {
         let urls = [
             ("initial-advertise-peer-urls", own(2380)),
             ("listen-peer-urls", any(2380)),
-            ("advertise-client-urls", own(2379)),
+            ("advertise-client-urls", if host == 2 { any(2379) } else { own(2379) }),
             ("listen-client-urls", any(2379)),
         ];
         [
@@ -218,10 +218,17 @@ fn a_plain_cluster_from_the_docker_cli_is_imported() {
         .into_iter()
         .chain(urls)
     };
+    // The first is on a bridge, as in etcd's guide. The lab's Docker sets up no routes by itself.
+    lab.on(
+        1,
+        "docker network create --subnet 172.30.0.0/24 guide; echo 1 >/proc/sys/net/ipv4/ip_forward; nft add table ip lab
+         nft add chain ip lab out '{ type nat hook postrouting priority 100; }'; nft add rule ip lab out ip saddr 172.30.0.0/24 masquerade",
+    );
     let start = |host, options: String, arguments: String| {
+        let network = if host == 1 { "guide -p 2379:2379 -p 2380:2380" } else { "host" };
         lab.docker(
             host,
-            &format!("run -d --name store --network host {options} {} /usr/local/bin/etcd {arguments}", image(1)),
+            &format!("run -d --name store --network {network} {options} {} /usr/local/bin/etcd {arguments}", image(1)),
         )
     };
     start(
@@ -248,10 +255,12 @@ fn a_plain_cluster_from_the_docker_cli_is_imported() {
     let (config, runs) = (import_generated(&lab, &tf, "10.77.0.13/store"), lab.runs(&THREE));
     tf.set(&with_more(&config, FOURTH)).apply().says(&["talks plain HTTP"]);
     assert_eq!(lab.runs(&THREE), runs);
+    assert!(lab.docker(4, "inspect etcd-m4").contains("--snapshot-count=777"), "a joiner gets what all members share");
     tf.set(&with_more(&config, FOURTH).replace(&image(1), &image(2))).apply();
     for (host, kept) in [
         (1, "\"Name\": \"etcd-data\""),
         (1, "--snapshot-count=777"),
+        (1, "\"HostPort\": \"2380\""),
         (2, "ETCD_SNAPSHOT_COUNT=777"),
         (3, "--snapshot-count=777"),
         (3, "/conf.yaml"),
@@ -309,12 +318,21 @@ fn an_rke_cluster_is_imported_and_supervised_ones_are_refused() {
     lab.on(2, "rm /etc/systemd/system/etcd.service");
 
     let config = import_generated(&lab, &tf, "10.77.0.11");
+    let config = config.replacen("peer_cert_allowed_cn", "peer_cert_allowed_cn = \"kube-etcd\" #", 1);
     tf.set(&config.replace(&image(1), &image(2))).apply();
+    assert_eq!(lab.on(2, "stat -c %a /etc/kubernetes/ssl/kube-ca.pem"), "644");
     let container = lab.docker(2, "container inspect etcd");
     assert!(
-        ["--election-timeout=2000", ":4001", "ETCDCTL_API=3", "/etc/kubernetes/ssl/kube-etcd.pem", &image(2)]
-            .iter()
-            .all(|kept| container.contains(kept)),
+        [
+            "--election-timeout=2000",
+            "--peer-cert-allowed-cn=kube-etcd",
+            ":4001",
+            "ETCDCTL_API=3",
+            "/etc/kubernetes/ssl/kube-etcd.pem",
+            &image(2)
+        ]
+        .iter()
+        .all(|kept| container.contains(kept)),
         "{container}"
     );
     load.verify(&client, &THREE);
@@ -369,11 +387,15 @@ fn containers_keep_the_go_providers_meaning() {
     write(
         other.directory.join("import.tf"),
         format!(
-            "provider \"flexkube\" {{\n{SSH}\n}}\nimport {{\nto = flexkube_containers.side\nid = \"beta=10.77.0.16/side-beta\"\n}}"
+            "provider \"flexkube\" {{\n{SSH}\n}}\nimport {{\nto = flexkube_containers.side\nid = \"10.77.0.15/side-alpha,beta=10.77.0.16/side-beta\"\n}}"
         ),
     );
+    lab.docker(6, "update --restart=no side-beta");
     other.run("plan -generate-config-out=main.tf").exits(0);
     other.apply();
+    assert_eq!(lab.docker(6, "inspect -f {{.HostConfig.RestartPolicy.Name}} side-beta"), "unless-stopped");
+    lab.on(6, "ip addr add 10.77.0.19/24 dev eth0");
+    other.set(&read(other.directory.join("main.tf")).replace("10.77.0.16", "10.77.0.19")).apply();
     assert_eq!(lab.runs(&[5, 6]), runs);
     tf.destroy();
     lab.on(5, "rm -r /var/lib/flexkube");

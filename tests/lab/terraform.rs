@@ -1,6 +1,6 @@
 //! A Terraform working directory that uses the provider which was just built.
 
-use super::{Lab, PROVIDER, eventually, ip, read, write};
+use super::{Lab, PROJECT, PROVIDER, eventually, ip, read, write};
 use nix::sys::signal::{Signal, killpg};
 use serde_json::Value;
 use std::os::unix::process::CommandExt;
@@ -69,7 +69,11 @@ impl Lab {
         let overrides = [SOURCE, "registry.terraform.io/flexkube/flexkube"]
             .map(|source| format!("{source:?} = {plugins:?}\n"))
             .concat();
-        write(self.file("terraformrc"), format!("provider_installation {{\ndev_overrides {{\n{overrides}}}\n}}\n"));
+        let tls = format!("\"hashicorp/tls\" = \"{PROJECT}/.tools/tls\"\n");
+        write(
+            self.file("terraformrc"),
+            format!("provider_installation {{\ndev_overrides {{\n{overrides}{tls}}}\n}}\n"),
+        );
         write(
             directory.join("versions.tf"),
             format!("terraform {{\nrequired_providers {{\nflexkube = {{ source = {SOURCE:?} }}\n}}\n}}\n"),

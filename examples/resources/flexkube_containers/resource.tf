@@ -7,6 +7,7 @@ resource "flexkube_containers" "proxy" {
       config {
         name  = "proxy"
         image = "haproxy:3.0"
+        user  = "99" # owns the file
 
         mount {
           source = "/etc/proxy/"

@@ -69,7 +69,9 @@ impl Tender {
         let observers = cluster
             .actors()
             .into_iter()
-            .map(|(actor, applied)| (Arc::new(Observer::new(pool, actor)), Mode::Repair { applied }))
+            .map(|(actor, applied)| {
+                (Arc::new(Observer::new(pool, actor)), Mode::Repair { applied, cluster_applied: cluster.applied })
+            })
             .collect();
         Self { address: cluster.address, observers, duties, metrics, stop }
     }
@@ -83,7 +85,7 @@ impl Tender {
         let mut ticks = tokio::time::interval(self.duties.interval);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut backoffs: Vec<_> = self.observers.iter().map(|_| (Backoff::default(), None)).collect();
-        let mut files_read = Instant::now();
+        let (mut defragmenting, mut files_read) = (Backoff::default(), Instant::now());
         while self.stop.run_until_cancelled(ticks.tick()).await.is_some() {
             let reread = files_read.elapsed() >= FILES_EVERY;
             if reread {
@@ -96,7 +98,7 @@ impl Tender {
                 } else {
                     observer.forget_data()
                 }
-                match self.round(observer, *mode, index == 0, backoff, reported).await {
+                match self.round(observer, *mode, (index == 0).then_some(&mut defragmenting), backoff, reported).await {
                     Err(_) if self.stop.is_cancelled() => return,
                     Err(error)
                         if error
@@ -117,11 +119,12 @@ impl Tender {
         }
     }
 
+    /// Only the cluster's own round has chores.
     async fn round(
         &self,
         observer: &Arc<Observer>,
         mode: Mode,
-        whole: bool,
+        chores: Option<&mut Backoff>,
         backoff: &mut Backoff,
         reported: &mut Option<&'static str>,
     ) -> Result<()> {
@@ -129,7 +132,7 @@ impl Tender {
             return Ok(());
         };
         let yields = mode.reason_to_yield(&survey.record, &observer.actor.owner);
-        if whole {
+        if chores.is_some() {
             self.metrics.observed(&self.address, &Report::new(&survey), yields.is_some());
         }
         if let Some(reason) = yields.filter(|_| std::mem::replace(reported, yields) != yields) {
@@ -141,11 +144,12 @@ impl Tender {
         *reported = None;
         let mut engine = Engine::on(observer.clone(), mode, &self.stop);
         match plan(&observer.actor.goal(now()), &survey.seen, &History::default()) {
-            Verdict::Done if whole && self.wants_defragmenting(&survey) && backoff.is_over() => {
-                engine.defragment(self.duties.defragment_above.unwrap_or_default()).await?;
-                self.metrics.defragmented(&self.address);
+            Verdict::Done => {
+                *backoff = Backoff::default();
+                if let Some(chores) = chores.filter(|chores| chores.is_over()) {
+                    self.defragment(&mut engine, &survey, chores).await;
+                }
             }
-            Verdict::Done if backoff.is_over() || !self.wants_defragmenting(&survey) => *backoff = Backoff::default(),
             _ if backoff.is_over() => {
                 let outcome = engine.update(None, REPAIR_LIMIT).await;
                 engine.take_warnings().iter().for_each(|warning| tracing::warn!("{}: {warning}", self.address));
@@ -160,8 +164,20 @@ impl Tender {
         Ok(())
     }
 
-    fn wants_defragmenting(&self, survey: &Survey) -> bool {
-        self.duties.defragment_above.is_some_and(|least| Engine::next_to_defragment(&survey.seen, least).is_some())
+    /// It has a backoff of its own, so that its failures hold up no repair.
+    async fn defragment(&self, engine: &mut Engine, survey: &Survey, backoff: &mut Backoff) {
+        let due = |least: &i64| Engine::next_to_defragment(&survey.seen, *least).is_some();
+        let Some(least) = self.duties.defragment_above.filter(due) else { return };
+        match engine.defragment(least).await {
+            Ok(()) => {
+                *backoff = Backoff::default();
+                self.metrics.defragmented(&self.address);
+            }
+            Err(error) => {
+                let pause = backoff.fail(self.duties.interval);
+                tracing::error!("{}: defragmenting failed, next try in {pause:?}: {error:#}", self.address);
+            }
+        }
     }
 
     /// The age counts from the newest snapshot that is there, so a restart does not take one too many.
@@ -189,7 +205,8 @@ impl Tender {
                 let taken = shelf.add(&source.client, &self.stop, |_, _| {}).await?;
                 tracing::info!("{}: saved {}", self.address, taken.location);
                 newest = Some(taken.taken_at);
-                if let Some(keep) = self.duties.keep { shelf.prune(&taken, keep).await } else { Ok(()) }
+                let Some(keep) = self.duties.keep else { return Ok(()) };
+                self.stop.run_until_cancelled(shelf.prune(&taken, keep)).await.unwrap_or(Ok(()))
             };
             let outcome = take.await;
             self.metrics.snapshotted(&self.address, outcome.is_ok());

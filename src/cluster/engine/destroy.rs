@@ -6,9 +6,9 @@ use crate::cluster::record::{ANNEX, Phase, Record};
 use crate::cluster::spec::{HOMES, Seat, default_data_dir, flags};
 use crate::container::{File, Files, Item, parent_and_name, within};
 use crate::support::Problem;
-use crate::support::all_ok;
 use crate::support::boxed;
 use anyhow::{Context, Result, bail};
+use futures::future::join_all;
 use std::time::Duration;
 
 impl Engine {
@@ -73,25 +73,46 @@ impl Engine {
             self.claim(&survey).await?;
             return self.amend(&survey, |record| record.entries.retain(|entry| !seats.contains(&entry.seat))).await;
         }
-        self.update(None, limit).await
+        self.update(None, limit).await.map_err(|error| match error.downcast::<Problem>() {
+            Ok(Problem { summary, detail }) if summary.contains("quorum") => {
+                let way_out = "To destroy the whole cluster, take this resource out with `terraform state rm`: the cluster's own destroy removes every member.";
+                Problem::new(summary, format!("{detail}\n\n{way_out}")).into()
+            }
+            Ok(problem) => problem.into(),
+            Err(error) => error,
+        })
     }
 
     pub(super) async fn clean_up_all(&self, survey: &Survey, purge: bool) -> Result<()> {
         let record = self.held(survey);
-        all_ok(record.entries.iter().map(|entry| self.clean_up(survey, &entry.seat, purge))).await.map(drop)
+        let outcomes = join_all(record.entries.iter().map(|entry| self.clean_up(survey, &entry.seat, purge))).await;
+        let most_failed = outcomes.iter().filter(|outcome| outcome.is_err()).count() * 2 > outcomes.len();
+        for (entry, outcome) in record.entries.iter().zip(outcomes) {
+            match outcome {
+                Err(error) if !most_failed => self.warn_of_leftovers(survey, &entry.seat, &format!("{error:#}")),
+                outcome => outcome?,
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn warn_of_leftovers(&self, survey: &Survey, seat: &Seat, cause: &str) {
+        if let Some(entry) = survey.record.entry(seat) {
+            let detail = format!(
+                "{cause}. Once you can, remove the container {}, the keys in {} and the data in {}.",
+                entry.paths.container,
+                seat.home(),
+                seat.data_dir
+            );
+            self.warn("A member's container and keys were left on its host", detail);
+        }
     }
 
     #[boxed]
     pub(super) async fn clean_up(&self, survey: &Survey, seat: &Seat, purge: bool) -> Result<()> {
         let Some((entry, look)) = survey.looks.get(seat) else {
-            if let Some(entry) = survey.record.entry(seat) {
-                let (container, host, home) = (&entry.paths.container, &entry.route, seat.home());
-                let detail = format!(
-                    "{host} cannot be reached. If it comes back, remove the container {container}, the keys in {home} and the data in {}.",
-                    seat.data_dir
-                );
-                self.warn("A member's container and keys were left on its host", detail);
-            }
+            let host = survey.record.entry(seat).map(|entry| entry.route.to_string()).unwrap_or_default();
+            self.warn_of_leftovers(survey, seat, &format!("{host} cannot be reached"));
             return Ok(());
         };
         let docker = self.observer.docker(entry);

@@ -8,6 +8,7 @@ use crate::cluster::plan::Step;
 use crate::cluster::record::{Entry, Owner};
 use crate::cluster::spec::Seat;
 use crate::container::Files;
+use crate::host::HostError;
 use crate::support::{all_ok, boxed, now};
 use anyhow::{Context, Result, anyhow};
 use etcd_client::{AlarmAction, AlarmOptions, AlarmType, MemberAddOptions};
@@ -24,7 +25,13 @@ impl Engine {
         match &steps[0] {
             Step::Enlist { seat, .. } => self.enlist(survey, seat).await?,
             Step::Retire(seat) => {
-                self.clean_up(survey, seat, self.actor().spec.purge_data).await?;
+                match self.clean_up(survey, seat, self.actor().spec.purge_data).await {
+                    // A failing disk must not hold up its member's replacement.
+                    Err(error) if self.actor().wanted_member(seat).is_none() && !error.is::<HostError>() => {
+                        self.warn_of_leftovers(survey, seat, &format!("{error:#}"));
+                    }
+                    outcome => outcome?,
+                }
                 self.amend(survey, |record| record.entries.retain(|entry| entry.seat != *seat)).await?;
             }
             Step::Sweep(_) | Step::Write { .. } | Step::Start(_) | Step::Launch { .. } | Step::Restart { .. } => {
@@ -44,6 +51,7 @@ impl Engine {
         let (entry, look) = survey.looks.get(seat).context("the member's host was not seen")?;
         let docker = self.observer.docker(entry);
         self.observer.forget(seat);
+        let is_learner = || survey.seen.peers().any(|peer| peer.learner && peer.peer_url == seat.peer_url);
         match step {
             Step::Sweep(_) => all_ok(look.leftovers.iter().map(|id| docker.remove(id))).await.map(drop),
             Step::Write { trust, leaves, .. } => {
@@ -55,7 +63,14 @@ impl Engine {
                 started.unwrap_or_else(|error| tracing::warn!("cannot start {seat}: {error:#}"));
                 Ok(())
             }
-            Step::Launch { trust, leaves, .. } => self.launch(survey, entry, trust, *leaves).await,
+            Step::Launch { trust, leaves, .. } => match self.launch(survey, entry, trust, *leaves).await {
+                // The planner takes a learner that does not run out again, and then reports this.
+                Err(error) if is_learner() && !error.is::<HostError>() => {
+                    crate::support::lock(&self.last_words).insert(seat.clone(), format!("\n\n{error:#}"));
+                    Ok(())
+                }
+                outcome => outcome,
+            },
             Step::Restart { trust, leaves, .. } => self.restart(survey, entry, trust, *leaves).await,
             _ => Ok(()),
         }
@@ -142,9 +157,11 @@ impl Engine {
     pub(super) async fn last_words(&self, survey: &Survey, seat: &Seat) -> String {
         let live =
             survey.looks.get(seat).and_then(|(entry, look)| Some((self.observer.docker(entry), look.found.as_ref()?)));
-        match live {
+        let log = match live {
             Some((docker, found)) => super::launch::log_excerpt(&docker, &found.id, seat).await,
-            None => crate::support::lock(&self.last_words).get(seat).cloned().unwrap_or_default(),
-        }
+            None => String::new(),
+        };
+        let kept = crate::support::lock(&self.last_words).get(seat).cloned();
+        kept.filter(|_| log.is_empty()).unwrap_or(log)
     }
 }

@@ -6,7 +6,7 @@ use crate::cluster::plan::{Leaves, Wait};
 use crate::cluster::record::{Entry, Phase};
 use crate::cluster::spec::{Bootstrap, Launch, Seat, flags, labels};
 use crate::cluster::trust::Trust;
-use crate::container::{Container, Docker, File, Files, Found, Item, Status, parent_and_name};
+use crate::container::{Container, Docker, File, Files, Found, Item, Status, parent_and_name, within};
 use crate::support::{Problem, join};
 use anyhow::{Context, Result, bail};
 use std::collections::BTreeMap;
@@ -38,16 +38,14 @@ impl Engine {
                 .map(|(member, key)| (member.token_path(), key.pem())),
         );
         let present = survey.looks.get(seat).map(|(_, look)| &look.files);
-        let differs = |path: &String, text: &String| {
-            present
-                .and_then(|files| files.get(path))
-                .is_none_or(|file| file.text() != *text || file.mode != File::PRIVATE)
+        let change = |(path, text): (String, String)| {
+            let old = present.and_then(|files| files.get(&path));
+            // Others on the host may read the files that a member was taken over with.
+            let mode = old.filter(|_| within(&path, &seat.home()).is_none()).map_or(File::PRIVATE, |old| old.mode);
+            old.is_none_or(|old| old.text() != text || old.mode != mode)
+                .then(|| (path, File { mode, ..File::private(text) }))
         };
-        texts
-            .into_iter()
-            .filter(|(path, text)| differs(path, text))
-            .map(|(path, text)| (path, File::private(text)))
-            .collect()
+        texts.into_iter().filter_map(change).collect()
     }
 
     async fn put(&self, entry: &Entry, contents: Contents, through: Option<&Found>) -> Result<()> {
@@ -142,18 +140,20 @@ impl Engine {
 
     pub(super) async fn launch(&self, survey: &Survey, entry: &Entry, trust: &Trust, leaves: Leaves) -> Result<()> {
         let (docker, container) = (self.observer.docker(entry), self.container(survey, entry, trust)?);
-        if let Some(found) = survey.looks.get(&entry.seat).and_then(|(_, look)| look.found.as_ref()) {
+        let (_, look) = survey.looks.get(&entry.seat).context("its host was not seen")?;
+        if let Some(found) = &look.found {
             docker.stop_within(&found.id, 1).await?;
             docker.remove(&found.id).await?;
         }
-        let home = entry.seat.home();
-        let (inside, outside): (Contents, Contents) = self
-            .contents(survey, entry, trust, leaves)
-            .into_iter()
-            .partition(|(path, _)| parent_and_name(path).0 == home);
-        let mut home_items: Vec<_> =
+        let (home, mut contents) = (entry.seat.home(), self.contents(survey, entry, trust, leaves));
+        contents.extend(self.home_items().into_iter().filter_map(|(name, item)| match item {
+            Item::File(file) => Some((format!("{home}/{name}"), file)),
+            Item::Directory => None,
+        }));
+        let (inside, outside): (Contents, Contents) =
+            contents.clone().into_iter().partition(|(path, _)| parent_and_name(path).0 == home);
+        let home_items =
             inside.into_iter().map(|(path, file)| (parent_and_name(&path).1.to_owned(), Item::File(file))).collect();
-        home_items.extend(self.home_items());
         let guarded = format!("{}/member/snap", entry.data_path);
         let ancestors = guarded
             .match_indices('/')
@@ -167,15 +167,9 @@ impl Engine {
         self.make_extra_mounts(&files, entry).await?;
         self.observer.lines.close(&entry.seat.peer_url);
         let id = docker.create(&container).await?;
-        let started = docker.start(&id).await;
-        // The planner takes a learner whose container does not run out again, and then reports this.
-        match started {
-            Err(error) if survey.seen.peers().any(|peer| peer.learner && peer.peer_url == entry.seat.peer_url) => {
-                crate::support::lock(&self.last_words).insert(entry.seat.clone(), format!("\n\n{error:#}"));
-                docker.remove(&id).await
-            }
-            started => started,
-        }
+        docker.start(&id).await?;
+        self.observer.started(entry, &id, look, contents).await;
+        Ok(())
     }
 
     /// As in the Go provider, a source that ends in a slash is a directory to be made.
@@ -219,9 +213,10 @@ impl Engine {
             } else {
                 docker.remove(&old.id).await?;
             }
-            self.put(entry, contents, Some(old).filter(|old| !old.removes_itself)).await?;
+            self.put(entry, contents.clone(), Some(old).filter(|old| !old.removes_itself)).await?;
             let id = new.insert(docker.create(&container).await?);
             docker.start(id).await?;
+            self.observer.started(entry, id, look, contents).await;
             self.await_service(survey, entry, id).await
         };
         let Err(error) = tried.await else { return docker.remove(&old.id).await };

@@ -5,12 +5,15 @@ mod defragment;
 mod destroy;
 mod execute;
 mod launch;
+mod ports;
+mod predecessors;
 mod preflight;
 mod receipt;
 mod restore;
+mod survivor;
 mod turn;
 
-pub use create::free_base_port;
+pub use ports::free_base_port;
 pub use receipt::forget_receipt;
 
 use super::Actor;
@@ -39,20 +42,23 @@ const SLOWEST_BYTES_A_SECOND: i64 = 5 << 20;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mode {
     Apply,
-    /// Mends what the apply of this generation left, and yields to anything newer.
+    /// Mends what the applies of these generations left, and yields to anything newer.
     Repair {
         applied: u64,
+        cluster_applied: u64,
     },
 }
 
 impl Mode {
     pub fn reason_to_yield(self, record: &Record, owner: &Owner) -> Option<&'static str> {
-        let Self::Repair { applied } = self else { return None };
+        let Self::Repair { applied, cluster_applied } = self else { return None };
         match record.phase {
             Phase::Destroyed => Some("the cluster was destroyed"),
             Phase::Founding { .. } => Some("the cluster is being created"),
             _ if record.restoring.is_some() => Some("a restore is under way"),
-            _ if record.applied_by(owner) > applied => Some("the hosts show a newer apply than this state does"),
+            _ if record.applied_by(owner) > applied || record.applied > cluster_applied => {
+                Some("the hosts show a newer apply than this state does")
+            }
             _ => None,
         }
     }
@@ -121,7 +127,7 @@ impl Engine {
             engine.finish().await
         };
         let outcome = self.within(limit, work).await;
-        if outcome.is_err() && self.steps_done > 0 {
+        if outcome.is_err() && self.turn.record().is_some() {
             // The state must say what is true now.
             tokio::time::timeout(Duration::from_secs(2), self.look()).await.ok();
         }
@@ -172,6 +178,11 @@ impl Engine {
             }
             let verdict = plan::plan(&goal, &survey.seen, &history);
             tracing::debug!("{}: {verdict:?}", self.actor().spec.name);
+            // What looks like a fault may be another run's step, so not even a wait counts before it is our turn.
+            if verdict != Verdict::Done && !self.take_turn(&survey).await? {
+                pace = Pace::default();
+                continue;
+            }
             match verdict {
                 Verdict::Done => return Ok(()),
                 Verdict::Refuse(refusal) if self.host_came_up(&survey, &refusal, &mut pace).await => {}
@@ -219,7 +230,7 @@ impl Engine {
     }
 
     async fn attempt(&mut self, survey: &Survey, steps: &[Step]) -> Result<Attempt> {
-        if !self.take_turn(survey).await? || !self.vet(survey, steps).await? {
+        if !self.vet(survey, steps).await? {
             return Ok(Attempt::Outdated);
         }
         match &steps[0] {
@@ -301,13 +312,16 @@ impl Engine {
 
     /// Notes on the hosts that this owner's work is done.
     async fn finish(&mut self) -> Result<()> {
-        let survey = self.last.clone().context("nothing was observed")?;
+        let mut survey = self.last.clone().context("nothing was observed")?;
         let observer = self.observer.clone();
         let unfinished = survey.record.entries.iter().any(|entry| {
             let unannounced = entry.owner != Owner::Cluster && survey.record.applied_by(&entry.owner) == 0;
             (entry.joining || unannounced) && observer.actor.owns(entry)
         });
-        if unfinished && self.mode == Mode::Apply {
+        if (unfinished || observer.actor.changes_repairs()) && self.mode == Mode::Apply {
+            while !self.take_turn(&survey).await? {
+                survey = self.look().await?;
+            }
             self.claim(&survey).await?;
         }
         self.amend(&survey, |record| {

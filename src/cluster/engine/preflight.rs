@@ -11,7 +11,7 @@ use crate::cluster::version::Version;
 use crate::container::{Container, Files};
 use crate::snapshot;
 use crate::support::all_ok;
-use crate::support::{Problem, authority, boxed, now};
+use crate::support::{Problem, authority, boxed, is_unspecified, now};
 use anyhow::{Context, Result, bail};
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -33,6 +33,7 @@ impl Engine {
             place.is_some_and(|place| place.process().is_none_or(|process| process.hash != member.hash()))
         };
         let changing: Vec<_> = self.actor().wanted.iter().filter(changes).collect();
+        changing.iter().try_for_each(|member| self.vet_quota(survey, member))?;
         let images = all_ok(changing.iter().map(|member| self.vet_host(survey, member))).await?;
         let mut trials = BTreeMap::new();
         for (member, image_id) in changing.iter().zip(images) {
@@ -90,10 +91,8 @@ impl Engine {
                 || found.into_iter().any(listens)
         };
         for endpoint in [&member.peer, &member.server].into_iter().filter(|endpoint| !ours(endpoint)) {
-            let everywhere =
-                |address: &&String| address.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_unspecified());
             let address =
-                member.listen_address.as_ref().filter(|address| !everywhere(address)).unwrap_or(&endpoint.address);
+                member.listen_address.as_ref().filter(|address| !is_unspecified(address)).unwrap_or(&endpoint.address);
             if docker.host.port_is_open(address, endpoint.port).await.with_context(|| name.clone())? {
                 let detail = format!(
                     "{name}: something already listens on {}. Stop it, or set client_port and peer_port.",
@@ -178,6 +177,23 @@ impl Engine {
         })?;
         if (Version(3, 5, 0)..=Version(3, 5, 2)).contains(&version) {
             self.warn("This etcd can corrupt data", format!("{} is etcd {version}. Use 3.5.3 or later.", member.image));
+        }
+        Ok(())
+    }
+
+    /// One member that is over its quota stops the writes of all.
+    fn vet_quota(&self, survey: &Survey, member: &Member) -> Result<()> {
+        let quota_of = |member: &Member| member.quota(&self.actor().spec.defaults.heritage);
+        let size = survey.seen.pulses.values().map(|pulse| pulse.db_size).max().unwrap_or(0);
+        let before = self.actor().settled.iter().chain(self.actor().spec.members.values()).map(quota_of).max();
+        let is_new = self.actor().former_member(&member.seat()).is_none_or(|old| quota_of(old) != quota_of(member));
+        if is_new && quota_of(member) < size && Some(quota_of(member)) < before {
+            let detail = format!(
+                "{} would have a quota of {} bytes, and the database has {size}. Raise quota-backend-bytes in extra_args.",
+                member.name,
+                quota_of(member)
+            );
+            bail!(Problem::new("The database is over a member's quota", detail));
         }
         Ok(())
     }

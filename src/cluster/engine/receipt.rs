@@ -35,6 +35,10 @@ pub(super) fn write(incarnation: &str, revision: i64) {
     std::fs::create_dir_all(data_dir()).and_then(|()| std::fs::write(path(incarnation), json(&here(revision)))).ok();
 }
 
+pub(super) fn exists(incarnation: &str) -> bool {
+    path(incarnation).exists()
+}
+
 /// Whether an earlier run in this workspace created the cluster, and nobody has written to it since.
 pub(super) fn vouches_for(incarnation: &str, revision: i64) -> bool {
     let (stored, now) = (

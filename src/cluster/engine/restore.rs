@@ -1,26 +1,24 @@
 //! Replaces a cluster's data. Everything is staged in fresh directories first; only then do members stop, and from the
 //! moment that the record says so, any apply finishes the switch.
 
-use super::launch::{excerpt, log_excerpt};
-use super::{Engine, Pace};
-use crate::cluster::etcd::Etcd;
-use crate::cluster::observe::{Door, Look, PATIENCE, Survey};
+use super::Engine;
+use super::launch::excerpt;
+use crate::cluster::observe::Survey;
 use crate::cluster::record::{ANNEX, Entry, Owner, Phase, Restoring};
+use crate::cluster::spec::Member;
 use crate::cluster::spec::wish::{Restore, Source};
-use crate::cluster::spec::{Endpoint, Member, flags};
 use crate::cluster::version::Version;
-use crate::container::{Container, Files, Item, Mount, Status, parent_and_name};
+use crate::container::{Container, Files, Item, Mount, parent_and_name};
 use crate::snapshot::{self, Verified};
 use crate::support::all_ok;
 use crate::support::{Problem, boxed, join, now, random_id};
 use anyhow::{Context, Result, bail, ensure};
 use futures::future::join_all;
-use std::time::Duration;
 
 /// More revisions than a cluster makes between a snapshot and its restore, so that watchers see none twice.
 const REVISION_BUMP: i64 = 1_000_000_000;
-const SCRATCH: &str = "staging";
-const REFUSED: &str = "The restore cannot start";
+pub(super) const SCRATCH: &str = "staging";
+pub(super) const REFUSED: &str = "The restore cannot start";
 
 impl Engine {
     #[boxed]
@@ -57,20 +55,18 @@ impl Engine {
         let (data_path, token) = (record.fresh_path(), random_id());
         let entry = |member| Entry { data_path: data_path.clone(), ..Entry::new(member, &Owner::Cluster) };
         let entries: Vec<_> = self.actor().wanted.iter().map(entry).collect();
-        let bump = REVISION_BUMP + survey.seen.pulses.values().map(|pulse| pulse.revision).max().unwrap_or(0);
+        // With no member to ask, each earlier restore may have taken the revision a bump further than this snapshot knows.
+        let reached = survey.seen.pulses.values().map(|pulse| pulse.revision).max();
+        let bump = REVISION_BUMP + reached.unwrap_or(REVISION_BUMP * record.restored.len() as i64);
         tracing::info!("{}: stage the snapshot on every host", record.name);
         let staging = self.actor().wanted.iter().zip(&versions).map(async |(member, version)| {
             let staged = self.stage(member, *version, &file, (&entries, &token), bump).await;
             staged.with_context(|| {
-                format!(
-                    "Cannot stage the snapshot for {} on {}. No member was stopped, and no data was changed",
-                    member.name, member.route
-                )
+                format!("Cannot stage the snapshot for {} on {}. No data was changed", member.name, member.route)
             })
         });
         if let Some(error) = join_all(staging).await.into_iter().find_map(Result::err) {
-            join_all(self.actor().wanted.iter().map(|member| self.empty_annex(member, parent_and_name(&data_path).1)))
-                .await;
+            join_all(entries.iter().map(|entry| self.empty_annex(entry, parent_and_name(&data_path).1))).await;
             return Err(error);
         }
         if versions.iter().any(|version| !version.bumps_revisions()) {
@@ -118,10 +114,10 @@ impl Engine {
         }
     }
 
-    async fn empty_annex(&self, member: &Member, name: &str) -> Result<()> {
-        let docker = self.observer.engines.get(&member.route);
-        Files { docker: &docker, helper: self.actor().helper(&member.seat()), through: None }
-            .empty(&format!("{}/{ANNEX}", member.data_dir), &[name], &[])
+    pub(super) async fn empty_annex(&self, entry: &Entry, name: &str) -> Result<()> {
+        let docker = self.observer.docker(entry);
+        Files { docker: &docker, helper: self.actor().helper(&entry.seat), through: None }
+            .empty(&format!("{}/{ANNEX}", entry.seat.data_dir), &[name], &[])
             .await
     }
 
@@ -181,7 +177,7 @@ impl Engine {
             Ok(())
         };
         let staged = staged.await;
-        staged.and(self.empty_annex(member, SCRATCH).await)
+        staged.and(self.empty_annex(&Entry::new(member, &Owner::Cluster), SCRATCH).await)
     }
 
     /// Stops every old member, then points the record at the staged data. The loop starts the members from there.
@@ -201,10 +197,10 @@ impl Engine {
                 let docker = self.observer.docker(old);
                 all_ok(look.found.iter().map(|found| docker.remove(&found.id))).await.map(drop)
             }
-            None if stays(old) => bail!(Problem::new(
+            None if old.owner != Owner::Cluster || self.actor().wanted_member(&old.seat).is_some() => bail!(Problem::new(
                 "The restore cannot finish",
                 format!(
-                    "{} on {} must stop, and cannot be reached. Bring it back and apply again.",
+                    "{} on {} must stop, and cannot be reached. Bring it back, or take the member out of the configuration, and apply again.",
                     old.seat, old.route
                 )
             )),
@@ -235,92 +231,5 @@ impl Engine {
         self.turn.forget_lease();
         self.steps_done += 1;
         Ok(())
-    }
-
-    /// A survivor that still answers has applied all that it knows to be committed. One that was restarted answers
-    /// nothing without a quorum, so a copy of its data is forced into a cluster of one, where only we can reach it.
-    async fn snapshot_of_survivor(&self, survey: &Survey, name: &str) -> Result<(tempfile::TempDir, Verified)> {
-        let survivor = survey.looks.values().find(|(entry, look)| {
-            entry.seat.name == name && look.has_data() && survey.record.entry(&entry.seat).is_some()
-        });
-        let Some((entry, look)) = survivor else {
-            bail!(Problem::new(
-                REFUSED,
-                format!(
-                    "from_member is {name:?}, but no member of that name can be reached and has data. Name a survivor, or restore from a snapshot."
-                )
-            ));
-        };
-        if let Some(etcd) = survey.connections.get(&entry.seat.peer_url) {
-            return snapshot::take_temporary(&etcd.client).await;
-        }
-        let member = self.actor().former_member(&entry.seat).cloned().or(self.actor().member(&entry.seat));
-        let member = member.context("from_member must be one of the cluster's own members while it does not answer")?;
-        let (docker, helper) = (self.observer.docker(entry), self.actor().helper(&entry.seat));
-        if let Some(found) = &look.found {
-            docker.stop_within(&found.id, 2).await?;
-        }
-        let copy = format!("{}/{ANNEX}/{SCRATCH}", member.data_dir);
-        self.empty_annex(&member, SCRATCH).await?;
-        Files { docker: &docker, helper: helper.clone(), through: None }
-            .copy(&format!("{}/member", entry.data()), &copy)
-            .await?;
-
-        let (heritage, trust) = (&self.actor().spec.defaults.heritage, member.trust(now()));
-        self.write_files(survey, entry, &trust, crate::cluster::plan::Leaves::Former, None).await?;
-        let outline = member.outline(heritage, &trust);
-        let mut all = flags::parse(&outline.args);
-        // Ports that no client and no old peer knows.
-        let spare = member.stand_in();
-        let loopback = |endpoint: &Endpoint| Endpoint { address: "127.0.0.1".into(), ..endpoint.clone() }.url();
-        all.extend(flags::URLS.map(String::from).into_iter().zip([
-            loopback(&spare.server),
-            loopback(&spare.peer),
-            loopback(&spare.server),
-        ]));
-        all.extend([("data-dir".into(), "/copy".into()), ("force-new-cluster".into(), "true".into())]);
-        let mounts = [outline.mounts, vec![Mount::bind(&copy, "/copy")]].concat();
-        let image = look.found.as_ref().map_or(outline.image, |found| found.container.image.clone());
-        let alone = Container {
-            image,
-            entrypoint: outline.entrypoint,
-            args: flags::print(&all),
-            mounts,
-            network_mode: Some("host".into()),
-            ..helper.container()
-        };
-        let id = docker.create_once(&alone).await?;
-        let taken = async {
-            docker.start(&id).await?;
-            match self.await_alone(entry, look, &id).await {
-                Ok(etcd) => snapshot::take_temporary(&etcd.client).await,
-                Err(error) => {
-                    bail!("{name} does not start by itself: {error:#}{}", log_excerpt(&docker, &id, &entry.seat).await)
-                }
-            }
-        };
-        let taken = taken.await;
-        docker.remove(&id).await?;
-        self.empty_annex(&member, SCRATCH).await?;
-        taken
-    }
-
-    async fn await_alone(&self, entry: &Entry, look: &Look, id: &str) -> Result<Etcd> {
-        let (docker, mut pace) = (self.observer.docker(entry), Pace::default());
-        loop {
-            let found =
-                docker.inspect(id).await?.filter(|found| found.status == Status::Running).context("it exited")?;
-            let mut door = Door::new(&docker.host, self.actor(), entry, &Look { found: Some(found), ..look.clone() });
-            door.urls.truncate(1);
-            if let Ok(Ok(etcd)) = tokio::time::timeout(PATIENCE, door.open()).await
-                && etcd.pulse(PATIENCE).await.is_ok_and(|(pulse, _)| pulse.serving)
-            {
-                return Ok(etcd);
-            }
-            ensure!(
-                pace.wait("the survivor to serve", &self.stop).await? < Duration::from_secs(600),
-                "it does not serve"
-            );
-        }
     }
 }

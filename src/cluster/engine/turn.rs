@@ -90,7 +90,8 @@ impl Engine {
             current = false;
         }
         // Once we have claimed the hosts, whoever holds the lease has been fenced off and is not worth waiting for.
-        if self.turn.lease.is_none() && survey.seen.alarms().is_empty() && survey.any_serving().is_some() {
+        let can_grant = !survey.seen.founding && survey.seen.alarms().is_empty() && survey.any_serving().is_some();
+        if self.turn.lease.is_none() && can_grant {
             let claimed = self.turn.claim.is_some();
             current &= !self.take_lease(survey, !claimed).await? || claimed;
         }

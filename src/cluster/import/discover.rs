@@ -1,5 +1,6 @@
 //! From one member's host, finds the others, their containers and their files.
 
+use super::rivals::refuse_the_supervised;
 use super::settings::Settings;
 use super::{Imported, adopt, assemble};
 use crate::cluster::Actor;
@@ -202,33 +203,6 @@ async fn examine(docker: &Docker, found: &Found) -> Result<Discovered> {
     let uses_ours = settings.flags.get(flags::TOKEN).is_some_and(|token| token.contains(&member.token_path()));
     let token_key = home.get("token.key").filter(|_| uses_ours).and_then(|file| PrivateKey::parse(&file.text()).ok());
     Ok(Discovered { member: adopt::sealed(member), settings, found: found.clone(), record, token_key })
-}
-
-/// Whoever else recreates the container would undo our changes, and we theirs.
-async fn refuse_the_supervised(files: &Files<'_>, found: &Found) -> Result<()> {
-    let name = &found.container.name;
-    ensure!(
-        !found.container.labels.keys().any(|label| label.starts_with("io.kubernetes.")),
-        "a kubelet runs {name}, and would fight us over it. Move it out of the static pods into a plain container first"
-    );
-    let names_it = |text: &str| {
-        let commands = text.replace("\\\n", " ");
-        let mut commands = commands.lines().filter(|line| {
-            line.trim_start().starts_with("Exec") && (line.contains("docker") || line.contains("podman"))
-        });
-        commands.any(|line| line.split([' ', '\t', '=', '"']).any(|word| word == name))
-    };
-    let units = files.read_directory("/etc/systemd/system").await?;
-    let unit = units
-        .iter()
-        .find(|(path, file)| (path.ends_with(".service") || path.ends_with(".conf")) && names_it(&file.text()))
-        .map(|(path, _)| path);
-    match unit.or(found.container.labels.get("PODMAN_SYSTEMD_UNIT")) {
-        Some(unit) => bail!(
-            "the systemd unit {unit} runs {name}, and would fight us over it. Remove the unit, leave the container running, and import again"
-        ),
-        None => Ok(()),
-    }
 }
 
 async fn ask(docker: &Docker, first: &Discovered) -> Result<(u64, Vec<Peer>)> {

@@ -2,6 +2,7 @@
 
 mod adopt;
 mod discover;
+mod rivals;
 mod settings;
 
 pub use discover::Origin;
@@ -51,18 +52,18 @@ fn from_directory(directory: &Path) -> Result<Spec> {
         .into_iter()
         .find(|tree| tree.slots.get(&crate::pki::tree::Slot::EtcdCa).is_some_and(|ca| ca.identity().is_some()));
     anyhow::ensure!(!fleet.is_empty(), "state.yaml has no etcd members");
-    from_fleet(&fleet, tree.as_ref())
+    from_fleet(&fleet, tree.as_ref(), &[])
 }
 
 /// From the containers that libflexkube or the Go provider recorded. Needs no host.
-pub fn from_fleet(fleet: &Fleet, tree: Option<&Tree>) -> Result<Spec> {
+/// The flags in `configured` are not inherited, since the configuration has them and may take them away.
+pub fn from_fleet(fleet: &Fleet, tree: Option<&Tree>, configured: &[&str]) -> Result<Spec> {
     let mut members = vec![];
     for (key, placed) in fleet {
         let settings = settings::Settings::new(&placed.container, None).with_context(|| key.clone())?;
         let mut member = adopt::member(placed, &settings, "").with_context(|| key.clone())?;
-        // The configuration has this one, and may take it away.
         if let Some(takeover) = &mut member.takeover {
-            takeover.flags.remove(flags::ALLOWED_CN);
+            takeover.flags.retain(|flag, _| !configured.contains(&flag.as_str()));
         }
         members.push((adopt::sealed(member), settings));
     }
@@ -75,6 +76,10 @@ pub fn from_fleet(fleet: &Fleet, tree: Option<&Tree>) -> Result<Spec> {
 fn assemble(incarnation: String, members: Vec<(Member, settings::Settings)>) -> Spec {
     let first = members.first();
     let heritage = first.map(|(member, settings)| Heritage {
+        // A joiner with etcd's default quota, say, would stop the writes of a larger cluster.
+        flags: (settings.portable().into_iter())
+            .filter(|(flag, value)| members.iter().all(|(_, other)| other.portable().get(flag) == Some(value)))
+            .collect(),
         from_libflexkube: settings.signs_tokens_like_libflexkube(),
         plain_peers: member.peer.plain,
         plain_clients: member.server.plain,

@@ -8,6 +8,19 @@ use serde_json::Value;
 use std::collections::BTreeMap;
 
 const CONFIG_FILE: &str = "config-file";
+/// A variable may be anybody's, so only these count as etcd's settings for new members.
+const TUNING: [&str; 10] = [
+    "auto-compaction-mode",
+    "auto-compaction-retention",
+    "cipher-suites",
+    "election-timeout",
+    "heartbeat-interval",
+    "log-level",
+    "max-request-bytes",
+    "max-txn-ops",
+    "pre-vote",
+    "snapshot-count",
+];
 
 pub struct Settings {
     pub binary: String,
@@ -30,7 +43,7 @@ impl Settings {
         env.retain(|name, value| match flags::of_variable(name) {
             Some(flag)
                 if flags::reserved(&flag).is_some() && flag != "version"
-                    || [flags::TOKEN, "quota-backend-bytes"].contains(&&*flag) =>
+                    || [flags::TOKEN, flags::QUOTA].contains(&&*flag) =>
             {
                 flags.insert(flag, value.clone());
                 false
@@ -47,6 +60,14 @@ impl Settings {
             !flags::BOOTSTRAP.contains(&flag.as_str()) && !flag.starts_with("discovery") && !value.is_empty()
         });
         Ok(Self { binary: binary.clone(), flags, env })
+    }
+
+    /// What would suit another member too: nothing that we manage, and no path or URL.
+    pub fn portable(&self) -> BTreeMap<String, String> {
+        let variables = self.env.iter().filter_map(|(name, value)| Some((flags::of_variable(name)?, value.clone())));
+        let all = variables.filter(|(flag, _)| TUNING.contains(&flag.as_str())).chain(self.flags.clone());
+        let own = |flag: &str| flag == flags::TOKEN || flag.ends_with("-file") || flag.contains("cert-allowed");
+        all.filter(|(flag, value)| flags::reserved(flag).is_none() && !own(flag) && !value.contains('/')).collect()
     }
 
     /// Inside the container.

@@ -1,5 +1,6 @@
 //! Looks at one seat on its host: its container, its files and its data.
 
+use super::log::blames_data;
 use crate::cluster::Actor;
 use crate::cluster::observation::{Process, Reload, Site};
 use crate::cluster::plan::Target;
@@ -16,28 +17,13 @@ use std::collections::BTreeMap;
 /// What a member's container is renamed to while its successor is tried.
 pub const PREVIOUS: &str = "--previous";
 
-/// In a fatal log line, these blame the data and not the settings.
-const DAMAGE: [&str; 12] = [
-    "tocommit",
-    "crc mismatch",
-    "wal: ",
-    "walpb",
-    "snap: ",
-    "snapshot",
-    "bbolt",
-    "database",
-    "backend",
-    "unexpected eof",
-    "permanently removed",
-    "already been bootstrapped",
-];
-
 #[derive(Clone, Default)]
 pub struct Look {
     pub listed: Vec<Listed>,
     pub found: Option<Found>,
     pub leftovers: Vec<String>,
     pub squatted: bool,
+    pub committed: Option<u64>,
     pub damaged: bool,
     /// By name.
     pub home: BTreeMap<String, File>,
@@ -265,6 +251,7 @@ impl Look {
             process,
             // Refresh pulls nothing, so it assumes the best of a host that it cannot look into. An apply pulls first.
             has_data: self.has_data() || self.blind && !entry.joining,
+            committed: self.committed,
             leaves: Target::leaves(&leaves),
             badge: entry.paths.files.contains_key(flags::PEER_CERTIFICATE).then(|| badge.unwrap_or_default()),
             ca_file: ca_file.iter().filter(|ca| !ca.expired(now)).map(Ca::of).collect(),
@@ -293,34 +280,5 @@ fn reload(found: &Found, entry: &Entry) -> Reload {
         Reload::RsaOnly
     } else {
         Reload::Any
-    }
-}
-
-/// Goes by the last run alone.
-fn blames_data(log: &str) -> bool {
-    let log = log.to_lowercase();
-    let fatal = |line: &&str| {
-        ["\"fatal\"", "\"panic\"", "panic: ", " c | ", "permanently removed"].iter().any(|mark| line.contains(mark))
-    };
-    log.lines().rfind(fatal).is_some_and(|line| {
-        let line = line.split("\"stacktrace\"").next().unwrap_or(line);
-        !["no space left", "permission denied", "read-only"].iter().any(|cause| line.contains(cause))
-            && DAMAGE.iter().any(|sign| line.contains(sign))
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::blames_data;
-
-    #[test]
-    fn only_a_death_by_data_counts_as_damage() {
-        assert!(blames_data(r#"{"level":"panic","msg":"tocommit(9) is out of range [lastIndex(0)]"}"#));
-        assert!(blames_data(r#"{"level":"fatal","msg":"failed to open database","error":"invalid database"}"#));
-        assert!(!blames_data(
-            r#"{"level":"fatal","msg":"discovery failed","error":"bind: address already in use","stacktrace":"backend"}"#
-        ));
-        assert!(!blames_data(r#"{"level":"fatal","msg":"failed to save snapshot","error":"no space left on device"}"#));
-        assert!(!blames_data("flag provided but not defined: -snapshot"));
     }
 }

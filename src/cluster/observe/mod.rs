@@ -1,5 +1,6 @@
 //! Looks at every host and member at once, following the record to hosts that the state does not know.
 
+mod log;
 mod look;
 mod probe;
 mod survey;
@@ -10,9 +11,10 @@ pub use survey::Survey;
 
 use super::Actor;
 use super::etcd::{Etcd, Url};
-use super::record::{Entry, Record};
+use super::observation::quorum;
+use super::record::{Entry, Phase, Record};
 use super::spec::{Seat, Spec};
-use crate::container::{Docker, Engines, Status};
+use crate::container::{Docker, Engines, File, Item, Status};
 use crate::host::{HostError, Hosts, Pool};
 use crate::support::{Problem, boxed, lock, now};
 use anyhow::{Result, anyhow};
@@ -37,6 +39,8 @@ pub struct Observer {
     silent: Mutex<BTreeMap<String, String>>,
     suspects: Mutex<BTreeSet<String>>,
     looks: Mutex<BTreeMap<Seat, Look>>,
+    /// Further seats at which the record may be found.
+    leads: Vec<Entry>,
 }
 
 impl Observer {
@@ -49,7 +53,12 @@ impl Observer {
             silent: Mutex::default(),
             suspects: Mutex::default(),
             looks: Mutex::default(),
+            leads: vec![],
         }
+    }
+
+    pub fn following(self, leads: Vec<Entry>) -> Self {
+        Self { leads, ..self }
     }
 
     pub fn suspect(&self, host_ids: impl Iterator<Item = String>) {
@@ -60,9 +69,9 @@ impl Observer {
         self.engines.get(&self.actor.route_to(entry))
     }
 
-    /// The next look reads this seat's files again.
+    /// The next look reads this seat's files again, and those of a successor that shares its home.
     pub fn forget(&self, seat: &Seat) {
-        lock(&self.looks).remove(seat);
+        lock(&self.looks).retain(|other, _| other.name != seat.name);
     }
 
     pub fn forget_all(&self) {
@@ -79,13 +88,27 @@ impl Observer {
     }
 
     /// Spares reading back what we have just written to a seat's home.
-    pub fn wrote(&self, seat: &Seat, items: &[(String, crate::container::Item)]) {
+    pub fn wrote(&self, seat: &Seat, items: &[(String, Item)]) {
         if let Some(look) = lock(&self.looks).get_mut(seat) {
             for (name, item) in items {
-                if let crate::container::Item::File(file) = item {
+                if let Item::File(file) = item {
                     look.home.insert(name.clone(), file.clone());
                 }
             }
+        }
+    }
+
+    /// Spares reading back the files of a container that we have just started.
+    pub async fn started(&self, entry: &Entry, id: &str, before: &Look, written: BTreeMap<String, File>) {
+        let found = self.docker(entry).inspect(id).await.ok().flatten();
+        if found.as_ref().is_some_and(|found| found.status == Status::Running) && !before.blind {
+            let mut look = Look { found, files: before.files.clone(), home: before.home.clone(), ..Look::default() };
+            let home = format!("{}/", entry.seat.home());
+            look.home.extend(
+                written.iter().filter_map(|(path, file)| Some((path.strip_prefix(&home)?.into(), file.clone()))),
+            );
+            look.files.extend(written);
+            lock(&self.looks).insert(entry.seat.clone(), look);
         }
     }
 
@@ -99,7 +122,7 @@ impl Observer {
         let mut started = BTreeSet::new();
         let mut pending = FuturesUnordered::new();
         let mut queue: Vec<(Entry, bool)> =
-            held.unwrap_or(&assumed).entries.iter().map(|entry| (entry.clone(), true)).collect();
+            held.unwrap_or(&assumed).entries.iter().chain(&self.leads).map(|entry| (entry.clone(), true)).collect();
         let attempted = actor.attempted.iter().filter(|_| held.is_none());
         queue.extend(actor.wanted.iter().chain(attempted).map(|member| (Entry::new(member, &actor.owner), false)));
         loop {
@@ -125,6 +148,7 @@ impl Observer {
         });
         join_all(visits.values_mut().filter_map(|visit| Some(self.align(record.entry(&visit.entry.seat)?, visit))))
             .await;
+        self.compare_survivors(&record, &mut visits).await;
         let mut survey = Survey::new(actor, record, recorded, visits, now());
         self.ask_the_rest(&mut survey).await;
         Ok(survey)
@@ -203,6 +227,22 @@ impl Observer {
             Ok(()) => lock(&self.looks).get_mut(&entry.seat).into_iter().for_each(|kept| kept.data = look.data.clone()),
             Err(error) => visit.look = Err(error),
         }
+    }
+
+    /// A member that was restarted answers nothing without a quorum, so its log must say how far it has got.
+    async fn compare_survivors(&self, record: &Record, visits: &mut BTreeMap<Seat, Visit>) {
+        let holders = visits.values().filter(|visit| visit.look.as_ref().is_ok_and(Look::has_data)).count();
+        if record.phase != Phase::Live || !(2..quorum(record.entries.len())).contains(&holders) {
+            return;
+        }
+        let mute = visits.values_mut().filter(|visit| !matches!(visit.answer, Some(Ok(_))));
+        let reads = mute.map(async |Visit { entry, look, .. }| {
+            let (look, docker) = (look.as_mut().ok()?, self.docker(entry));
+            let read = docker.find_in_log(look.found.as_ref()?, log::committed_at_start);
+            look.committed = tokio::time::timeout(SUSPECT_PATIENCE, read).await.ok()?;
+            Some(())
+        });
+        join_all(reads).await;
     }
 
     /// Members that are not ours, or whose hosts we cannot enter, still vote. They are asked through another host.

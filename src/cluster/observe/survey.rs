@@ -98,6 +98,7 @@ impl Survey {
         };
         let vouching: Vec<_> = vouching.iter().filter_map(|fingerprint| cas.get(fingerprint)).collect();
         visits.into_values().for_each(|visit| survey.add(actor, visit, &vouching, now));
+        survey.join_aliases();
         // The stand-in's seat lies on a host that has just been seen, under a name that nothing else has.
         if let Some(first) = actor.wanted.first()
             && survey.seen.place(&first.stand_in().seat()).is_none()
@@ -119,9 +120,8 @@ impl Survey {
 
     fn add(&mut self, actor: &Actor, Visit { entry, look, answer }: Visit, vouching: &[&Certificate], now: Timestamp) {
         let seat = entry.seat.clone();
-        let voter = self.seen.voters().any(|peer| peer.peer_url == seat.peer_url);
         // Actors take turns, so a join that is unfinished now was abandoned.
-        let abandoned = entry.joining && self.seen.roster.is_some() && !voter;
+        let abandoned = entry.joining && self.seen.roster.is_some();
         let claim = match self.record.entry(&seat) {
             None => Claim::Vacant,
             Some(entry) if actor.owns(entry) || abandoned => Claim::Mine,
@@ -163,6 +163,21 @@ impl Survey {
         if let Ok(look) = look {
             self.fences.extend(Fence::read(&look.home).filter(|fence| fence.incarnation == self.record.incarnation));
             self.looks.insert(seat, (entry, look));
+        }
+    }
+
+    /// Where one seat's name is held by another's container, the two addresses are one machine.
+    fn join_aliases(&mut self) {
+        for (seat, (entry, look)) in &self.looks {
+            let holder = look.listed.iter().find(|listed| look.squatted && listed.name == entry.paths.container);
+            let ours = holder.filter(|holder| holder.labels.get(labels::INCARNATION) == Some(&self.record.incarnation));
+            let stamp = ours.and_then(|holder| holder.labels.get(labels::SEAT));
+            let host_id = self.seen.place(seat).map(|place| place.spot.host_id.clone()).unwrap_or_default();
+            let is_holder = |place: &&mut Place| {
+                let found = self.looks.get(&place.seat).and_then(|(_, look)| look.found.as_ref());
+                stamp == Some(&place.seat.stamp()) || holder.zip(found).is_some_and(|(one, other)| one.id == other.id)
+            };
+            self.seen.places.iter_mut().filter(is_holder).for_each(|place| place.spot.host_id = host_id.clone());
         }
     }
 

@@ -10,6 +10,17 @@ use crate::cluster::spec::Seat;
 const CAUGHT_UP_WITHIN: u64 = 500;
 
 impl Situation<'_> {
+    /// After `etcdctl member update` a member looks removed, but it still votes.
+    pub fn refuse_the_readdressed(&self) -> Option<Verdict> {
+        self.mine().filter(|place| self.seen.peer_at(place).is_none()).find_map(|place| {
+            let is_it = |peer: &&Peer| {
+                self.seen.pulse_at(place).map_or(peer.name == place.seat.name, |pulse| pulse.id == peer.id)
+            };
+            let peer = self.seen.peers().filter(|peer| self.seen.place_of(peer).is_none()).find(is_it)?;
+            Some(Verdict::Refuse(Refusal::Readdressed { seat: place.seat.clone(), peer: peer.clone() }))
+        })
+    }
+
     /// Undoes joins that failed or are no longer wanted, and cleans up after whatever has left the member list.
     pub fn drop_learners(&self) -> Option<Verdict> {
         let spent = |(place, peer): &(&Place, &Peer)| {

@@ -26,6 +26,7 @@ pub fn plan(goal: &Goal, seen: &Observation, history: &History) -> Verdict {
         Situation::found,
         Situation::revive,
         Situation::await_quorum,
+        Situation::refuse_the_readdressed,
         Situation::drop_learners,
         Situation::refuse_the_impossible,
         Situation::drop_the_dead,

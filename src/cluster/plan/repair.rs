@@ -47,7 +47,34 @@ impl Situation<'_> {
         };
         // After a wait in vain it is running members that get new containers, and the first may already bring the quorum back.
         let at_once = if self.is_overdue(&Wait::Quorum { likely: true }) { 1 } else { usize::MAX };
-        all(self.mine().filter(needed).filter_map(|place| self.revival(place, place.site.as_ref().ok()?)).take(at_once))
+        let own = self.mine().filter(needed).filter_map(|place| self.revival(place, place.site.as_ref().ok()?));
+        let merely_stopped = |place: &&Place| {
+            place.process().is_some_and(|process| matches!(process.status, Status::Stopped | Status::Paused))
+                && !self.history.started.contains(&place.seat)
+        };
+        let others = self.others_down().filter(merely_stopped).map(|place| Step::Start(place.seat.clone()));
+        all(own.take(at_once).chain(others))
+    }
+
+    /// While there is no quorum: the members of other resources that could be running, and are not.
+    fn others_down(&self) -> impl Iterator<Item = &Place> {
+        self.seen.places.iter().filter(|place| {
+            let could_run = place.site.as_ref().is_ok_and(|site| site.has_data && !site.squatted);
+            self.seen.roster.is_none() && place.claim == Claim::Theirs && could_run && !place.runs()
+        })
+    }
+
+    /// Terraform skips what depends on a resource that fails, so one with nothing else to do must let these have their turn.
+    pub fn left_to_others(&self) -> Vec<String> {
+        let as_wanted = |place: &Place| {
+            let target = self.wanted.get(&place.seat).filter(|_| place.runs());
+            target.zip(place.process()).is_some_and(|(target, process)| target.hash == process.hash)
+        };
+        let idle = self.mine().count() == self.wanted.len() && self.mine().all(as_wanted);
+        let running = self.seen.places.iter().filter(|place| place.claim != Claim::Vacant && place.runs()).count();
+        let needed = quorum(self.claimed());
+        let decisive = running < needed && running + self.others_down().count() >= needed;
+        self.others_down().filter(|_| idle && decisive).map(|place| place.seat.name.clone()).collect()
     }
 
     fn revival(&self, place: &Place, site: &Site) -> Option<Step> {
@@ -104,21 +131,24 @@ impl Situation<'_> {
     pub fn await_quorum(&self) -> Option<Verdict> {
         if self.seen.roster.is_some() {
             return None;
+        } else if !self.left_to_others().is_empty() {
+            return Some(Verdict::Done);
         }
         let members = || self.seen.places.iter().filter(|place| place.claim != Claim::Vacant);
         if members().all(|place| place.site.is_err()) {
             return Some(self.wait_or(Wait::Quorum { likely: false }, Refusal::NoHost));
         }
         let likely = members().filter(|place| place.runs()).count() >= quorum(self.claimed().saturating_sub(1));
-        let survivors = self.mine().filter(|place| place.site.as_ref().is_ok_and(|site| site.has_data));
-        let survivor = survivors
-            .max_by_key(|place| (self.seen.pulse_at(place).map(|pulse| pulse.applied), std::cmp::Reverse(&place.seat)));
+        let survivor = |place: &Place| {
+            let site = place.site.as_ref().ok().filter(|site| site.has_data)?;
+            Some((place.seat.name.clone(), self.seen.pulse_at(place).map(|pulse| pulse.applied).or(site.committed)))
+        };
         let down = members()
             .map(|place| format!("{} on {} ({})", place.seat, place.spot.address, self.seen.status_at(place)))
             .collect();
         Some(self.wait_or(
             Wait::Quorum { likely },
-            Refusal::NoQuorum { down, survivor: survivor.map(|place| place.seat.name.clone()) },
+            Refusal::NoQuorum { down, survivors: members().filter_map(survivor).collect() },
         ))
     }
 

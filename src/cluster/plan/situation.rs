@@ -176,6 +176,7 @@ impl<'a> Situation<'a> {
             notes.extend(foreign.map(|peer| Note::Foreign(peer.label())));
             notes.extend(self.seen.alarms().into_iter().map(Note::Alarm));
         }
+        notes.extend(Some(self.left_to_others()).filter(|names| !names.is_empty()).map(Note::OthersDown));
         let by = self.awaited();
         notes.extend((!by.is_empty()).then_some(Note::Deferred { by }));
         notes

@@ -79,19 +79,46 @@ pub enum Wait {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Refusal {
-    NoQuorum { down: Vec<String>, survivor: Option<String> },
+    /// `survivors` has those that hold data, with how far each has got where that is known.
+    NoQuorum {
+        down: Vec<String>,
+        survivors: Vec<(String, Option<u64>)>,
+    },
     NoLeader,
     NoHost,
-    WouldCostQuorum { seat: Seat, down: Vec<String> },
+    WouldCostQuorum {
+        seat: Seat,
+        down: Vec<String>,
+    },
     LastCopy(Seat),
-    Unreachable { seat: Seat, address: String, cause: String },
+    Unreachable {
+        seat: Seat,
+        address: String,
+        cause: String,
+    },
     WillNotServe(Seat),
     JoinFailed(Seat),
-    JoinBlocked { seat: Seat, down: Vec<String> },
+    JoinBlocked {
+        seat: Seat,
+        down: Vec<String>,
+    },
     NameTaken(Seat),
-    SeatTaken { seat: Seat, by: String },
-    OtherLearner { seat: Seat, learner: String },
-    NotAdmitted { seat: Seat, by: Vec<String> },
+    Readdressed {
+        seat: Seat,
+        peer: Peer,
+    },
+    SeatTaken {
+        seat: Seat,
+        by: String,
+    },
+    OtherLearner {
+        seat: Seat,
+        learner: String,
+    },
+    NotAdmitted {
+        seat: Seat,
+        by: Vec<String>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -107,6 +134,8 @@ pub enum Note {
         by: Vec<String>,
     },
     Alarm(String),
+    /// The quorum needs members that other resources must start.
+    OthersDown(Vec<String>),
 }
 
 /// What this run has tried, so that it tries nothing forever.
@@ -212,6 +241,7 @@ impl Refusal {
             Self::JoinFailed(_) => "A new member could not join",
             Self::JoinBlocked { .. } | Self::OtherLearner { .. } => "No member can be added now",
             Self::NameTaken(_) | Self::SeatTaken { .. } => "A member's place is taken",
+            Self::Readdressed { .. } => "A member's peer URL was changed by hand",
             Self::NotAdmitted { .. } => "Peers would reject a member's certificate",
         }
     }
@@ -220,15 +250,20 @@ impl Refusal {
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::NoQuorum { down, survivor } => {
+            Self::NoQuorum { down, survivors } => {
                 write!(
                     f,
                     "Too few members serve, so membership and data are left as they are. Not serving: {}. ",
                     join(down, ", ")
                 )?;
                 f.write_str("Bring their hosts back and apply again. If they are gone for good, take them out of the configuration and ")?;
-                match survivor {
-                    Some(name) => write!(
+                match survivors.iter().rev().max_by_key(|(_, progress)| progress) {
+                    Some(_) if survivors.len() > 1 && survivors.iter().any(|(_, progress)| progress.is_none()) => write!(
+                        f,
+                        "rebuild from a survivor: restore {{ id = \"<new>\", from_member = \"<name>\" }}. Which of {} is furthest ahead could not be seen.",
+                        join(survivors.iter().map(|(name, _)| name), ", ")
+                    ),
+                    Some((name, _)) => write!(
                         f,
                         "rebuild from {name}, the survivor that is furthest ahead: restore {{ id = \"<new>\", from_member = \"{name}\" }}."
                     ),
@@ -274,6 +309,11 @@ impl fmt::Display for Refusal {
                 f,
                 "A container that is not this cluster's has the name that {seat} needs. Remove it, import its cluster, or give the member or the cluster another name."
             ),
+            Self::Readdressed { seat, peer } => write!(
+                f,
+                "etcd lists {seat} at {}. Put that back with `etcdctl member update {:x} --peer-urls={}`, then change peer_address in the configuration if it is to move.",
+                peer.peer_url, peer.id, seat.peer_url
+            ),
             Self::SeatTaken { seat, by } => write!(
                 f,
                 "{seat} needs the name, ports or directory of {by}, which this resource does not manage. Import or remove that member, or move {seat}."
@@ -297,6 +337,7 @@ impl Note {
             Self::Unreachable { address, .. } => format!("The host {address} cannot be reached"),
             Self::Foreign(name) => format!("The member {name} is not managed here"),
             Self::Deferred { .. } => "The change of CA is not finished".into(),
+            Self::OthersDown(_) => "The cluster has no quorum".into(),
             Self::Alarm(alarm) => format!("etcd has raised the alarm {alarm}"),
         }
     }
@@ -310,6 +351,7 @@ impl fmt::Display for Note {
             }
             Self::Foreign(name) => write!(f, "{name} is in etcd's member list but in no resource. It counts towards the quorum, and is left alone."),
             Self::Deferred { by } => write!(f, "The next pass waits for {}. All that is safe is done; the next plan shows the rest.", join(by, ", ")),
+            Self::OthersDown(names) => write!(f, "It comes back with {}, which their own resources start.", join(names, ", ")),
             Self::Alarm(alarm) if alarm == "NOSPACE" => f.write_str(
                 "The cluster takes no writes. Raise quota-backend-bytes in extra_args, or compact and defragment; an apply then clears the alarm.",
             ),

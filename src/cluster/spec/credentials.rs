@@ -1,11 +1,11 @@
 //! Where each certificate comes from, and when the cluster issues one itself.
 
 use super::wish::{MemberWish, Wish};
-use super::{Fault, Member, Spec};
+use super::{Fault, Member, Spec, flags};
 use crate::cluster::auth::ROOT;
 use crate::pki::tree::{Slot, Tree};
 use crate::pki::{Algorithm, Certificate, Chain, Identity, Lifetime, PrivateKey, Profile, Usage, issue};
-use crate::support::{Timestamp, rfc3339};
+use crate::support::{Timestamp, is_unspecified, rfc3339};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -177,6 +177,7 @@ impl Authority {
             return;
         }
         let (name, listed) = (member.name.clone(), self.spare.get(&member.name).cloned().unwrap_or_default());
+        let server_is_given = wish.server.is_some() || listed.server.is_some();
         // Peers and clients may see the member by either address, and a tunnel comes in over loopback.
         let names =
             [&member.peer.address, &member.server.address].into_iter().chain(&self.extra_sans).map(String::as_str);
@@ -239,8 +240,11 @@ impl Authority {
                     let found =
                         self.check(&name, attribute, &identity, &endpoint.address, member.trusted.as_ref(), now);
                     let ca_is_inherited = self.own && wish.shared.ca.is_none();
-                    let found =
-                        found.into_iter().map(|found| if ca_is_inherited { found.for_the_plan() } else { found });
+                    // Only the state tells whether a cluster already runs with such a certificate.
+                    let may_be_in_service = attribute == "server_certificate"
+                        && (wish.server.is_none() || is_unspecified(&endpoint.address));
+                    let found = (found.into_iter())
+                        .map(|found| if ca_is_inherited || may_be_in_service { found.for_the_plan() } else { found });
                     faults.extend(found.map(|found| if in_service { found.warning() } else { found }));
                     Some(identity)
                 }
@@ -251,6 +255,14 @@ impl Authority {
             if self.signer.is_some() && wish.shared.ca.is_some() && endpoint.identity.as_ref().is_some_and(rejected) {
                 faults.push(fault(format!("{name} has a ca_certificate of its own, which did not sign its {attribute}. Give it one from that CA.")));
             }
+        }
+        let files = member.paths().files;
+        let one_file = files.get(flags::SERVER_CERTIFICATE) == files.get(flags::PEER_CERTIFICATE);
+        if one_file && server_is_given && member.server.identity != member.peer.identity {
+            let message = format!(
+                "{name} was taken over with one certificate file for peers and clients. Give it the same certificate for both, or replace the member."
+            );
+            faults.push(Fault::new("server_certificate", message).of(&name));
         }
     }
 

@@ -9,6 +9,7 @@ pub const SERVER_KEY: &str = "key-file";
 pub const PEER_CERTIFICATE: &str = "peer-cert-file";
 pub const PEER_KEY: &str = "peer-key-file";
 pub const ALLOWED_CN: &str = "peer-cert-allowed-cn";
+pub const QUOTA: &str = "quota-backend-bytes";
 pub const TOKEN: &str = "auth-token";
 
 /// The files that flags name, with their names in a member's home.

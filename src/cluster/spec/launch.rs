@@ -67,8 +67,8 @@ impl Member {
     }
 
     /// In bytes.
-    pub fn quota(&self) -> i64 {
-        let stated = self.chosen_flags().get("quota-backend-bytes").and_then(|bytes| bytes.parse().ok());
+    pub fn quota(&self, heritage: &Heritage) -> i64 {
+        let stated = self.flags(heritage, &Trust::default()).get(flags::QUOTA).and_then(|bytes| bytes.parse().ok());
         match stated.unwrap_or(0) {
             0 => 2 << 30,
             ..0 => i64::MAX,
@@ -152,7 +152,7 @@ impl Member {
 
     fn flags(&self, heritage: &Heritage, trust: &Trust) -> BTreeMap<String, String> {
         let chosen = self.chosen_flags();
-        let mut all = heritage.flags.clone();
+        let mut all = if self.takeover.is_none() { heritage.flags.clone() } else { BTreeMap::new() };
         // The mode and the retention make sense only together.
         let compacts = |flag: &String| flag.starts_with("auto-compaction-");
         all.retain(|flag, _| !(self.args.contains_key(flag) || compacts(flag) && self.args.keys().any(compacts)));

@@ -226,8 +226,7 @@ impl Spec {
 
     /// Keeps the keys of the hosts that members are on, and forgets the rest.
     pub fn remember_hosts(&mut self, mut keys: HostKeys) {
-        let names: BTreeSet<_> = self.members.values().flat_map(|member| member.route.key_names()).collect();
-        keys.retain(|name, _| names.contains(name));
+        keys.retain(|name, _| self.members.values().any(|member| member.route.may_need_key(name)));
         self.host_keys = keys;
     }
 }

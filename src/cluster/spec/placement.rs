@@ -19,6 +19,19 @@ pub struct Hints {
     pub base_port: Option<u16>,
 }
 
+impl Hints {
+    /// Brings back the same members, and so their data, when a cluster that was emptied gets a size again.
+    pub fn to_resume(spec: &Spec) -> Self {
+        let members = || spec.members.values();
+        let kept = members().filter(|_| !spec.purge_data);
+        Self {
+            unrecorded: kept.map(|member| (member.name.clone(), member.peer.address.clone())).collect(),
+            base_port: members().map(|member| member.server.port).min(),
+            ..Self::default()
+        }
+    }
+}
+
 pub fn is_local(address: &str) -> bool {
     matches!(address, "127.0.0.1" | "localhost")
 }

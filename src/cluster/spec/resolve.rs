@@ -6,7 +6,7 @@ use super::{Authority, Defaults, Endpoint, Heritage, Member, Spec, default_data_
 use crate::container::within;
 use crate::host::{Route, Ssh};
 use crate::pki::{Algorithm, PrivateKey};
-use crate::support::{Timestamp, random_id};
+use crate::support::{Timestamp, is_unspecified, random_id};
 use std::collections::BTreeMap;
 
 const DEFAULT_IMAGE: &str = "gcr.io/etcd-development/etcd";
@@ -168,6 +168,7 @@ impl Spec {
         }
         self.authority.equip(&mut member, wish, old, (now, pending), faults);
         faults.extend(member.own_faults());
+        faults.extend(member.undialable(kept));
         member
     }
 
@@ -200,7 +201,7 @@ impl Member {
         for (attribute, own) in [("peer_address", &self.peer), ("server_address", &self.server)] {
             let everywhere =
                 same_host && (self.listen_address.is_some() && self.listen_address == other.listen_address);
-            let local = own.address == "localhost" || own.address.starts_with("127.");
+            let local = is_unspecified(&own.address) || own.address == "localhost" || own.address.starts_with("127.");
             let shares = |theirs: &&Endpoint| {
                 theirs.port == own.port && (everywhere || theirs.address == own.address && (same_host || !local))
             };
@@ -225,7 +226,8 @@ impl Member {
             let message = format!(
                 "{other_name} would reject {name}, whose peer certificate has the CN {common_name:?}. Add that to peer_cert_allowed_cn."
             );
-            return Some(Fault::new("peer_cert_allowed_cn", message).of(other_name));
+            // A member that was taken over keeps its own CN.
+            return Some(Fault::new("peer_cert_allowed_cn", message).of(other_name).for_the_plan());
         }
         let trusted = other.trusted.as_ref()?;
         let message = format!(
@@ -233,6 +235,16 @@ impl Member {
         );
         (self.badge(now)?.is_valid() && !trusted.iter().any(|ca| identity.chain.leads_to(ca)))
             .then(|| Fault::new("ca_certificate", message).of(other_name))
+    }
+
+    /// One that was taken over may keep such an address.
+    fn undialable(&self, taken_over: Option<&Self>) -> Option<Fault> {
+        let addresses = |member: &Self| [member.peer.address.clone(), member.server.address.clone()];
+        let (own, inherited) = (addresses(self), taken_over.map(addresses).unwrap_or_default());
+        let side = (0..2).find(|&side| is_unspecified(&own[side]) && own[side] != inherited[side])?;
+        let message =
+            format!("Nobody can connect to {}. Give {}'s own address, and set listen_address.", own[side], self.name);
+        Some(Fault::new(["peer_address", "server_address"][side], message).of(&self.name).for_the_plan())
     }
 
     fn own_faults(&self) -> Option<Fault> {

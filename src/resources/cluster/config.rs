@@ -105,7 +105,8 @@ pub fn cluster(config: &Node) -> Wish {
     Wish {
         name: config.get("name").parse(name),
         version,
-        ssh: ssh::read(&config.get("ssh")),
+        // Members with a block that is not known yet must not be taken to share the local host.
+        ssh: ssh::read(&config.get("ssh")).or_else(|| config.get("ssh").value.has_unknown().then(Default::default)),
         registry_auth: config.get("registry_auth").items().iter().filter_map(registry_auth).collect(),
         purge_data: config.get("purge_data").flag().unwrap_or(false),
         auth_enabled: config.get("auth_enabled").flag(),
@@ -138,14 +139,8 @@ fn name(text: &str) -> Result<String, String> {
 
 pub fn member(block: &Node) -> Option<MemberWish> {
     let errors = block.error_count();
-    let dialable = |text: &str| match address(text)? {
-        any if any == "0.0.0.0" || any == "::" => {
-            Err("Nobody can connect to this address. Give the member's own, and set listen_address.".into())
-        }
-        own => Ok(own),
-    };
     let (peer_address, server_address) =
-        (block.get("peer_address").parse(dialable), block.get("server_address").parse(dialable));
+        (block.get("peer_address").parse(address), block.get("server_address").parse(address));
     if block.get("peer_address").is_absent() && block.get("server_address").is_absent() {
         block.get("peer_address").fault("A member needs peer_address or server_address. Each defaults to the other.");
     }

@@ -14,7 +14,7 @@ use crate::cluster::observe::Observer;
 use crate::cluster::record::Phase;
 use crate::cluster::spec::placement::Hints;
 use crate::cluster::spec::wish::{Restore, Source, Wish};
-use crate::cluster::spec::{Member, Spec};
+use crate::cluster::spec::{Member, Spec, flags};
 use crate::cluster::{Actor, import};
 use crate::container::libflexkube;
 use crate::pki::tree::Tree;
@@ -173,7 +173,7 @@ impl Resource for Cluster {
     ) -> Option<(ValueAny, Memory)> {
         let mut spec = stored_spec(diags, &state)?;
         if spec.members.is_empty() {
-            return Some((state, Memory { now: Some(now()), ..Memory::default() }));
+            return Some((state, Memory { now: Some(now()), hints: memory.hints, ..Memory::default() }));
         }
         let observer = Observer::new(&self.0.pool, actor(&spec, &spec, &memory));
         let survey = diags.check("The cluster cannot be read", self.0.unless_stopped(observer.survey(None)).await)?;
@@ -252,6 +252,12 @@ impl Resource for Cluster {
         } else if let Some(forecast) = &forecast {
             words::tell_forecast(diags, &format!("the cluster {}", spec.name), forecast, known == Known::All);
         }
+        let restore_id = config.field("restore").only().field("id").as_text();
+        let done_before = restore_id.is_some() && restore_id == old.restore_id.as_deref();
+        if wish.restore.is_none() && config.field("restore").has_unknown() && !done_before {
+            let detail = "The restore block is not known until the apply. If its id is new, every member stops and starts again from it, and later writes are lost.";
+            diags.warn(format!("The data of the cluster {} may be replaced", spec.name), detail);
+        }
         warn_of_plain_text(diags, &spec);
         let idle = !memory.unfinished && forecast.as_ref().is_none_or(|forecast| forecast.is_idle());
         if idle && spec == old && carried_over(&config, &prior, &BLOCK) == prior {
@@ -324,9 +330,10 @@ impl Resource for Cluster {
         if spec.members.is_empty() {
             let emptied = Spec { purge_data: spec.purge_data, ..old };
             let engine = self.tear_down(diags, &planned, &emptied, &memory).await?;
+            let hints = if emptied.members.is_empty() { memory.hints } else { Hints::to_resume(&emptied) };
             return Some((
                 finished(&planned, &prior, &spec, &engine),
-                Memory { now: Some(now()), ..Memory::default() },
+                Memory { now: Some(now()), hints, ..Memory::default() },
             ));
         } else if old.members.is_empty() {
             return self.found(diags, &planned, &wish, Spec { incarnation: random_id(), ..spec }).await;
@@ -381,7 +388,7 @@ impl Upgrade for Cluster {
         let tree = state.field("pki_yaml").as_text().and_then(|text| Tree::from_yaml(text).ok());
         let fleet =
             libflexkube::read_state(state.field("state_yaml").as_text().unwrap_or("{}")).map_err(anyhow::Error::msg);
-        let adopted = fleet.and_then(|fleet| import::from_fleet(&fleet, tree.as_ref()));
+        let adopted = fleet.and_then(|fleet| import::from_fleet(&fleet, tree.as_ref(), &[flags::ALLOWED_CN]));
         let way_out = "Take the cluster out with `terraform state rm`, and import it from a member's host";
         let Some(mut spec) =
             diags.check("The Go provider's state cannot be read", adopted.map_err(|error| error.context(way_out)))

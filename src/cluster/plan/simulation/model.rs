@@ -455,6 +455,7 @@ fn site(node: &Node) -> Site {
         }
     };
     Site {
+        committed: None,
         process: node.container.as_ref().map(process),
         has_data: node.data.is_some(),
         leaves: format!("{:?}", node.leaf),

@@ -1,0 +1,70 @@
+//! Picks the ports of a new cluster that shares its hosts with others.
+
+use crate::cluster::Actor;
+use crate::cluster::observe::Observer;
+use crate::cluster::spec::{Member, Spec, labels};
+use crate::host::Pool;
+use crate::support::{Problem, all_ok, lock};
+use anyhow::{Context, Result, bail};
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
+
+/// Ports that clusters of this apply have chosen and may not listen on yet, by host.
+static CHOSEN: Mutex<BTreeSet<(String, u16)>> = Mutex::new(BTreeSet::new());
+
+/// The first of 2379, 2479, 2579… from which a new cluster's ports are free on all of its hosts. One whose members
+/// left a record there gets the ports that it had, since its data fits no others. With `fixed`, only notes the choice.
+pub async fn free_base_port(pool: &Arc<Pool>, spec: &Spec, fixed: bool) -> Result<u16> {
+    let wanted = |shift: u16| -> Vec<_> {
+        let ports = |member: &'_ Member| {
+            [member.server.port, member.peer.port]
+                .map(|port| (member.route.host_id(), member.peer.address.clone(), port.saturating_add(shift)))
+        };
+        spec.members.values().flat_map(ports).collect()
+    };
+    let choose = |shift: u16| {
+        let (mut chosen, ports) =
+            (lock(&CHOSEN), wanted(shift).into_iter().map(|(host, _, port)| (host, port)).collect::<BTreeSet<_>>());
+        let free = chosen.is_disjoint(&ports);
+        chosen.extend(ports.into_iter().filter(|_| free));
+        free
+    };
+    if fixed {
+        choose(0);
+        return Ok(Spec::CLIENT_PORT);
+    }
+    let observer = Observer::new(pool, Actor::for_cluster(spec, None, None));
+    for member in spec.members.values() {
+        let docker = observer.engines.get(&member.route);
+        docker.reach().await.with_context(|| member.name.clone())?;
+    }
+    let survey = observer.survey(None).await?;
+    let recorded = survey.looks.values().filter_map(|(_, look)| look.record().ok()?).flat_map(|record| record.entries);
+    if let Some(base) = recorded
+        .filter(|entry| spec.members.contains_key(&entry.seat.name))
+        .filter_map(|entry| crate::cluster::etcd::Url::parse(&entry.client_url))
+        .map(|url| url.port)
+        .min()
+    {
+        choose(base.saturating_sub(Spec::CLIENT_PORT));
+        return Ok(base);
+    }
+    // A member that is stopped still has a right to its ports.
+    let labelled =
+        survey.looks.values().flat_map(|(_, look)| &look.listed).filter_map(|listed| listed.labels.get(labels::PORTS));
+    let labelled: BTreeSet<u16> =
+        labelled.flat_map(|ports| ports.split(',')).filter_map(|port| port.parse().ok()).collect();
+    for shift in
+        (0..250).map(|step| step * 100).filter(|shift| wanted(*shift).iter().all(|(.., port)| !labelled.contains(port)))
+    {
+        let asked =
+            spec.members.values().flat_map(|member| [&member.server, &member.peer].map(|endpoint| (member, endpoint)));
+        let open = all_ok(asked.map(async |(member, endpoint)| {
+            observer.engines.hosts.get(&member.route).port_is_open(&endpoint.address, endpoint.port + shift).await
+        }));
+        if !open.await?.contains(&true) && choose(shift) {
+            return Ok(Spec::CLIENT_PORT + shift);
+        }
+    }
+    bail!(Problem::new("A port is in use", "No free ports were found on the hosts. Set client_port and peer_port."))
+}

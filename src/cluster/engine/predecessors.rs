@@ -1,0 +1,220 @@
+//! What a create makes of the records, containers and data that earlier clusters left on its hosts.
+
+use super::{Engine, Mode, receipt};
+use crate::cluster::Actor;
+use crate::cluster::observation::{Claim, quorum};
+use crate::cluster::observe::{Observer, Survey};
+use crate::cluster::record::{Entry, Owner, Phase, Record};
+use crate::cluster::spec::placement::{generated_name, index_in};
+use crate::cluster::spec::{HOMES, Member, Seat, Spec};
+use crate::container::{Docker, Files};
+use crate::host::Pool;
+use crate::support::{Problem, all_ok, join, random_id};
+use anyhow::{Context, Result, bail};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+const DOES_NOT_FIT: &str = "The hosts hold data of other members";
+const WAY_OUT: &str = "To resume it, create exactly the members that it had, with member blocks. To start empty, use other names or another data_dir, or delete the old data.";
+
+/// The newest record of each cluster that has been on these hosts, the newest first.
+pub(super) struct Past {
+    /// Those that had a member's name, or whose unfinished create had its address.
+    pub predecessors: Vec<Record>,
+    others: Vec<Record>,
+}
+
+fn does_not_fit(places: String, old: Option<&Record>) -> anyhow::Error {
+    let had = old.map(|old| {
+        format!(
+            " It had {}.",
+            join(old.entries.iter().map(|entry| format!("{} at {}", entry.seat, entry.seat.peer_url)), ", ")
+        )
+    });
+    let detail = format!(
+        "An earlier cluster left data in {places}, which does not fit these members.{} {WAY_OUT}",
+        had.unwrap_or_default()
+    );
+    Problem::new(DOES_NOT_FIT, detail).into()
+}
+
+impl Engine {
+    fn files<'a>(&self, docker: &'a Docker, seat: &Seat) -> Files<'a> {
+        Files { docker, helper: self.actor().helper(seat), through: None }
+    }
+
+    pub(super) async fn read_the_past(&self) -> Result<Past> {
+        let wanted = &self.actor().wanted;
+        let hosts: BTreeMap<_, _> = wanted.iter().map(|member| (member.route.host_id(), member)).collect();
+        let found = all_ok(hosts.iter().map(async |(host_id, member)| {
+            let docker = self.observer.engines.get(&member.route);
+            let mut homes = BTreeMap::<String, BTreeMap<_, _>>::new();
+            for (path, file) in self.files(&docker, &member.seat()).read_directory(HOMES).await? {
+                if let Some((home, name)) = path.split_once('/') {
+                    homes.entry(home.into()).or_default().insert(name.to_owned(), file);
+                }
+            }
+            let in_the_way = |home: &str, record: &Record| {
+                let unfinished = matches!(record.phase, Phase::Founding { .. }) || receipt::exists(&record.incarnation);
+                let here = || wanted.iter().filter(|member| member.route.host_id() == *host_id);
+                record.entries.iter().filter(|old| old.seat.name == home).any(|old| {
+                    here().any(|member| member.name == home || unfinished && member.peer.url() == old.seat.peer_url)
+                })
+            };
+            let records = homes.iter().filter_map(|(home, files)| Some((home, Record::read(files).ok()??)));
+            anyhow::Ok(records.map(|(home, record)| (in_the_way(home, &record), record)).collect::<Vec<_>>())
+        }));
+        let mut found = found.await?.concat();
+        found.sort_by_key(|(in_the_way, record)| std::cmp::Reverse((*in_the_way, record.age())));
+        let mut met = BTreeSet::new();
+        found.retain(|(_, record)| met.insert(record.incarnation.clone()));
+        let pick = |which| found.iter().filter(|(kind, _)| *kind == which).map(|(_, record)| record.clone()).collect();
+        Ok(Past { predecessors: pick(true), others: pick(false) })
+    }
+
+    /// A cluster by size whose members were ever replaced gets other names when it is created again. It must not
+    /// quietly start empty beside its data.
+    pub(super) async fn refuse_to_start_empty(&self, past: &Past) -> Result<()> {
+        let (wanted, cluster) = (&self.actor().wanted, &self.actor().spec.name);
+        let generated = |name: &str| index_in(name).is_some_and(|index| generated_name(cluster, index) == name);
+        let namesakes = past.others.iter().filter(|old| old.phase == Phase::Destroyed && old.name == *cluster);
+        for old in namesakes.filter(|_| wanted.iter().all(|member| generated(&member.name))) {
+            for entry in old.entries.iter().filter(|entry| generated(&entry.seat.name)) {
+                let Some(member) = wanted.iter().find(|member| member.route.host_id() == entry.route.host_id()) else {
+                    continue;
+                };
+                let docker = self.observer.engines.get(&member.route);
+                if self.files(&docker, &member.seat()).exists(&format!("{}/member/wal", entry.data())).await? {
+                    return Err(does_not_fit(format!("{} on {}", entry.data(), member.route), Some(old)));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes the containers of a create that never finished. A cluster that did finish is somebody's, and is refused.
+    pub(super) async fn clear_away(&self, pool: &Arc<Pool>, old: &mut Record) -> Result<()> {
+        let spec = Spec { incarnation: old.incarnation.clone(), ..self.actor().spec.clone() };
+        let actor = Actor { host_keys: self.observer.engines.hosts.keys(), ..Actor::for_cluster(&spec, None, None) };
+        let mut engine =
+            Self::on(Arc::new(Observer::new(pool, actor).following(old.entries.clone())), Mode::Apply, &self.stop);
+        let survey = engine.look().await?;
+        *old = survey.record.clone();
+        let exists = survey
+            .seen
+            .places
+            .iter()
+            .find(|place| place.claim != Claim::Vacant && (place.site.is_err() || place.process().is_some()));
+        let revision = survey.seen.pulses.values().map(|pulse| pulse.revision).max().unwrap_or(i64::MAX);
+        if let Some(place) =
+            exists.filter(|_| old.phase == Phase::Live && !receipt::vouches_for(&old.incarnation, revision))
+        {
+            let detail = format!(
+                "{} on {} belongs to the cluster {:?}, which this state does not know. To manage that cluster here, use \
+                 `terraform import` with the ID {}. For a second cluster, use other member names and ports. \
+                 create_before_destroy needs those too, or other hosts.",
+                place.seat, place.spot.address, old.name, place.spot.address
+            );
+            bail!(Problem::new("Another cluster runs on these hosts", detail));
+        }
+        if old.phase == Phase::Live && exists.is_some() {
+            let seats =
+                |record: &Record| record.entries.iter().map(|entry| entry.seat.clone()).collect::<BTreeSet<_>>();
+            let untouched = revision <= 1 && seats(old) != self.wanted_seats();
+            old.phase = Phase::Founding { token: untouched.then(random_id) };
+        }
+        // The claim fences off a create that is still running.
+        engine.claim(&Survey { record: old.clone(), ..survey.clone() }).await?;
+        engine.clean_up_all(&survey, false).await?;
+        old.generation += 1;
+        receipt::forget_receipt(&old.incarnation);
+        engine.take_warnings().into_iter().for_each(|warning| self.warn(warning.summary, warning.detail));
+        Ok(())
+    }
+
+    fn wanted_seats(&self) -> BTreeSet<Seat> {
+        self.actor().wanted.iter().map(Member::seat).collect()
+    }
+
+    /// Decides, from the data on the hosts, whether to found a cluster or to resume one.
+    pub(super) async fn first_record(&self, survey: &Survey, old: Option<&Record>) -> Result<Record> {
+        let actor = self.actor();
+        let mut record = Record {
+            generation: old.map_or(0, |old| old.generation),
+            ..Record::new(&actor.spec.incarnation, &actor.spec.name)
+        };
+        let mut holding = BTreeMap::new();
+        for member in &actor.wanted {
+            let mut entry = Entry::new(member, &Owner::Cluster);
+            let before = old
+                .into_iter()
+                .flat_map(|old| &old.entries)
+                .find(|old| old.seat.name == member.name && old.seat.data_dir == member.data_dir);
+            entry.data_path = before.map(|old| old.data_path.clone()).unwrap_or_default();
+            let (_, look) = survey.looks.get(&entry.seat).context("a host was not seen")?;
+            let docker = self.observer.docker(&entry);
+            let files = self.files(&docker, &entry.seat);
+            if if entry.data_path.is_empty() {
+                look.has_data()
+            } else {
+                files.exists(&format!("{}/member/wal", entry.data())).await?
+            } {
+                holding.insert(
+                    entry.seat.clone(),
+                    (before.is_some(), look.record()?.is_some(), format!("{} on {}", entry.data(), member.route)),
+                );
+            }
+            record.entries.push(entry);
+        }
+        let same_members = old.is_some_and(|old| {
+            old.entries.iter().map(|entry| entry.seat.clone()).collect::<BTreeSet<_>>() == self.wanted_seats()
+        });
+        let unfinished = old.and_then(|old| {
+            if let Phase::Founding { token: Some(token) } = &old.phase { Some(token.clone()) } else { None }
+        });
+        let scratch = unfinished.is_some() && holding.values().all(|(recorded, ..)| *recorded);
+        // The record of a resume that failed only says which members were tried.
+        let tentative = old.is_some_and(|old| old.phase == Phase::Founding { token: None });
+        let unrecorded = holding.len() == record.entries.len()
+            && (tentative || holding.values().all(|(_, has_record, _)| !has_record));
+        let token = if holding.is_empty() {
+            Some(random_id())
+        } else if scratch && same_members {
+            unfinished
+        } else if scratch {
+            let fresh = record.fresh_path();
+            record
+                .entries
+                .iter_mut()
+                .filter(|entry| holding.contains_key(&entry.seat))
+                .for_each(|entry| entry.data_path = fresh.clone());
+            Some(random_id())
+        } else if same_members && holding.len() >= quorum(record.entries.len()) || unrecorded {
+            record.restored = old.map(|old| old.restored.clone()).unwrap_or_default();
+            None
+        } else {
+            return Err(does_not_fit(join(holding.values().map(|(.., place)| place), ", "), old));
+        };
+        Ok(Record { phase: Phase::Founding { token }, ..record })
+    }
+
+    /// Data that no record describes shows whose it is only once it runs.
+    pub(super) fn check_the_fit(&self, founded: Result<()>) -> Result<()> {
+        let seen = &self.last.as_ref().context("nothing was observed")?.seen;
+        let others: Vec<_> =
+            seen.peers().filter(|peer| seen.place_of(peer).is_none()).map(|peer| peer.label()).collect();
+        match founded {
+            Err(error) if seen.roster.is_none() && !self.stop.is_cancelled() => {
+                bail!(Problem::new(
+                    DOES_NOT_FIT,
+                    format!("The data on the hosts forms no quorum with these members. {WAY_OUT}\n\n{error:#}")
+                ))
+            }
+            _ if !others.is_empty() => bail!(Problem::new(
+                DOES_NOT_FIT,
+                format!("The data on the hosts also has the members {}. {WAY_OUT}", join(others, ", "))
+            )),
+            founded => founded,
+        }
+    }
+}
