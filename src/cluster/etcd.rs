@@ -129,7 +129,12 @@ impl Etcd {
     pub async fn pulse(&self, patience: Duration) -> Result<(Pulse, Option<Vec<Peer>>)> {
         let roster = async {
             let mut client = self.client.clone();
-            client.get("health", Some(GetOptions::new().with_count_only())).await?;
+            // An election fails the reads that were waiting for it.
+            while let Err(error) = client.get("health", Some(GetOptions::new().with_count_only())).await {
+                if !error.to_string().contains("leader changed") {
+                    return Err(error);
+                }
+            }
             client.member_list().await
         };
         let mut client = self.client.clone();

@@ -171,7 +171,7 @@ impl Resource for EtcdMember {
         let spec = Reader::run(diags, &state, |state| read_access(&state))??;
         let member = memory.member.clone()?;
         let observer = Observer::new(&self.0.pool, actor(&spec, Some(&member), &memory)?);
-        let survey = diags.check("The member cannot be read", self.0.unless_stopped(observer.survey(None)).await)?;
+        let survey = diags.check("The member cannot be read", self.0.unless_stopped(observer.steady_survey()).await)?;
         words::absorb(diags, &observer.actor, &survey, &mut memory);
         Some((seen(state, &member, Some(&survey)), memory))
     }

@@ -154,9 +154,18 @@ impl Observer {
         Ok(survey)
     }
 
+    /// For those who look only once, and must not take an election for a lost quorum.
+    pub async fn steady_survey(&self) -> Result<Survey> {
+        let survey = self.survey(None).await?;
+        let seen = &survey.seen;
+        let could_elect = seen.pulses.len() >= quorum(survey.record.entries.len());
+        let led = seen.leader().is_some_and(|leader| seen.serves(leader));
+        if could_elect && !led { self.survey(None).await } else { Ok(survey) }
+    }
+
     /// A follower that is level with the leader, or else any member that serves.
     pub async fn snapshot_source(&self) -> Result<Etcd> {
-        let survey = self.survey(None).await?;
+        let survey = self.steady_survey().await?;
         survey.snapshot_source().ok_or_else(|| no_member_serves(&survey))
     }
 
@@ -287,7 +296,7 @@ pub async fn connect(pool: &Arc<Pool>, spec: &Spec) -> Result<Etcd> {
     {
         return Ok(etcd);
     }
-    let survey = observer.survey(None).await?;
+    let survey = observer.steady_survey().await?;
     survey.any_serving().ok_or_else(|| no_member_serves(&survey))
 }
 

@@ -176,7 +176,8 @@ impl Resource for Cluster {
             return Some((state, Memory { now: Some(now()), hints: memory.hints, ..Memory::default() }));
         }
         let observer = Observer::new(&self.0.pool, actor(&spec, &spec, &memory));
-        let survey = diags.check("The cluster cannot be read", self.0.unless_stopped(observer.survey(None)).await)?;
+        let survey =
+            diags.check("The cluster cannot be read", self.0.unless_stopped(observer.steady_survey()).await)?;
         let no_trace = survey.seen.places.iter().all(|place| {
             place
                 .site
