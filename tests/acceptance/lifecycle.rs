@@ -141,9 +141,10 @@ fn members_move_and_a_sole_one_does_too() {
         .says(&["Writes pause during each restart"]);
     assert_eq!(tf.cluster()["endpoints"][0], "https://10.77.0.12:3379");
 
-    // The same machine, under another address.
+    // The same machine, under another address. It connects from both, and etcd checks each against the certificate.
     lab.on(2, "ip addr add 10.77.0.19/24 dev eth0");
-    tf.set(&cluster(&member("a", 9, ""))).apply();
+    tf.set(&cluster(&member("a", 9, ""))).refuses(&["A new member could not join", "add that address to extra_sans"]);
+    tf.set(&cluster(&format!("{}extra_sans = {}", member("a", 9, ""), addresses(&[2, 9])))).apply();
     assert_eq!(lab.containers(2), ["etcd-a"]);
     load.verify(&tf.credentials(), &[9]);
 }

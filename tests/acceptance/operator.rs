@@ -195,7 +195,7 @@ fn status_and_watch_follow_a_changing_cluster() {
                 "curl -s --noproxy '*' --cacert cacert --cert cert --key key {}/metrics",
                 credentials.url(host)
             );
-            let count = "awk '/^grpc_server_msg_sent_total.*\"Watch\"/ { print $2 }'";
+            let count = "awk '/^grpc_server_msg_sent_total.*\"etcdserverpb.Watch\"/ { print $2 }'";
             shell(&format!("cd '{}'; {metrics} | {count}", tf.directory.display())).parse::<u32>().unwrap()
         };
         THREE.map(of).iter().sum::<u32>()

@@ -297,7 +297,8 @@ impl fmt::Display for Refusal {
             ),
             Self::JoinFailed(seat) => write!(
                 f,
-                "{seat} did not catch up, and was removed again. Mend the cause in its log, check that it and its peers reach each other at {}, and apply again.",
+                "{seat} did not catch up, and was removed again. Mend the cause in its log, check that it and its peers reach each other at {}, and apply again. \
+                 If a host connects from another address than its member's, add that address to extra_sans.",
                 seat.peer_url
             ),
             Self::JoinBlocked { seat, down } => write!(
