@@ -19,6 +19,7 @@ use tokio_util::task::AbortOnDropHandle;
 /// "flexkube" in ASCII. etcd grants an ID to one holder at a time, so the lease needs no key.
 const LEASE_ID: i64 = 0x666c_6578_6b75_6265;
 const LEASE_SECONDS: i64 = 8;
+const LEASE_CALL_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Resources of one apply queue here, which is quicker than polling for the lease.
 static QUEUES: Mutex<BTreeMap<String, Arc<tokio::sync::Mutex<()>>>> = Mutex::new(BTreeMap::new());
@@ -63,19 +64,24 @@ impl Turn {
     pub async fn release(&mut self) {
         if let Some((lines, renewal)) = self.lease.take() {
             drop(renewal);
-            with_any(&lines, async |mut etcd| etcd.client.lease_revoke(LEASE_ID).await.map(drop)).await;
+            let revoke = |mut etcd: Etcd| Box::pin(async move { etcd.client.lease_revoke(LEASE_ID).await });
+            let calls: Vec<_> = lines.open().into_iter().map(revoke).collect();
+            if !calls.is_empty() {
+                timeout(LEASE_CALL_PATIENCE, select_ok(calls)).await.ok();
+            }
         }
         self.place = None;
     }
 }
 
-async fn with_any<F>(lines: &Lines, call: impl Fn(Etcd) -> F)
-where
-    F: Future<Output = Result<(), etcd_client::Error>>,
-{
-    let calls: Vec<_> = lines.open().into_iter().map(|etcd| Box::pin(call(etcd))).collect();
-    if !calls.is_empty() {
-        timeout(Duration::from_secs(1), select_ok(calls)).await.ok();
+/// Through every member, since any may be the one that is down.
+async fn keep_lease(lines: Lines) {
+    loop {
+        tokio::time::sleep(Duration::from_secs(LEASE_SECONDS.unsigned_abs()) / 5).await;
+        let calls = lines.open().into_iter().map(async |mut etcd| etcd.client.lease_keep_alive(LEASE_ID).await.is_ok());
+        // All are awaited: a follower whose call is dropped may leave a silent connection to the leader, and
+        // etcd waits five seconds for such a connection when it stops.
+        timeout(LEASE_CALL_PATIENCE, join_all(calls)).await.ok();
     }
 }
 
@@ -131,13 +137,7 @@ impl Engine {
             }
         }
         let lines = self.observer.lines.clone();
-        let renewing = lines.clone();
-        let renewal = tokio::spawn(async move {
-            loop {
-                tokio::time::sleep(Duration::from_secs(LEASE_SECONDS.unsigned_abs()) / 5).await;
-                with_any(&renewing, async |mut etcd| etcd.client.lease_keep_alive(LEASE_ID).await.map(drop)).await;
-            }
-        });
+        let renewal = tokio::spawn(keep_lease(lines.clone()));
         self.turn.lease = Some((lines, AbortOnDropHandle::new(renewal)));
         Ok(true)
     }
