@@ -2,14 +2,16 @@
 
 use super::der;
 use super::pem::{self, PemError};
+use crate::support::lock;
 use anyhow::{Context, Result, bail};
 use aws_lc_rs::encoding::AsDer;
 use aws_lc_rs::signature::{ECDSA_P256_SHA256_ASN1_SIGNING, EcdsaKeyPair};
 use rcgen::{KeyPair, PublicKeyData, RsaKeySize};
 use rustls::pki_types::PrivateKeyDer;
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Algorithm {
@@ -43,8 +45,23 @@ impl PrivateKey {
         }
     }
 
-    /// Goes by the content, as Go does, since labels are often wrong.
+    /// Checking an RSA key is slow, and one plan meets each key a dozen times.
     fn from_der(bytes: Vec<u8>) -> Result<Self, PemError> {
+        const MOST_KEPT: usize = 512;
+        static CHECKED: Mutex<BTreeMap<Vec<u8>, PrivateKey>> = Mutex::new(BTreeMap::new());
+        if let Some(known) = lock(&CHECKED).get(&bytes) {
+            return Ok(known.clone());
+        }
+        let (key, mut checked) = (Self::check(bytes.clone())?, lock(&CHECKED));
+        if checked.len() == MOST_KEPT {
+            checked.pop_first();
+        }
+        checked.insert(bytes, key.clone());
+        Ok(key)
+    }
+
+    /// Goes by the content, as Go does, since labels are often wrong.
+    fn check(bytes: Vec<u8>) -> Result<Self, PemError> {
         let der = PrivateKeyDer::try_from(bytes).map_err(|_| PemError::BadKey)?;
         let pair = KeyPair::try_from(&der).map_err(|_| PemError::BadKey)?;
         let label = match der {

@@ -145,6 +145,10 @@ impl Look {
         Ok(())
     }
 
+    pub fn runs(&self) -> bool {
+        self.found.as_ref().is_some_and(|found| found.status == Status::Running)
+    }
+
     pub fn has_data(&self) -> bool {
         self.data.as_ref().is_some_and(|(_, present)| *present)
     }

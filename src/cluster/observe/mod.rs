@@ -4,6 +4,7 @@ mod log;
 mod look;
 mod probe;
 mod survey;
+mod visit;
 
 pub use look::{Look, PREVIOUS};
 pub use probe::{Answer, Door, Lines, PATIENCE};
@@ -15,7 +16,7 @@ use super::observation::quorum;
 use super::record::{Entry, Phase, Record};
 use super::spec::{Seat, Spec};
 use crate::container::{Docker, Engines, File, Item, Status};
-use crate::host::{HostError, Hosts, Pool};
+use crate::host::{Hosts, Pool};
 use crate::support::{Problem, boxed, lock, now};
 use anyhow::{Result, anyhow};
 use futures::StreamExt;
@@ -23,13 +24,8 @@ use futures::future::{join_all, select_ok};
 use futures::stream::FuturesUnordered;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
-use survey::Visit;
-
-/// Whatever the retry settings say: unreachable is reported, not waited for.
-const HOST_PATIENCE: Duration = Duration::from_secs(10);
-/// For a host that the refresh just before, or another resource, has found dead.
-const SUSPECT_PATIENCE: Duration = Duration::from_secs(2);
+use tokio::time::timeout;
+use visit::{SUSPECT_PATIENCE, Visit};
 
 pub struct Observer {
     pub actor: Actor,
@@ -169,75 +165,6 @@ impl Observer {
         survey.snapshot_source().ok_or_else(|| no_member_serves(&survey))
     }
 
-    async fn visit(&self, entry: Entry, recorded: bool) -> Visit {
-        let docker = self.docker(&entry);
-        let host_id = docker.host.route.host_id();
-        let known_silence = lock(&self.silent).get(&host_id).cloned().filter(|_| !docker.host.is_connected());
-        if let Some(cause) = known_silence {
-            return Visit { entry, look: Err(HostError::Silent(cause).into()), answer: None };
-        }
-        let waited_for = docker.host.silent_for() + SUSPECT_PATIENCE >= HOST_PATIENCE;
-        let suspected = (waited_for || lock(&self.suspects).contains(&host_id)) && !docker.host.is_connected();
-        let patience = if suspected { SUSPECT_PATIENCE } else { HOST_PATIENCE };
-        let before = lock(&self.looks).get(&entry.seat).cloned();
-        // Once more, since a connection that was idle may turn out to have died.
-        let twice = async {
-            match self.look(&docker, &entry, recorded, before.as_ref()).await {
-                Err(error) if !matches!(error.downcast_ref(), Some(HostError::Denied(_))) => {
-                    self.look(&docker, &entry, recorded, None).await
-                }
-                outcome => outcome,
-            }
-        };
-        let look = tokio::time::timeout(patience, twice).await.unwrap_or_else(|_| {
-            docker.hang_up();
-            let cause = format!("{} does not answer within {patience:?}", docker.host.route);
-            lock(&self.silent).insert(host_id.clone(), cause.clone());
-            Err(HostError::Silent(cause).into())
-        });
-        let mut answer = None;
-        match &look {
-            Ok(look) => {
-                lock(&self.silent).remove(&host_id);
-                lock(&self.looks).insert(entry.seat.clone(), look.clone());
-                if look.found.as_ref().is_some_and(|found| found.status == Status::Running) {
-                    answer = Some(
-                        self.lines
-                            .ask(&entry.seat.peer_url, &Door::new(&docker.host, &self.actor, &entry, look), PATIENCE)
-                            .await,
-                    );
-                }
-            }
-            Err(error) if matches!(error.downcast_ref(), Some(HostError::Silent(_))) && !docker.host.is_connected() => {
-                lock(&self.silent).insert(host_id, error.to_string());
-            }
-            Err(_) => {}
-        }
-        Visit { entry, look, answer }
-    }
-
-    #[boxed]
-    async fn look(&self, docker: &Docker, entry: &Entry, recorded: bool, before: Option<&Look>) -> Result<Look> {
-        let look = Look::containers(docker, &self.actor, entry, recorded).await?;
-        let mut look = look.with_files(docker, &self.actor, entry, before).await?;
-        let data_path = look.data_path(entry).unwrap_or(entry.data_path.clone());
-        look.check_data(docker, &self.actor, &Entry { data_path, ..entry.clone() }).await?;
-        Ok(look)
-    }
-
-    /// The newest record may name another data directory than the one that was checked. And data that was missing is
-    /// looked for again now, after all answers are in: a member that was starting may have made it and answered since.
-    async fn align(&self, entry: &Entry, visit: &mut Visit) {
-        visit.entry = entry.clone();
-        let Ok(look) = &mut visit.look else { return };
-        let checked =
-            tokio::time::timeout(HOST_PATIENCE, look.check_data(&self.docker(entry), &self.actor, entry)).await;
-        match checked.unwrap_or_else(|_| Err(anyhow!("{} stopped answering", entry.route))) {
-            Ok(()) => lock(&self.looks).get_mut(&entry.seat).into_iter().for_each(|kept| kept.data = look.data.clone()),
-            Err(error) => visit.look = Err(error),
-        }
-    }
-
     /// A member that was restarted answers nothing without a quorum, so its log must say how far it has got.
     async fn compare_survivors(&self, record: &Record, visits: &mut BTreeMap<Seat, Visit>) {
         let holders = visits.values().filter(|visit| visit.look.as_ref().is_ok_and(Look::has_data)).count();
@@ -248,7 +175,7 @@ impl Observer {
         let reads = mute.map(async |Visit { entry, look, .. }| {
             let (look, docker) = (look.as_mut().ok()?, self.docker(entry));
             let read = docker.find_in_log(look.found.as_ref()?, log::committed_at_start);
-            look.committed = tokio::time::timeout(SUSPECT_PATIENCE, read).await.ok()?;
+            look.committed = timeout(SUSPECT_PATIENCE, read).await.ok()?;
             Some(())
         });
         join_all(reads).await;
@@ -272,8 +199,7 @@ impl Observer {
             .any_serving()
             .filter(|_| self.actor.spec.auth_enabled.is_some() && self.actor.owner == super::record::Owner::Cluster)
         {
-            survey.seen.auth_enabled =
-                tokio::time::timeout(PATIENCE, etcd.auth_is_on()).await.ok().and_then(Result::ok);
+            survey.seen.auth_enabled = timeout(PATIENCE, etcd.auth_is_on()).await.ok().and_then(Result::ok);
         }
         survey.find_strays(&self.actor);
     }
@@ -292,7 +218,7 @@ pub async fn connect(pool: &Arc<Pool>, spec: &Spec) -> Result<Etcd> {
         })
     });
     if !spec.members.is_empty()
-        && let Ok(Ok((etcd, _))) = tokio::time::timeout(PATIENCE, select_ok(direct)).await
+        && let Ok(Ok((etcd, _))) = timeout(PATIENCE, select_ok(direct)).await
     {
         return Ok(etcd);
     }

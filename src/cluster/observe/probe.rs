@@ -99,9 +99,17 @@ impl Lines {
                 }
             }
         }
+        answer(self.dial(peer_url, door, patience).await?).await
+    }
+
+    pub async fn dial(&self, peer_url: &str, door: &Door, patience: Duration) -> Result<Etcd> {
         let etcd = tokio::time::timeout(patience, door.open()).await.context("it does not answer")??;
         lock(&self.0).insert(peer_url.into(), Line::Open(etcd.clone().into()));
-        answer(etcd).await
+        Ok(etcd)
+    }
+
+    pub fn is_open(&self, peer_url: &str) -> bool {
+        matches!(lock(&self.0).get(peer_url), Some(Line::Open(_)))
     }
 
     /// For a member that is asked through another's host. One that has failed to answer never holds up a look again.

@@ -1,5 +1,6 @@
 //! Puts the looks at all seats together.
 
+use super::visit::Visit;
 use super::{Answer, Look};
 use crate::cluster::Actor;
 use crate::cluster::etcd::{Etcd, Url};
@@ -10,15 +11,7 @@ use crate::cluster::spec::{Seat, labels};
 use crate::host::HostError;
 use crate::pki::Certificate;
 use crate::support::{Timestamp, authority};
-use anyhow::Result;
 use std::collections::{BTreeMap, BTreeSet};
-
-pub(super) struct Visit {
-    pub entry: Entry,
-    pub look: Result<Look>,
-    /// None if nothing runs there.
-    pub answer: Option<Result<Answer>>,
-}
 
 /// An observation, with all that acting on it takes.
 #[derive(Clone)]
