@@ -22,7 +22,7 @@ test:
 	shellcheck .ci/run scripts/*.sh tests/lab/*.sh
 	actionlint
 	cargo test --locked --lib
-	TF_ACC=1 cargo test --locked --test acceptance $(AS_ROOT) -- --test-threads 3 $(ONLY)
+	TF_ACC=1 cargo test --locked --test acceptance $(AS_ROOT) -- --test-threads 4 $(ONLY)
 
 bench:
 	scripts/tools.sh test

@@ -83,20 +83,19 @@ fn no_step_costs_the_quorum_or_the_data() {
 
 #[test]
 fn every_safety_rule_is_needed() {
-    for (rule, violation) in [
-        (Rule::QuorumWithoutTheStopped, "cost the quorum"),
-        (Rule::QuorumWithoutTheRemoved, "cost the quorum"),
-        (Rule::CopiesOutliveTheRemoved, "the last copy"),
-        (Rule::HandOverLeadership, "took the leader down"),
-        (Rule::CatchUpBeforePromotion, "cost the quorum"),
-        (Rule::NeverStartWithoutData, "without its data"),
-        (Rule::AdmitBeforeShowing, "cost the quorum"),
-        (Rule::TrustWhatIsInUse, "cost the quorum"),
+    // The search starts at a seed that is known to do, and goes on from there if the model changes.
+    for (rule, start, violation) in [
+        (Rule::QuorumWithoutTheStopped, 8424, "cost the quorum"),
+        (Rule::QuorumWithoutTheRemoved, 350, "cost the quorum"),
+        (Rule::CopiesOutliveTheRemoved, 184, "the last copy"),
+        (Rule::HandOverLeadership, 0, "took the leader down"),
+        (Rule::CatchUpBeforePromotion, 3, "cost the quorum"),
+        (Rule::NeverStartWithoutData, 22, "without its data"),
+        (Rule::AdmitBeforeShowing, 7, "cost the quorum"),
+        (Rule::TrustWhatIsInUse, 6477, "cost the quorum"),
     ] {
         let caught = |failure: String| failure.lines().last().is_some_and(|last| last.contains(violation));
-        assert!(
-            (0..100_000).any(|seed| simulate(seed, Some(rule)).is_err_and(caught)),
-            "the simulation does not miss {rule:?}"
-        );
+        let seed = (start..100_000).find(|seed| simulate(*seed, Some(rule)).is_err_and(caught));
+        println!("{rule:?} is missed at seed {}", seed.unwrap_or_else(|| panic!("nothing misses {rule:?}")));
     }
 }
