@@ -2,6 +2,7 @@
 //! through a helper that is created for the purpose and never started.
 
 use super::archive::{self, File, Item};
+use super::window::Window;
 use super::{Container, Docker, Found, Mount, parent_and_name, within};
 use crate::support::{boxed, parse_rfc3339, random_id};
 use anyhow::{Context, Result, ensure};
@@ -191,9 +192,9 @@ impl Files<'_> {
                 outcome => return outcome,
             }
         }
-        let Some(id) = self.open_window(vec![Mount::bind(path, WINDOW)], purpose).await? else { return Ok(None) };
-        let outcome = self.attend(&id, action(id.clone(), WINDOW.into())).await;
-        self.docker.remove(&id).await?;
+        let Some(window) = self.open_window(vec![Mount::bind(path, WINDOW)], purpose).await? else { return Ok(None) };
+        let outcome = self.attend(&window.id, action(window.id.clone(), WINDOW.into())).await;
+        window.close().await?;
         outcome
     }
 
@@ -216,9 +217,9 @@ impl Files<'_> {
             .await?
             .context("there is nothing to copy")?;
         let options = query::DownloadFromContainerOptions { path: format!("{WINDOW}/{}", parent_and_name(from).1) };
-        let content = self.docker.api.download_from_container(&source, Some(options)).map_err(std::io::Error::other);
+        let content = self.docker.api.download_from_container(&source.id, Some(options)).map_err(std::io::Error::other);
         let fetched = tokio::io::copy(&mut tokio_util::io::StreamReader::new(Box::pin(content)), &mut spool).await;
-        self.docker.remove(&source).await?;
+        source.close().await?;
         fetched?;
         tokio::io::AsyncSeekExt::rewind(&mut spool).await?;
         self.upload_stream(
@@ -233,19 +234,19 @@ impl Files<'_> {
         mounts: Vec<Mount>,
         archive: impl Stream<Item = std::io::Result<Bytes>> + Send + 'static,
     ) -> Result<()> {
-        let id = self.open_window(mounts, Purpose::Own).await?.context("cannot reach the directory")?;
+        let window = self.open_window(mounts, Purpose::Own).await?.context("cannot reach the directory")?;
         let sent = self
             .docker
             .api
-            .upload_to_container(&id, Some(upload_options(WINDOW, false)), bollard::body_try_stream(archive))
+            .upload_to_container(&window.id, Some(upload_options(WINDOW, false)), bollard::body_try_stream(archive))
             .await;
-        self.docker.remove(&id).await?;
+        window.close().await?;
         sent.map_err(|error| self.docker.explain(error))
     }
 
     /// Of Docker's two ways to bind, `Mounts` refuses a missing source and `Binds` makes it.
     #[boxed]
-    async fn open_window(&self, mounts: Vec<Mount>, purpose: Purpose) -> Result<Option<String>> {
+    async fn open_window(&self, mounts: Vec<Mount>, purpose: Purpose) -> Result<Option<Window>> {
         let mut helper = Container { entrypoint: vec!["/never-started".into()], ..self.helper.container() };
         if purpose == Purpose::Read {
             helper.mounts = mounts.clone();
@@ -260,13 +261,13 @@ impl Files<'_> {
             body.host_config.get_or_insert_default().binds =
                 Some(mounts.iter().map(|mount| format!("{}:{}{label}", mount.source, mount.target)).collect());
         }
-        let says = |outcome: &Result<String>, words: &str| {
+        let says = |outcome: &Result<Window>, words: &str| {
             outcome.as_ref().is_err_and(|e| e.to_string().to_lowercase().contains(words))
         };
-        let mut created = self.docker.create_from(&helper.name, body.clone()).await;
+        let mut created = Window::open(self.docker, &helper.name, body.clone()).await;
         if says(&created, "no such image") || says(&created, "reference format") || self.helper.image.is_empty() {
             body.image = Some(self.docker.any_image().await?.ok_or(NoImage)?);
-            created = self.docker.create_from(&helper.name, body).await;
+            created = Window::open(self.docker, &helper.name, body).await;
         }
         match says(&created, "source path does not exist") || says(&created, "not a directory") {
             true if purpose == Purpose::Read => Ok(None),

@@ -7,6 +7,7 @@ pub mod fleet;
 pub mod libflexkube;
 mod spec;
 mod transport;
+mod window;
 
 pub use archive::{File, Item};
 pub use docker::{Docker, Engines, Found, Listed, RegistryAuth, Status};

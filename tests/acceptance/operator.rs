@@ -62,7 +62,7 @@ fn the_supervisor_heals_and_yields_to_applies() {
         (
             metric(9379, &["flexkube_clusters_failed_total"]),
             metric(9379, &["flexkube_member_healthy"]),
-            lab.containers(4)
+            lab.lasting_containers(4)
         ),
         (1.0, 3.0, vec![])
     );
@@ -83,7 +83,9 @@ fn the_supervisor_heals_and_yields_to_applies() {
         (1.0, true)
     );
     assert!(
-        tf.roster(4) == ["m1", "m2", "m4"] && lab.containers(3).is_empty() && lab.docker(4, "ps").contains(&image(2))
+        tf.roster(4) == ["m1", "m2", "m4"]
+            && lab.lasting_containers(3).is_empty()
+            && lab.docker(4, "ps").contains(&image(2))
     );
     tf.has_no_changes();
     load.verify(&tf.credentials(), &[1, 2, 4]);
@@ -93,7 +95,9 @@ fn the_supervisor_heals_and_yields_to_applies() {
     eventually("the stale supervisor to see it", || {
         read(stale.directory.join("supervisor.log")).contains("the cluster was destroyed")
     });
-    assert!((1..=4).all(|host| lab.containers(host).is_empty()));
+    assert!((1..=4).all(|host| lab.lasting_containers(host).is_empty()));
+    // The new state cuts the supervisor's last look short, which must leave nothing behind.
+    (1..=4).for_each(|host| eventually("the last helper to go", || lab.containers(host).is_empty()));
     supervisor.signal(Signal::SIGTERM);
     assert!(supervisor.0.wait().unwrap().success());
 }

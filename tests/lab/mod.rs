@@ -284,19 +284,17 @@ impl Lab {
         names
     }
 
+    /// For while a provider or a supervisor runs, whose helpers come and go with each look.
+    pub fn lasting_containers(&self, host: usize) -> Vec<String> {
+        self.containers(host).into_iter().filter(|name| !name.starts_with("flexkube-helper")).collect()
+    }
+
     /// Changes whenever a container on one of the hosts is restarted or made anew.
     pub fn runs(&self, hosts: &[usize]) -> Vec<String> {
         let of = |&host: &usize| {
             self.docker(
                 host,
-                &format!(
-                    "inspect -f {{{{.Id}}}}@{{{{.State.StartedAt}}}} {}",
-                    self.containers(host)
-                        .into_iter()
-                        .filter(|name| !name.starts_with("flexkube-helper"))
-                        .collect::<Vec<_>>()
-                        .join(" ")
-                ),
+                &format!("inspect -f {{{{.Id}}}}@{{{{.State.StartedAt}}}} {}", self.lasting_containers(host).join(" ")),
             )
         };
         hosts.iter().map(of).collect()

@@ -1,0 +1,35 @@
+//! A helper container that is removed also when its user is cancelled, as a supervisor's look or a slow one may be.
+
+use super::Docker;
+use anyhow::Result;
+use bollard::models::ContainerCreateBody;
+
+pub(super) struct Window {
+    docker: Docker,
+    pub id: String,
+    removed: bool,
+}
+
+impl Window {
+    /// Docker goes on with a request that is dropped, so a task of its own waits for the answer.
+    pub async fn open(docker: &Docker, name: &str, body: ContainerCreateBody) -> Result<Self> {
+        let (docker, name) = (docker.clone(), name.to_owned());
+        let create = async move { Ok(Self { id: docker.create_from(&name, body).await?, docker, removed: false }) };
+        tokio::spawn(create).await?
+    }
+
+    pub async fn close(mut self) -> Result<()> {
+        let outcome = self.docker.remove(&self.id).await;
+        self.removed = true;
+        outcome
+    }
+}
+
+impl Drop for Window {
+    fn drop(&mut self) {
+        if let Some(runtime) = tokio::runtime::Handle::try_current().ok().filter(|_| !self.removed) {
+            let (docker, id) = (self.docker.clone(), std::mem::take(&mut self.id));
+            runtime.spawn(async move { docker.remove(&id).await.ok() });
+        }
+    }
+}
