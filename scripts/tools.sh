@@ -85,28 +85,49 @@ debian_mirror() {
   echo "$mirror"
 }
 
-# Lays out one suite's etcd like the official image: .tools/etcd/<suite>/{root/,version}
-etcd() {
-  local suite=$1 dir=$tools/etcd/$1 keyring=/usr/share/keyrings/debian-archive-keyring.gpg
-  [ -s "$dir/version" ] && return 0
-  have apt-get || give_up "an etcd image that Docker can pull"
-  echo "Unpacking etcd from Debian $suite into $dir"
+# Unpacks packages of a Debian suite into an emptied directory, below files/: unpack <directory> <suite> <package>...
+unpack() {
+  local dir=$1 suite=$2 keyring=/usr/share/keyrings/debian-archive-keyring.gpg
+  shift 2
+  echo "Unpacking $* from Debian $suite into $dir"
   packages "$keyring=debian-archive-keyring"
   rm -rf "$dir"
-  mkdir -p "$dir/apt/lists/partial" "$dir/root/usr/local/bin"
+  mkdir -p "$dir/apt/lists/partial"
   echo "deb [signed-by=$keyring] $(debian_mirror) $suite main" >"$dir/apt/sources.list"
   local apt=(apt-get -qq -o "Dir::Etc::SourceList=$dir/apt/sources.list" -o Dir::Etc::SourceParts=/dev/null
     -o "Dir::State::Lists=$dir/apt/lists" -o "Dir::Cache=$dir/apt" -o Acquire::Languages=none
     -o "APT::Sandbox::User=$(id -un)" -o Dir::State::status=/dev/null)
   "${apt[@]}" update
-  (cd "$dir/apt" && "${apt[@]}" download etcd-server etcd-client)
-  for deb in "$dir"/apt/*.deb; do dpkg -x "$deb" "$dir/apt/files"; done
-  cp "$dir"/apt/files/usr/bin/etcd* "$dir/root/usr/local/bin/"
+  (cd "$dir/apt" && "${apt[@]}" download "$@")
+  for deb in "$dir"/apt/*.deb; do dpkg -x "$deb" "$dir/files"; done
+  rm -rf "$dir/apt"
+}
+
+# Lays out one suite's etcd like the official image: .tools/etcd/<suite>/{root/,version}
+etcd() {
+  local dir=$tools/etcd/$1
+  [ -s "$dir/version" ] && return 0
+  have apt-get || give_up "an etcd image that Docker can pull"
+  unpack "$dir" "$1" etcd-server etcd-client
+  mkdir -p "$dir/root/usr/local/bin"
+  mv "$dir"/files/usr/bin/etcd* "$dir/root/usr/local/bin/"
   ldd "$dir"/root/usr/local/bin/* | grep -oE '\s/\S+' | sort -u | while read -r library; do
     cp -L --parents "$library" "$dir/root"
   done
-  rm -rf "$dir/apt"
+  rm -rf "$dir/files"
   "$dir/root/usr/local/bin/etcd" --version | sed -n 's/^etcd Version: //p' >"$dir/version"
+}
+
+# A recent Docker for the lab, beside the machine's own: .tools/docker/{bin/,version}
+recent_docker() {
+  local dir=$tools/docker
+  [ -s "$dir/version" ] && return 0
+  have apt-get || give_up "Debian or Ubuntu, for the lab"
+  unpack "$dir" forky docker.io containerd
+  mkdir "$dir/bin"
+  find "$dir/files" -type f \( -name dockerd -o -name docker-proxy -o -name 'containerd*' \) -perm -u+x -exec mv {} "$dir/bin/" \;
+  rm -rf "$dir/files"
+  "$dir/bin/dockerd" --version >"$dir/version"
 }
 
 build() {
@@ -141,6 +162,7 @@ case ${1:-} in
     program weed seaweedfs
     program actionlint actionlint
     tls_provider
+    recent_docker
     for suite in bookworm trixie forky; do etcd "$suite"; done
     ;;
   etcd) etcd "$2" ;;

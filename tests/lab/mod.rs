@@ -30,6 +30,20 @@ pub fn etcd_tool(name: &str) -> Command {
     Command::new(format!("{PROJECT}/.tools/etcd/forky/root/usr/local/bin/{name}"))
 }
 
+/// Where a host finds Docker's programs. Hosts alternate between a recent Docker and the machine's own, unless
+/// `LAB_DOCKER` names one of them.
+fn search_path(host: usize) -> String {
+    let recent = match std::env::var("LAB_DOCKER").unwrap_or_default().as_str() {
+        "recent" => true,
+        "own" => false,
+        "" => host % 2 == 1,
+        other => panic!("LAB_DOCKER is {other:?}, and must be recent or own"),
+    };
+    let (own, programs) = (std::env::var("PATH").unwrap(), format!("{PROJECT}/.tools/docker/bin"));
+    assert!(Path::new(&programs).exists(), "{programs} is missing: run scripts/tools.sh test");
+    if recent { format!("{programs}:{own}") } else { own }
+}
+
 pub fn ip(host: usize) -> String {
     format!("10.77.0.{}", 10 + host)
 }
@@ -207,7 +221,8 @@ impl Lab {
             let mut command = Command::new("unshare");
             command
                 .args(["-n", "-m", "-p", "-u", "-f", "--mount-proc", "--kill-child"])
-                .arg(format!("{PROJECT}/tests/lab/host.sh"));
+                .arg(format!("{PROJECT}/tests/lab/host.sh"))
+                .env("PATH", search_path(host));
             let daemon = Daemon::start(
                 command.arg(self.home(host)).arg(format!("{}-{host}", self.name)),
                 &self.home(host).join("init.log"),
