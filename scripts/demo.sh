@@ -16,11 +16,20 @@ etcdctl() {
     --endpoints "$endpoints" --cacert /client/ca_certificate --cert /client/certificate --key /client/key "$@"
 }
 
-up() {
-  if ! docker info >/dev/null; then
-    echo "Docker does not answer. Start it, and add yourself to the docker group." >&2
-    exit 1
+# Docker may have been installed a moment ago, and a new group takes a new login.
+reach_docker() {
+  docker info >/dev/null 2>&1 && return 0
+  local socket=/var/run/docker.sock
+  if [ -S "$socket" ] && [ ! -w "$socket" ] && [ -z "${DOCKER_HOST:-}" ] && command -v sudo >/dev/null; then
+    echo "You may not use Docker yet, so sudo runs this as you, in Docker's group."
+    exec sudo --preserve-env setpriv --reuid "$(id -u)" --regid "$(id -g)" --groups "$(id -G | tr ' ' ,),$(stat -Lc %g "$socket")" \
+      env "PATH=$PATH" "HOME=$HOME" "DOCKER_HOST=unix://$socket" scripts/demo.sh "$1"
   fi
+  echo "Docker does not answer. Start it, and add yourself to the docker group." >&2
+  exit 1
+}
+
+up() {
   image=$official
   if ! docker image inspect "$image" >/dev/null 2>&1 && ! timeout 120 docker pull "$image"; then
     echo "The official image cannot be pulled, so one is built from Debian's etcd."
@@ -48,7 +57,7 @@ Three members are serving. To connect:
   etcdctl --endpoints $endpoints \\
     --cacert $example/client/ca_certificate --cert $example/client/certificate --key $example/client/key get greeting
 
-Edit $example/main.tf and run "$terraform -chdir=$example apply". "make demo-down" removes it all.
+Edit $example/main.tf and run "$terraform -chdir=$example apply". "make demo-down" removes the cluster.
 EOF
 }
 
@@ -56,10 +65,11 @@ down() {
   if [ -s "$example/terraform.tfstate" ]; then tf destroy -input=false -auto-approve; fi
   docker images -q "$fallback" | xargs -r docker rmi
   rm -rf "$example"/{client,demo.auto.tfvars,.terraform,.terraform.lock.hcl,terraform.tfstate,terraform.tfstate.backup}
+  echo "The members and their data are gone. The provider stays in ~/.terraform.d/plugins, and a note of the destroy in /etc/flexkube."
 }
 
 case ${1:-} in
-  up) up ;;
-  down) down ;;
+  up) reach_docker up; up ;;
+  down) reach_docker down; down ;;
   *) echo "usage: $0 up|down" >&2; exit 2 ;;
 esac

@@ -76,7 +76,7 @@ pub async fn run(options: Options, stop: &CancellationToken) -> Result<()> {
     eprintln!("Saved revision {}: {} bytes, SHA-256 {}", taken.revision, taken.size, taken.sha256);
     super::print(&taken.location.to_string())?;
     match options.keep {
-        Some(keep) => shelf.prune(&taken, keep.get()).await,
+        Some(keep) => stop.run_until_cancelled(shelf.prune(&taken, keep.get())).await.context("interrupted")?,
         None => Ok(()),
     }
 }

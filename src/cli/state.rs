@@ -34,6 +34,16 @@ pub struct Source {
     /// A private key, for hosts whose key is not in the state. The agent is tried too
     #[arg(long, value_name = "FILE", alias = "ssh-private-key")]
     ssh_key: Option<PathBuf>,
+    /// The SSH port, for hosts whose port is not in the state
+    #[arg(long, value_name = "PORT")]
+    ssh_port: Option<u16>,
+    /// A jump host, for hosts whose bastion is not in the state
+    #[arg(long, value_name = "[USER@]HOST[:PORT]", value_parser = bastion)]
+    ssh_bastion: Option<Box<Ssh>>,
+}
+
+fn bastion(text: &str) -> Result<Box<Ssh>, &'static str> {
+    Ssh::parse_target(text.trim()).map(Box::new).ok_or("write [user@]host[:port]")
 }
 
 /// A cluster's resource, with the member resources that belong to it.
@@ -93,7 +103,13 @@ impl Source {
             .map(|path| read(path).with_context(|| format!("--ssh-key {}", path.display())))
             .transpose()?;
         let pool = Pool::default();
-        pool.set_defaults(Ssh { user: self.ssh_user.clone(), private_key, ..Ssh::default() });
+        pool.set_defaults(Ssh {
+            user: self.ssh_user.clone(),
+            port: self.ssh_port,
+            bastion: self.ssh_bastion.clone(),
+            private_key,
+            ..Ssh::default()
+        });
         Ok(pool.into())
     }
 
@@ -134,25 +150,30 @@ impl Source {
                 .flat_map(|resource| resource.instances.iter().map(move |instance| (resource, instance)))
                 .filter(|(_, instance)| instance.deposed.is_none() && instance.status.is_none())
         };
-        let mut clusters = BTreeMap::new();
+        let (mut clusters, mut unreadable) = (BTreeMap::new(), vec![]);
         for (resource, instance) in of_type("flexkube_etcd_cluster") {
             let module = resource.module.as_ref().map(|module| format!("{module}.")).unwrap_or_default();
             let index = instance.index_key.as_ref().map(|key| format!("[{key}]")).unwrap_or_default();
             let address = format!("{module}{}.{}{index}", resource.r#type, resource.name);
-            let access = instance.attributes.access.as_str().with_context(|| {
-                format!("{address} is as the Go provider left it. Run `terraform apply` with this provider once")
-            })?;
-            let spec = Spec::from_access(access).map_err(|cause| anyhow!("{address}: {cause}"))?;
-            let short = format!("{}{index}", resource.name);
-            if self.cluster.as_ref().is_none_or(|chosen| [&address, &short, &spec.name].contains(&chosen))
-                && !spec.members.is_empty()
-            {
-                clusters.insert(
-                    address.clone(),
-                    Cluster { address, spec, applied: instance.memory().applied, members: vec![] },
-                );
+            let access = instance.attributes.access.as_str();
+            let spec = access
+                .ok_or("it is as the Go provider left it. Run `terraform apply` with this provider once".into())
+                .and_then(Spec::from_access);
+            let chosen =
+                [Some(&address), Some(&format!("{}{index}", resource.name)), spec.as_ref().ok().map(|spec| &spec.name)]
+                    .contains(&self.cluster.as_ref());
+            match spec {
+                _ if self.cluster.is_some() && !chosen => {}
+                Err(cause) => unreadable.push(format!("{address}: {cause}")),
+                Ok(spec) if spec.members.is_empty() => {}
+                Ok(spec) => {
+                    let applied = instance.memory().applied;
+                    clusters.insert(address.clone(), Cluster { address, spec, applied, members: vec![] });
+                }
             }
         }
+        ensure!(unreadable.is_empty() || !clusters.is_empty(), "{}", unreadable.join("\n"));
+        unreadable.iter().for_each(|cause| eprintln!("Skipping {cause}"));
         for (_, instance) in of_type("flexkube_etcd_member") {
             let Some(spec) = instance.attributes.cluster.as_str().and_then(|access| Spec::from_access(access).ok())
             else {
@@ -172,12 +193,16 @@ impl Source {
             "the state has several clusters. Pick one with --cluster: {}",
             join(clusters.keys(), ", ")
         );
-        match (clusters.pop_first(), &self.cluster) {
-            (Some((_, cluster)), _) => Ok(cluster),
-            (None, Some(chosen)) => {
+        self.check_the_choice(&clusters)?;
+        Ok(clusters.pop_first().context("the state has no flexkube_etcd_cluster with members")?.1)
+    }
+
+    pub fn check_the_choice(&self, found: &BTreeMap<String, Cluster>) -> Result<()> {
+        match self.cluster.as_ref().filter(|_| found.is_empty()) {
+            Some(chosen) => {
                 bail!("the state has no cluster {chosen:?}. Give a resource's address or name, or a cluster's name")
             }
-            (None, None) => bail!("the state has no flexkube_etcd_cluster with members"),
+            None => Ok(()),
         }
     }
 }

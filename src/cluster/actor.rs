@@ -63,10 +63,10 @@ impl Actor {
 
     pub fn goal(&self, now: Timestamp) -> Goal {
         let mut goal = Goal::new(self.wanted.iter(), self.attempted.iter().chain(&self.settled), now);
-        if self.owner == Owner::Cluster {
-            goal.auth_enabled = self.spec.auth_enabled;
-            goal.quota = self.wanted.iter().map(|member| member.quota(&self.spec.defaults.heritage)).min();
-        }
+        goal.tends_cluster = self.owner == Owner::Cluster;
+        goal.auth_enabled = self.spec.auth_enabled.filter(|_| goal.tends_cluster);
+        let members = self.wanted.iter().chain(self.spec.members.values());
+        goal.quota = members.map(|member| member.quota(&self.spec.defaults.heritage)).min();
         goal
     }
 

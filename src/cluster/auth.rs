@@ -2,7 +2,7 @@
 
 use super::etcd::{Etcd, explain, says};
 use crate::support::Secret;
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use etcd_client::{PermissionType, RoleRevokePermissionOptions, UserAddOptions};
 use std::collections::BTreeSet;
 
@@ -35,6 +35,10 @@ impl Permission {
             Some((last, rest)) => Self { key: prefix.into(), range_end: [rest, &[last + 1]].concat(), access },
             None => Self { key: vec![0], range_end: vec![0], access },
         }
+    }
+
+    pub fn has_range_of(&self, other: &Self) -> bool {
+        (&self.key, &self.range_end) == (&other.key, &other.range_end)
     }
 
     pub fn as_prefix(&self) -> Option<String> {
@@ -82,12 +86,25 @@ pub async fn read_role(etcd: &Etcd, name: &str) -> Result<Option<BTreeSet<Permis
     Ok(role.map(|role| role.permissions().iter().map(permission).collect()))
 }
 
-/// Grants before it revokes, so that a client never loses what it keeps.
+/// Grants before it revokes, so that a client keeps what it is to keep, as far as etcd allows.
 pub async fn write_role(etcd: &Etcd, name: &str, wanted: &BTreeSet<Permission>) -> Result<()> {
     let mut client = etcd.client.clone();
     unless("already exists", client.role_add(name).await)?;
     let present = read_role(etcd, name).await?.unwrap_or_default();
-    for new in wanted.difference(&present) {
+    let revoke = async |old: &Permission| {
+        let range = RoleRevokePermissionOptions::new().with_range_end(old.range_end.clone());
+        unless("not granted", etcd.client.clone().role_revoke_permission(name, old.key.clone(), Some(range)).await)
+    };
+    for new in wanted {
+        // etcd changes in place only the first of the permissions that start at one key. For any other it adds a second.
+        let alike = || present.iter().filter(|old| old.has_range_of(new));
+        let crowded =
+            alike().count() > 1 || present.union(wanted).any(|other| other.key == new.key && !other.has_range_of(new));
+        if crowded && alike().any(|old| old != new) {
+            revoke(new).await?;
+        } else if present.contains(new) {
+            continue;
+        }
         let kind = match new.access {
             Access::Read => PermissionType::Read,
             Access::Write => PermissionType::Write,
@@ -96,11 +113,8 @@ pub async fn write_role(etcd: &Etcd, name: &str, wanted: &BTreeSet<Permission>) 
         let grant = etcd_client::Permission::new(kind, new.key.clone()).with_range_end(new.range_end.clone());
         client.role_grant_permission(name, grant).await.map_err(explain)?;
     }
-    for old in
-        present.iter().filter(|old| !wanted.iter().any(|new| (&new.key, &new.range_end) == (&old.key, &old.range_end)))
-    {
-        let range = RoleRevokePermissionOptions::new().with_range_end(old.range_end.clone());
-        client.role_revoke_permission(name, old.key.clone(), Some(range)).await.map_err(explain)?;
+    for old in present.iter().filter(|old| !wanted.iter().any(|new| new.has_range_of(old))) {
+        revoke(old).await?;
     }
     Ok(())
 }
@@ -133,13 +147,18 @@ pub async fn write_user(
     roles: &BTreeSet<String>,
 ) -> Result<()> {
     let mut client = etcd.client.clone();
+    let chosen = password.is_some();
     // etcd can never give a password to a user that was made without one, so an unguessable one stands for none.
     let password = password
         .map_or_else(|| crate::support::random_id() + &crate::support::random_id(), |password| password.0.clone());
     if unless("already exists", client.user_add(name, password.clone(), Some(UserAddOptions::new())).await)?.is_none()
         && renew
     {
-        client.user_change_password(name, password).await.map_err(explain)?;
+        client.user_change_password(name, password.clone()).await.map_err(explain)?;
+        ensure!(
+            !chosen || password_holds(etcd, name, &Secret(password)).await?,
+            "{name} was made with --no-password, and etcd never lets such a user have one. Leave the password out, or delete the user and apply again"
+        );
     }
     let present = read_user(etcd, name).await?.unwrap_or_default();
     for role in roles.difference(&present) {

@@ -21,6 +21,8 @@ pub struct Memory {
     pub hints: Hints,
     /// The hosts show a restore, a destroy or a join that was cut off.
     pub unfinished: bool,
+    /// The `id` of a restore that was cut off after its point of no return.
+    pub restoring: Option<String>,
     /// The `access` of an apply that failed, whose members and credentials may be in use.
     pub attempt: Option<String>,
     /// A member resource's member, and its host's key.
@@ -47,8 +49,9 @@ impl Memory {
                 .collect(),
             next_index: record.next_index,
             unrecorded: unsettled.map(|entry| (entry.seat.name.clone(), address(&entry.seat.peer_url))).collect(),
-            base_port: None,
+            ..Hints::default()
         };
+        self.restoring = record.restoring.as_ref().map(|restoring| restoring.id.clone());
         self.unfinished = record.restoring.is_some()
             || record.phase != super::record::Phase::Live
             || own_entries().any(|entry| entry.joining);

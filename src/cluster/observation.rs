@@ -81,6 +81,8 @@ pub struct Process {
     pub reload: Reload,
     /// Still the container that was taken over, without our labels and guards.
     pub adopted: bool,
+    /// In bytes, where its flags tell.
+    pub quota: Option<i64>,
 }
 
 /// Which new certificates a running member can take.

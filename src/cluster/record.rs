@@ -31,8 +31,14 @@ pub struct Record {
     pub cluster_id: Option<u64>,
     pub entries: Vec<Entry>,
     pub next_index: u32,
+    /// The data path that a restore is filling. Nothing uses it until `restoring` takes it over.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub staging: Option<String>,
     pub restoring: Option<Restoring>,
     pub restored: BTreeSet<String>,
+    /// It was created from a snapshot, so until that create has finished, its data is only a copy.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub seeded: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

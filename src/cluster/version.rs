@@ -12,6 +12,11 @@ impl Version {
         Some(Self(parts.next()??, parts.next()??, parts.next()??))
     }
 
+    /// What an image's tag claims.
+    pub fn of_tag(image: &str) -> Option<Self> {
+        Self::parse(image.split('@').next()?.rsplit('/').next()?.split_once(':')?.1)
+    }
+
     pub fn minor(self) -> (u32, u32) {
         (self.0, self.1)
     }

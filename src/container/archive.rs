@@ -29,7 +29,7 @@ pub enum Item {
     Directory,
 }
 
-pub(super) fn pack(items: &[(String, Item)], (user, group): (u64, u64)) -> Result<Vec<u8>> {
+pub(super) fn pack(items: &[(String, Item)], owner: (u64, u64)) -> Result<Vec<u8>> {
     let mut archive = tar::Builder::new(Vec::new());
     for (path, item) in items {
         let directory = File { mode: 0o700, ..File::private("") };
@@ -37,28 +37,26 @@ pub(super) fn pack(items: &[(String, Item)], (user, group): (u64, u64)) -> Resul
             Item::File(file) => (tar::EntryType::Regular, file),
             Item::Directory => (tar::EntryType::Directory, &directory),
         };
-        let mut header = header(kind, file, file.content.len() as u64);
-        header.set_uid(user);
-        header.set_gid(group);
+        let mut header = header(kind, file, file.content.len() as u64, owner);
         archive.append_data(&mut header, path, &file.content[..])?;
     }
     Ok(archive.into_inner()?)
 }
 
-fn header(kind: tar::EntryType, file: &File, size: u64) -> tar::Header {
+fn header(kind: tar::EntryType, file: &File, size: u64, (user, group): (u64, u64)) -> tar::Header {
     let mut header = tar::Header::new_gnu();
     header.set_entry_type(kind);
     header.set_size(size);
     header.set_mode(file.mode);
     header.set_mtime(file.modified);
-    header.set_uid(0);
-    header.set_gid(0);
+    header.set_uid(user);
+    header.set_gid(group);
     header
 }
 
 /// What goes before and after the content, in an archive of one private file.
-pub(super) fn frame(name: &str, size: u64) -> Result<(Vec<u8>, Vec<u8>)> {
-    let mut header = header(tar::EntryType::Regular, &File::private(""), size);
+pub(super) fn frame(name: &str, size: u64, owner: (u64, u64)) -> Result<(Vec<u8>, Vec<u8>)> {
+    let mut header = header(tar::EntryType::Regular, &File::private(""), size, owner);
     header.set_path(name)?;
     header.set_cksum();
     Ok((header.as_bytes().to_vec(), vec![0; (size.next_multiple_of(512) - size) as usize + 1024]))

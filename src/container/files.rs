@@ -149,11 +149,11 @@ impl Files<'_> {
     pub async fn write_stream(
         &self,
         path: &str,
-        size: u64,
+        (size, owner): (u64, (u64, u64)),
         content: impl Stream<Item = std::io::Result<Bytes>> + Send + 'static,
     ) -> Result<()> {
         let (directory, name) = parent_and_name(path);
-        let (head, tail) = archive::frame(name, size)?;
+        let (head, tail) = archive::frame(name, size, owner)?;
         let once = |bytes: Vec<u8>| futures::stream::iter([Ok(Bytes::from(bytes))]);
         self.upload_stream(vec![Mount::bind(directory, WINDOW)], once(head).chain(content).chain(once(tail))).await
     }

@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-/// Says which configuration a container was made from, so that one made by a killed apply is known as ours.
+/// These say which resource made a container, and from what, so that one made by a killed apply is known as ours.
+const OWNER: &str = "io.flexkube.owner";
 const LABEL: &str = "io.flexkube.container";
 const REFRESH_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -48,7 +49,7 @@ impl Placed {
     }
 
     fn needs_recreating_as(&self, wanted: &Self) -> bool {
-        self.route.host_id() != wanted.route.host_id() || self.hash() != wanted.hash()
+        self.route.engine_id() != wanted.route.engine_id() || self.hash() != wanted.hash()
     }
 
     fn hash(&self) -> String {
@@ -60,8 +61,9 @@ impl Placed {
     }
 
     /// Leaves out the environment, which may hold secrets that a hash would let others guess.
-    fn label(&self, key: &str) -> String {
-        stamp(json(&(key, &self.container.name, &self.container.image, &self.container.args)))
+    fn labels(&self, owner: &str, key: &str) -> BTreeMap<String, String> {
+        let origin = stamp(json(&(key, &self.container.name, &self.container.image, &self.container.args)));
+        [(OWNER.into(), owner.into()), (LABEL.into(), origin)].into()
     }
 
     fn files<'a>(&self, docker: &'a Docker, through: Option<&'a Found>) -> Files<'a> {
@@ -124,8 +126,17 @@ pub async fn import(engines: &Engines, route: Route, name: &str) -> Result<Place
     Ok(Placed { route, container, files: BTreeMap::new(), status: Seen::of(Some(&found)) })
 }
 
+/// The resources that made the containers which hold the wanted names, on the hosts that answer.
+pub async fn holders(engines: &Engines, wanted: &Fleet) -> Vec<String> {
+    let holders = wanted.values().map(async |placed| {
+        let found = engines.get(&placed.route).inspect(&placed.container.name).await;
+        found.ok()??.container.labels.remove(OWNER)
+    });
+    join_all(holders).await.into_iter().flatten().collect()
+}
+
 /// Makes `fleet` into `wanted`. Whether or not that succeeds, `fleet` says what is true afterwards.
-pub async fn reconcile(engines: &Engines, fleet: &mut Fleet, wanted: &Fleet) -> Result<Vec<String>> {
+pub async fn reconcile(engines: &Engines, owner: &str, fleet: &mut Fleet, wanted: &Fleet) -> Result<Vec<String>> {
     for (key, placed) in fleet.iter_mut() {
         let Some(route) = wanted.get(key).map(|wanted| &wanted.route) else { continue };
         // Another address or port may lead to the same machine.
@@ -134,17 +145,17 @@ pub async fn reconcile(engines: &Engines, fleet: &mut Fleet, wanted: &Fleet) -> 
             docker.reach().await.with_context(|| format!("cannot reach the host of {key}"))?;
             anyhow::Ok(!placed.status.id.is_empty() && docker.inspect(&placed.status.id).await?.is_some())
         };
-        if route.host_id() == placed.route.host_id() || finds_it.await? {
+        if route.engine_id() == placed.route.engine_id() || finds_it.await? {
             placed.route = route.clone();
         }
     }
     let pending = |key: &String| !fleet.get(key).is_some_and(|placed| placed.is_settled_as(&wanted[key]));
     let pending: Vec<_> = wanted.iter().filter(|(key, _)| pending(key)).collect();
-    all_ok(pending.iter().map(|(key, placed)| check(engines, fleet, key, placed))).await?;
+    all_ok(pending.iter().map(|(key, placed)| check(engines, owner, fleet, key, placed))).await?;
 
     let mut notes = vec![];
     let leaves = |(key, placed): &(&String, &Placed)| {
-        wanted.get(*key).is_none_or(|new| placed.route.host_id() != new.route.host_id())
+        wanted.get(*key).is_none_or(|new| placed.route.engine_id() != new.route.engine_id())
     };
     for (key, placed) in fleet.clone().iter().filter(leaves) {
         let docker = engines.get(&placed.route);
@@ -167,17 +178,19 @@ pub async fn reconcile(engines: &Engines, fleet: &mut Fleet, wanted: &Fleet) -> 
         }
     }
     for (key, placed) in pending {
-        settle(&engines.get(&placed.route), key, placed, fleet).await.with_context(|| format!("cannot run {key}"))?;
+        settle(&engines.get(&placed.route), owner, key, placed, fleet)
+            .await
+            .with_context(|| format!("cannot run {key}"))?;
     }
     Ok(notes)
 }
 
-async fn check(engines: &Engines, fleet: &Fleet, key: &str, placed: &Placed) -> Result<()> {
+async fn check(engines: &Engines, owner: &str, fleet: &Fleet, key: &str, placed: &Placed) -> Result<()> {
     let docker = engines.get(&placed.route);
     docker.reach().await.with_context(|| format!("cannot reach the host of {key}"))?;
     if let Some(holder) = docker.inspect(&placed.container.name).await?
         && !fleet.values().any(|ours| ours.status.id == holder.id)
-        && !(holder.container.labels.get(LABEL) == Some(&placed.label(key))
+        && !(placed.labels(owner, key).iter().all(|(name, value)| holder.container.labels.get(name) == Some(value))
             && placed.container.is_realised_by(&holder.container))
     {
         let (name, host) = (&placed.container.name, &placed.route);
@@ -197,7 +210,7 @@ async fn discard(docker: &Docker, id: &str) -> Result<()> {
     Ok(())
 }
 
-async fn settle(docker: &Docker, key: &str, wanted: &Placed, fleet: &mut Fleet) -> Result<()> {
+async fn settle(docker: &Docker, resource: &str, key: &str, wanted: &Placed, fleet: &mut Fleet) -> Result<()> {
     let (files, owner) = (wanted.files(docker, None), wanted.container.owner());
     for leftover in docker.list().await?.iter().filter(|listed| files.helper.left_behind(listed)) {
         docker.remove(&leftover.id).await?;
@@ -216,11 +229,7 @@ async fn settle(docker: &Docker, key: &str, wanted: &Placed, fleet: &mut Fleet) 
     // `check` has seen to it that whatever holds the name is ours.
     let id = match docker.inspect(&wanted.container.name).await? {
         Some(found) => found.id,
-        None => {
-            docker
-                .create(&Container { labels: [(LABEL.into(), wanted.label(key))].into(), ..wanted.container.clone() })
-                .await?
-        }
+        None => docker.create(&Container { labels: wanted.labels(resource, key), ..wanted.container.clone() }).await?,
     };
     let found = docker.inspect(&id).await?.context("the container vanished")?;
     fleet.insert(key.into(), Placed { status: Seen::of(Some(&found)), ..wanted.clone() });

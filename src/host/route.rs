@@ -90,6 +90,13 @@ impl Ssh {
         })
     }
 
+    /// Reads `[user@]host[:port]`.
+    pub fn parse_target(target: &str) -> Option<Self> {
+        let (user, address) = target.rsplit_once('@').map_or((None, target), |(user, rest)| (Some(user.into()), rest));
+        let (host, port) = split_authority(address)?;
+        Some(Self { address: Some(host.into()), user, port, ..Self::default() })
+    }
+
     pub(super) fn host(&self) -> &str {
         self.address.as_deref().unwrap_or_default()
     }
@@ -124,6 +131,11 @@ impl Route {
     /// Equal for two routes to one host, whoever logs in.
     pub fn host_id(&self) -> String {
         self.ssh.as_ref().map_or("local".into(), Ssh::endpoint)
+    }
+
+    /// Equal for two routes to one Docker.
+    pub fn engine_id(&self) -> (String, Option<&str>) {
+        (self.host_id(), self.docker.as_deref())
     }
 
     /// Whether it may need the host key of this name. The provider's own block may add a port or a bastion to it.

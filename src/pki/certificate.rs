@@ -15,6 +15,8 @@ pub struct Certificate {
     pub profile: Profile,
     pub not_before: Timestamp,
     pub not_after: Timestamp,
+    /// Version 1 has no extensions, so it counts as a CA without saying so.
+    pub may_sign: bool,
     pub(super) subject: Vec<u8>,
     pub(super) key_id: Option<Vec<u8>>,
     issuer: Vec<u8>,
@@ -45,6 +47,7 @@ impl Certificate {
         }
         Ok(Self {
             der: der.to_vec(),
+            may_sign: profile.ca || parsed.version() == x509_parser::x509::X509Version::V1,
             profile,
             not_before: parsed.validity().not_before.timestamp(),
             not_after: parsed.validity().not_after.timestamp(),

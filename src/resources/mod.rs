@@ -17,12 +17,12 @@ mod status;
 mod user;
 mod value;
 
-use crate::cluster::etcd::Etcd;
+use crate::cluster::etcd::{Etcd, says};
 use crate::cluster::spec::Spec;
 use crate::host::Pool;
 use crate::plugin::{Provider, ServedDataSource, ServedResource};
 use crate::support::Problem;
-use node::{Node, Reader};
+use node::{Node, Reader, Tell};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -30,6 +30,7 @@ use tf_provider::Diagnostics;
 use tf_provider::schema::{Attribute, Block};
 use tf_provider::value::ValueAny;
 use tokio_util::sync::CancellationToken;
+use value::object;
 
 /// What all resources share.
 #[derive(Clone, Default)]
@@ -116,6 +117,22 @@ impl Flexkube {
         };
         let (cluster, name) = id.trim().split_once('#').ok_or_else(malformed)?;
         Ok((self.unless_stopped(crate::cluster::import::import(&self.pool, cluster)).await?, name.into()))
+    }
+
+    /// A user or a role. With auth on, only the cluster's `access` can read it, and an import is not given that.
+    async fn import_account(&self, diags: &mut Diagnostics, failure: &'static str, id: &str) -> Option<ValueAny> {
+        match (self.import_within(id).await, id.trim().split_once('#')) {
+            (Err(error), Some((_, name))) if says(&error, crate::cluster::import::AUTH_IS_ON) => {
+                let detail =
+                    "Auth is on, so it cannot be read yet. The next apply makes it what the configuration says.";
+                diags.warn(format!("Only the name of {name} was imported"), detail);
+                Some(object! { name: name })
+            }
+            (found, _) => {
+                let (imported, name) = diags.check(failure, found)?;
+                Some(object! { cluster: imported.spec.to_access(), name: name })
+            }
+        }
     }
 }
 

@@ -35,8 +35,9 @@ static BLOCK: LazyLock<Block> = LazyLock::new(|| {
     )
 });
 
-fn settings(config: Node) -> Option<(Spec, String, BTreeSet<Permission>)> {
-    let mut permissions = BTreeSet::<Permission>::new();
+/// Each with its block.
+fn permissions<'a>(config: &Node<'a>) -> Vec<(Node<'a>, Permission)> {
+    let mut permissions = vec![];
     for block in config.get("permission").items() {
         let access = block
             .get("access")
@@ -52,11 +53,23 @@ fn settings(config: Node) -> Option<(Spec, String, BTreeSet<Permission>)> {
                 continue;
             }
         };
-        if permissions.iter().any(|old| (&old.key, &old.range_end) == (&new.key, &new.range_end)) {
+        permissions.push((block, new));
+    }
+    permissions
+}
+
+/// A state may hold these, since etcd allows them.
+fn refuse_repeats(config: &Node) {
+    let all = permissions(config);
+    for (index, (block, new)) in all.iter().enumerate() {
+        if all[..index].iter().any(|(_, old)| old.has_range_of(new)) {
             block.fault("Another permission has the same keys. Keep one, with readwrite if it is to allow both.");
         }
-        permissions.insert(new);
     }
+}
+
+fn settings(config: Node) -> Option<(Spec, String, BTreeSet<Permission>)> {
+    let permissions = permissions(&config).into_iter().map(|(_, permission)| permission).collect();
     let name = config.get("name").required(|name| match name {
         ROOT => Err("The role root is built in, and the provider depends on it. Grant it to a user instead.".into()),
         name => word(name),
@@ -97,10 +110,14 @@ impl Resource for Role {
     }
 
     async fn validate<'a>(&self, diags: &mut Diagnostics, config: ValueAny) -> Option<()> {
-        Reader::run(diags, &config, settings).map(drop)
+        Reader::run(diags, &config, |config| settings(config).map(drop))?;
+        Reader::run(diags, &config, |config| refuse_repeats(&config))
     }
 
     async fn read<'a>(&self, diags: &mut Diagnostics, mut state: ValueAny, _: (), _: ()) -> Option<(ValueAny, ())> {
+        if *state.field("cluster") == ValueAny::Null {
+            return Some((state, ()));
+        }
         let (spec, name, known) = Reader::quietly(diags, &state, settings)??;
         match self.0.with_etcd(&spec, 1, async |etcd| auth::read_role(&etcd, &name).await).await {
             Ok(None) => state = ValueAny::Null,
@@ -170,7 +187,6 @@ impl Resource for Role {
     }
 
     async fn import<'a>(&self, diags: &mut Diagnostics, id: String) -> Option<(ValueAny, ())> {
-        let (imported, name) = diags.check("The role cannot be imported", self.0.import_within(&id).await)?;
-        Some((object! { cluster: imported.spec.to_access(), name: name }, ()))
+        Some((self.0.import_account(diags, "The role cannot be imported", &id).await?, ()))
     }
 }

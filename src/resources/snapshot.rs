@@ -125,10 +125,13 @@ impl Snapshot {
         let (spec, place) = spec.zip(place)?;
         let (observer, shelf) =
             (Observer::new(&self.0.pool, Actor::as_applied(&spec)), Shelf { place, incarnation: spec.incarnation });
-        let take = async { shelf.add(&observer.snapshot_source().await?.client, &self.0.stop, |_, _| {}).await };
+        let take = async {
+            let source = self.0.unless_stopped(observer.snapshot_source()).await?;
+            shelf.add(&source.client, &self.0.stop, |_, _| {}).await
+        };
         let taken = diags.check("The snapshot failed", take.await)?;
         if let Some(keep) = keep
-            && let Err(error) = shelf.prune(&taken, keep).await
+            && let Err(error) = self.0.unless_stopped(shelf.prune(&taken, keep)).await
         {
             diags.warn("Old snapshots were not deleted", format!("{error:#}"));
         }

@@ -2,7 +2,7 @@
 
 use super::node::{Node, Reader, Tell, word};
 use super::schema::{self, TEXT, block, list_of, optional, required, secret};
-use super::value::{Edit, list, object};
+use super::value::{Edit, list};
 use super::{Flexkube, access_attribute, read_access};
 use crate::cluster::auth::{self, ROOT};
 use crate::cluster::spec::Spec;
@@ -82,6 +82,9 @@ impl Resource for User {
     }
 
     async fn read<'a>(&self, diags: &mut Diagnostics, mut state: ValueAny, _: (), _: ()) -> Option<(ValueAny, ())> {
+        if *state.field("cluster") == ValueAny::Null {
+            return Some((state, ()));
+        }
         let Settings { spec, name, password, roles } = Reader::quietly(diags, &state, settings)??;
         let found = self.0.with_etcd(&spec, 1, async |etcd| {
             let Some(roles) = auth::read_user(&etcd, &name).await? else { return Ok(None) };
@@ -167,7 +170,6 @@ impl Resource for User {
     }
 
     async fn import<'a>(&self, diags: &mut Diagnostics, id: String) -> Option<(ValueAny, ())> {
-        let (imported, name) = diags.check("The user cannot be imported", self.0.import_within(&id).await)?;
-        Some((object! { cluster: imported.spec.to_access(), name: name }, ()))
+        Some((self.0.import_account(diags, "The user cannot be imported", &id).await?, ()))
     }
 }

@@ -66,7 +66,7 @@ pub async fn take(
         digest.finish().map_err(|cause| anyhow!("what etcd sent {cause}"))
     };
     let stored = match stop.run_until_cancelled(copy).await.unwrap_or(Err(anyhow!("interrupted"))) {
-        Ok(summary) => sink.commit().await.map(|()| summary),
+        Ok(summary) => sink.commit(stop).await.map(|()| summary),
         Err(error) => {
             sink.abort().await;
             Err(error)

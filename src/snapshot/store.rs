@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use tokio::io::AsyncWriteExt;
 use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
 
 /// With S3's 10,000 parts this allows 78 GiB.
 const PART_BYTES: usize = 8 << 20;
@@ -165,7 +166,7 @@ impl Sink {
         Ok(())
     }
 
-    pub async fn commit(mut self) -> Result<()> {
+    pub async fn commit(mut self, stop: &CancellationToken) -> Result<()> {
         let completed = match self {
             Self::File { mut file, partial, path } => {
                 file.flush().await?;
@@ -177,10 +178,11 @@ impl Sink {
                 if !part.is_empty() {
                     sending.spawn(upload.put_part(std::mem::take(part).freeze()));
                 }
-                match settle(sending, 0).await {
-                    Ok(()) => upload.complete().await.map(drop).map_err(Into::into),
-                    failed => failed,
-                }
+                let complete = async {
+                    settle(sending, 0).await?;
+                    Ok(upload.complete().await.map(drop)?)
+                };
+                stop.run_until_cancelled(complete).await.unwrap_or(Err(anyhow!("interrupted")))
             }
         };
         if completed.is_err() {

@@ -115,6 +115,9 @@ fn host_keys_are_checked_before_any_secret_is_sent() {
     let provider = "provider \"flexkube\" {\nssh {\nport = 2222\nbastion {\naddress = \"10.77.0.12\"\n}\n}\n}";
     write(tf.directory.join("provider.tf"), provider);
     logs_in(&tf, &with(""));
+    let jumps = lab.logins(&[2]);
+    run(&mut tf.cli("status --ssh-port 2222 --ssh-bastion root@10.77.0.12"));
+    assert_eq!(lab.logins(&[2]), jumps + 1);
     for (host, endpoint) in [(1, "10.77.0.11:2222"), (2, "10.77.0.12:22")] {
         std::fs::remove_file(lab.home(host).join("host_key")).unwrap();
         lab.keygen(&format!("h{host}/host_key"), "-t ed25519");

@@ -1,7 +1,7 @@
 //! Snapshots, restores, and the way back from a lost quorum. The configurations are the runbook's.
 
 use crate::lab::load::block_on;
-use crate::lab::terraform::{Said, Terraform, addresses, cluster, members};
+use crate::lab::terraform::{Said, Terraform, addresses, cluster, member_resource, members};
 use crate::lab::{Daemon, Lab, PROJECT, etcd_tool, eventually, read, run, shell, write};
 use nix::sys::signal::Signal;
 use std::os::unix::fs::PermissionsExt;
@@ -14,6 +14,8 @@ crate::tests![
     a_lost_quorum_is_rebuilt_from_a_survivor,
     the_survivor_that_is_furthest_ahead_is_named,
     a_killed_restore_is_finished_on_the_hosts_that_are_left,
+    lost_members_that_return_join_the_rebuilt_cluster,
+    a_member_that_is_not_root_is_restored_in_place,
 ];
 
 const THREE: [usize; 3] = [1, 2, 3];
@@ -169,7 +171,7 @@ fn snapshots_in_s3_survive_its_death_and_seed_a_new_cluster() {
 fn a_restore_changes_nothing_until_it_is_staged_and_survives_kills() {
     let lab = Lab::new(3);
     let tf = lab.terraform();
-    let apart = "resource \"flexkube_etcd_member\" \"m3\" {\ncluster = flexkube_etcd_cluster.main.access\nname = \"m3\"\npeer_address = \"10.77.0.13\"\n}\n";
+    let apart = &member_resource(3);
     let config = |id: &str, file: &str, more: &str| {
         cluster(&format!("{}{more}\nrestore {{\nid = {id:?}\nfrom = {file:?}\n}}", members(&[1, 2]))) + apart
     };
@@ -190,10 +192,28 @@ fn a_restore_changes_nothing_until_it_is_staged_and_survives_kills() {
     lab.on(2, &format!("mkdir -p {annex}; mount -t tmpfs -o size=1m tmpfs {annex}"));
     tf.set(&config("1", "good.db", "")).refuses(&["Cannot stage the snapshot for m2", "no space left"]);
     lab.on(2, &format!("umount -l {annex}"));
-    tf.kill_at("stage the snapshot");
+    let mut running = tf.start("apply -auto-approve");
+    running.await_log("stage the snapshot");
+    running.signal(Signal::SIGINT).exits(1).says(&["Interrupted"]);
+    let staged = || lab.on(1, "ls -d /var/lib/etcd/m1.etcd/flexkube/*/member || true").lines().count();
+    let mut running = tf.start("apply -auto-approve");
+    running.await_log("stage the snapshot");
+    // With one host frozen, the other's copy is whole and the restore cannot go on.
+    lab.on(2, "kill -STOP $(cat /run/docker.pid)");
+    eventually("a staged copy", || staged() > 0);
+    running.signal(Signal::SIGKILL);
+    lab.on(2, "kill -CONT $(cat /run/docker.pid)");
     assert_eq!((lab.runs(&THREE), value(&tf, 3, "state")), (runs, "new".into()));
 
-    tf.kill_at("stop every member");
+    // As if it had been killed a moment later, and the block had then been removed.
+    let path = lab.path(1, "/etc/flexkube/etcd/m1/record.json");
+    let (whole, mut record) = (read(&path), serde_json::from_str::<serde_json::Value>(&read(&path)).unwrap());
+    (record["serial"], record["restoring"]) = (99.into(), serde_json::json!({ "id": "1", "entries": [] }));
+    write(&path, record.to_string());
+    tf.set(&(cluster(&members(&[1, 2])) + apart)).has_changes().says(&["will be replaced", "any apply finishes it"]);
+    write(&path, whole);
+
+    tf.set(&config("1", "good.db", "")).kill_at("stop every member");
     tf.kill_at("start m");
     tf.apply();
     assert!(
@@ -205,6 +225,7 @@ fn a_restore_changes_nothing_until_it_is_staged_and_survives_kills() {
         lab.path(1, "/var/lib/etcd/m1.etcd/member/snap/db").exists()
             && THREE.iter().all(|&host| lab.containers(host).len() == 1)
     );
+    assert_eq!(staged(), 1, "the copy of the killed restore is gone");
     let credentials = tf.credentials();
     credentials.etcdctl(lab.file(""), &credentials.url(1), "get state --rev=2").exits(1).says(&["has been compacted"]);
     assert!(tf.etcdctl(1, "put state newer -w fields").contains("\"Revision\" : 10000000"));
@@ -216,7 +237,7 @@ fn a_restore_changes_nothing_until_it_is_staged_and_survives_kills() {
     let unknown = config("2", "good.db", "").replace("id = \"2\"", "id = terraform_data.id.output");
     tf.set(&(unknown + "resource \"terraform_data\" \"id\" { input = \"2\" }")).apply().says(&["may be replaced"]);
     tf.etcdctl(1, "put state newest");
-    tf.set(&config("1", "good.db", "")).apply();
+    tf.set(&config("1", "good.db", "")).apply().says(&["has run before"]);
     assert_eq!(value(&tf, 2, "state"), "newest");
 }
 
@@ -297,8 +318,9 @@ fn a_killed_restore_is_finished_on_the_hosts_that_are_left() {
     tf.etcdctl(4, "put kept yes");
     Said::of(&mut tf.cli("snapshot --to s.db")).exits(0);
     tf.destroy();
-    tf.set(&config(&[1], "1")).kill_at("stop every member");
-    tf.apply_only();
+    tf.set(&config(&[1, 4], "1")).kill_at("stop every member");
+    tf.kill_at("start etcd-");
+    tf.set(&config(&[1], "1")).apply_only();
 
     // The new members' names are in no state, and the host of one never comes back.
     let mut running = tf.set(&config(&THREE, "2")).start("apply -auto-approve");
@@ -310,4 +332,44 @@ fn a_killed_restore_is_finished_on_the_hosts_that_are_left() {
 
     tf.destroy();
     tf.set(&config(&[1, 2], "3")).apply_only().says(&["Nothing was restored"]);
+}
+
+fn lost_members_that_return_join_the_rebuilt_cluster() {
+    let lab = Lab::new(3);
+    let tf = lab.terraform();
+    tf.set(&(cluster(&members(&[1])) + &member_resource(2) + &member_resource(3))).apply_only();
+    lab.unplug(2);
+    lab.unplug(3);
+    tf.set(&cluster(&(members(&[1]) + "restore {\nid = \"1\"\nfrom_member = \"m1\"\n}")));
+    tf.run("apply -auto-approve -refresh=false").exits(0);
+    let (load, cluster_id) = (tf.load(&[1]), tf.cluster()["cluster_id"].clone());
+
+    // They still run, and are the majority of the old cluster and of the wanted one.
+    lab.plug(2);
+    lab.plug(3);
+    tf.set(&cluster(&members(&THREE))).apply().says(&["Old data was left in place"]);
+    assert_eq!((tf.roster(3).len(), &tf.cluster()["cluster_id"]), (3, &cluster_id));
+    load.verify(&tf.credentials(), &THREE);
+}
+
+fn a_member_that_is_not_root_is_restored_in_place() {
+    let lab = Lab::new(1);
+    let (tf, image) = (lab.terraform(), crate::lab::image(2));
+    let (client, peer) = ("http://10.77.0.11:2379", "http://10.77.0.11:2380");
+    lab.on(1, &format!(
+        "install -d -o 900 -g 901 -m 700 /var/lib/store
+         docker run -d --name store --network host --user 900:901 -v /var/lib/store:/store {image} etcd --name=m1 --data-dir=/store \
+           --listen-client-urls={client} --advertise-client-urls={client} --listen-peer-urls={peer} --initial-advertise-peer-urls={peer}"
+    ));
+    let etcdctl =
+        |arguments: &str| Said::of(etcd_tool("etcdctl").args(["--endpoints", client]).args(arguments.split(' ')));
+    eventually("a write", || etcdctl("put state old").code == 0);
+    etcdctl(&format!("snapshot save {}", tf.directory.join("s.db").display())).exits(0);
+    etcdctl("put state new").exits(0);
+    write(tf.directory.join("provider.tf"), format!("provider \"flexkube\" {{\n{}\n}}", crate::lab::terraform::SSH));
+    tf.set(&cluster(&members(&[1]))).run("import flexkube_etcd_cluster.main 10.77.0.11").exits(0);
+    tf.set(&cluster(&(members(&[1]) + "auth_enabled = true"))).refuses(&["without --client-cert-auth"]);
+    tf.set(&cluster(&(members(&[1]) + "restore {\nid = \"1\"\nfrom = \"s.db\"\n}"))).apply();
+    etcdctl("get state").exits(0).says(&["old"]);
+    assert_eq!(lab.docker(1, "inspect -f {{.Config.User}} store"), "900:901");
 }

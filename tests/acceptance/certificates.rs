@@ -1,7 +1,7 @@
 //! Renewal, expiry, a new CA, and keys from elsewhere.
 
 use crate::lab::load::{Credentials, Load};
-use crate::lab::terraform::{Terraform, cluster, members};
+use crate::lab::terraform::{Terraform, cluster, member_resource, members};
 use crate::lab::{Lab, eventually, ip, read, shell, write};
 use serde_json::Value;
 
@@ -102,8 +102,11 @@ fn leaves_are_renewed_with_no_restart() {
 }
 
 fn one_apply_revives_a_cluster_whose_certificates_all_expired() {
-    let lab = Lab::new(4);
-    let (tf, own) = (lab.terraform(), lab.workspace("own"));
+    let lab = Lab::new(6);
+    let (tf, own, apart) = (lab.terraform(), lab.workspace("own"), lab.workspace("apart"));
+    // This one has no quorum without a member that its own resource renews.
+    let halves = |lifetime: &str| cluster(&(members(&[5]) + lifetime)) + &member_resource(6);
+    apart.set(&halves("")).apply_only();
     let config = |lifetime: &str| {
         pki("main", &THREE, lifetime, "")
             + &cluster(&format!("pki_yaml = flexkube_pki.main.state_yaml\n{}", members(&THREE)))
@@ -112,6 +115,7 @@ fn one_apply_revives_a_cluster_whose_certificates_all_expired() {
     tf.set(&config("")).apply_only();
     let load = tf.load(&THREE);
     tf.set(&config(short)).apply_only();
+    apart.set(&halves(short)).apply_only();
     // This one's CA is its own and expires too, and its configuration stays as it is.
     let pair = "size = 2\nhosts = [\"10.77.0.14\"]\nanti_affinity = false";
     own.set(&cluster(&format!("{pair}\n{short}\nca_{short}"))).apply_only();
@@ -121,9 +125,11 @@ fn one_apply_revives_a_cluster_whose_certificates_all_expired() {
         is_refused(&lab, &old_own, 4) && THREE.iter().all(|&host| is_refused(&lab, &old, host))
     });
     // Connections that stand outlive their certificates.
-    (1..=4).for_each(|host| drop(lab.on(host, "docker restart -t 0 $(docker ps -q)")));
+    (1..=6).for_each(|host| drop(lab.on(host, "docker restart -t 0 $(docker ps -q)")));
     tf.set(&config("")).apply();
     load.verify(&tf.credentials(), &THREE);
+    apart.set(&halves("")).apply().says(&["which their own resources start"]);
+    apart.etcdctl(6, "put a b");
     own.apply_only();
     assert!(own.cluster()["members"].as_object().unwrap().values().all(|member| member["status"] == "healthy"));
     own.set(&cluster(pair)).apply();
@@ -162,23 +168,25 @@ fn a_new_ca_comes_in_three_passes_and_survives_kills() {
         !is_refused(&lab, &Credentials { ca: newest.ca.clone(), ..old }, 1)
             && is_refused(&lab, &Credentials { ca: newest.ca.clone(), ..new }, 1)
     );
+    tf.set(&config("new", "")).apply_only();
+    assert!(is_refused(&lab, &Credentials { ca: newest.ca.clone(), ..client_of(&tf, "old") }, 1));
     load.verify(&newest, &THREE);
 }
 
 fn a_new_ca_waits_for_member_resources() {
     let lab = Lab::new(3);
     let tf = lab.terraform();
-    let apart = "resource \"flexkube_etcd_member\" \"m3\" {\ncluster = flexkube_etcd_cluster.main.access\nname = \"m3\"\npeer_address = \"10.77.0.13\"\n}\n";
     tf.set(
         &(pki("main", &THREE, "", "")
             + &cluster(&format!("pki_yaml = flexkube_pki.main.state_yaml\n{}", members(&[1, 2])))
-            + apart),
+            + &member_resource(3)),
     )
     .apply();
     let (old, load) = (client_of(&tf, "main"), tf.load(&THREE));
     tf.run("apply -auto-approve -replace=flexkube_pki.main")
         .exits(0)
         .says(&["The change of CA is not finished", "waits for m3"]);
+    assert!(THREE.iter().all(|&host| !is_refused(&lab, &tf.credentials(), host)), "the outputs work meanwhile");
     tf.has_changes().says(&["write the certificates of m1"]);
     tf.apply();
     let new = client_of(&tf, "main");

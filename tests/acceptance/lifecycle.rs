@@ -288,4 +288,13 @@ fn clusters_by_size_are_sticky_and_share_hosts() {
     // Created anew, its members would have other names.
     tf.set(&other).apply_only();
     tf.set(&config(1, &[4])).refuses(&["does not fit these members", "etcd-0003 at https://10.77.0.14:2380"]);
+
+    // Two clusters on different hosts have picked the same ports, and one now needs a host of the other.
+    let third = cluster(&format!(
+        "name = \"third\"\nsize = 1\nhosts = {}\nclient_port = 2479\npeer_port = 2480",
+        addresses(&[4])
+    ));
+    tf.set(&(third.clone() + &other)).apply_only();
+    tf.set(&(third + &other.replace(&ip(3), &ip(4)))).apply();
+    assert_eq!(tf.resource("flexkube_etcd_cluster.other")["endpoints"][2], "https://10.77.0.14:2481");
 }

@@ -119,6 +119,13 @@ fn the_supervisor_backs_up_and_defragments() {
     });
     let (load, leader) = (tf.load(&THREE), tf.leader(&THREE));
     Said::of(&mut tf.cli("status")).exits(1).says(&["nothing to log in with"]);
+    Said::of(&mut tf.cli("supervise --cluster typo")).exits(1).says(&["has no cluster \"typo\""]);
+    let mut mixed = tf.state();
+    let of_go = json!({ "type": "flexkube_etcd_cluster", "name": "go", "instances": [{ "attributes": {} }] });
+    mixed["resources"].as_array_mut().unwrap().push(of_go);
+    let both = lab.workspace("both");
+    write(both.directory.join("terraform.tfstate"), mixed.to_string());
+    Said::of(&mut both.cli("status --ssh-key id")).exits(0).says(&["Skipping flexkube_etcd_cluster.go"]);
     let _supervisor = supervise(
         &tf,
         9379,
@@ -224,7 +231,7 @@ fn everything_works_with_auth_on() {
     let lab = Lab::new(4);
     let tf = lab.terraform();
     let accounts = "resource \"flexkube_etcd_role\" \"app\" {\ncluster = flexkube_etcd_cluster.main.access\nname = \"app\"\n\
-                    permission {\nprefix = \"app/\"\naccess = \"readwrite\"\n}\npermission {\nkey = \"motd\"\naccess = \"read\"\n}\n}\n\
+                    permission {\nprefix = \"app/\"\naccess = \"readwrite\"\n}\npermission {\nkey = \"app/\"\naccess = \"read\"\n}\npermission {\nkey = \"motd\"\naccess = \"read\"\n}\n}\n\
                     resource \"flexkube_etcd_user\" \"app\" {\ncluster = flexkube_etcd_cluster.main.access\nname = \"app\"\npassword = \"pw\"\nroles = [flexkube_etcd_role.app.name]\n}\n";
     let config = |hosts: &[usize], version, more: &str| {
         cluster(&format!("image = {:?}\nclient_cns = [\"app\", \"nobody\"]\n{}{more}", image(version), members(hosts)))
@@ -284,17 +291,30 @@ fn everything_works_with_auth_on() {
     tf.set(&config(&[1, 3, 4], 2, restore)).apply();
     assert_eq!(app.etcdctl(lab.file(""), &app.url(3), "get app/a --print-value-only").text.trim(), "b");
 
-    tf.set(&(config(&[1, 3, 4], 2, "auth_enabled = false") + &format!("provider \"flexkube\" {{\n{SSH}\n}}\n")))
-        .apply();
+    write(tf.directory.join("provider.tf"), format!("provider \"flexkube\" {{\n{SSH}\n}}\n"));
+    let import = || {
+        for kind in ["role", "user"] {
+            tf.run(&format!("state rm flexkube_etcd_{kind}.app")).exits(0);
+            tf.run(&format!("import flexkube_etcd_{kind}.app 10.77.0.11#app")).exits(0);
+        }
+    };
+    import();
+    // Two permissions start at one key, and each changes its access.
+    let swapped = config(&[1, 3, 4], 2, restore).replace("\"read\"", "\"write\"").replace("\"readwrite\"", "\"read\"");
+    tf.set(&swapped).apply();
+    assert_eq!([code(&app, "put app/a c"), code(&app, "get app/a"), code(&app, "put app/ c")], [1, 0, 0]);
+    tf.etcdctl(1, "user delete app");
+    tf.etcdctl(1, "user add app --no-password");
+    tf.refuses(&["was made with --no-password"]);
+    tf.etcdctl(1, "user delete app");
+
+    tf.set(&config(&[1, 3, 4], 2, "auth_enabled = false")).apply();
     assert_eq!(code(&nobody, "get app/a"), 0);
-    for kind in ["role", "user"] {
-        tf.run(&format!("state rm flexkube_etcd_{kind}.app")).exits(0);
-        tf.run(&format!("import flexkube_etcd_{kind}.app 10.77.0.11#app")).exits(0);
-    }
+    import();
     assert_eq!(
         (
             &tf.resource("flexkube_etcd_user.app")["roles"],
-            &tf.resource("flexkube_etcd_role.app")["permission"][0]["prefix"]
+            &tf.resource("flexkube_etcd_role.app")["permission"][1]["prefix"]
         ),
         (&json!(["app"]), &json!("app/"))
     );

@@ -1,6 +1,6 @@
 //! Bad changes, dead hosts, damage and interruptions.
 
-use crate::lab::terraform::{cluster, member, members};
+use crate::lab::terraform::{cluster, member, member_resource, members};
 use crate::lab::{Daemon, Lab, eventually, image, ip, shell, write};
 use nix::sys::signal::Signal;
 
@@ -13,6 +13,9 @@ crate::tests![
     a_killed_create_is_finished,
     applies_take_turns,
     members_can_be_resources_of_their_own,
+    the_last_member_to_get_its_quota_clears_the_alarm,
+    versions_are_checked_also_when_no_member_answers,
+    purging_spares_a_successor_on_the_same_machine,
 ];
 
 const THREE: [usize; 3] = [1, 2, 3];
@@ -319,4 +322,53 @@ fn members_can_be_resources_of_their_own() {
     load.verify(&tf.credentials(), &[1, 3]);
     tf.destroy();
     assert!((1..=4).all(|host| lab.containers(host).is_empty()));
+}
+
+fn the_last_member_to_get_its_quota_clears_the_alarm() {
+    let lab = Lab::new(2);
+    let tf = lab.terraform();
+    let config = |quota: u32| {
+        cluster(&format!("{}extra_args = {{ quota-backend-bytes = {quota} }}", members(&[1]))) + &member_resource(2)
+    };
+    tf.set(&config(1 << 20)).apply_only();
+    let (login, put) = (tf.credentials(), format!("put big {}", "x".repeat(100_000)));
+    eventually("the alarm", || login.etcdctl(lab.file(""), &login.url(1), &put).text.contains("space exceeded"));
+    tf.set(&config(64 << 20)).apply_only();
+    let log = tf.log();
+    assert!(log.rfind("restart m2").unwrap() < log.find("clear the space alarm").unwrap(), "{log}");
+    tf.etcdctl(2, "put a b");
+}
+
+fn versions_are_checked_also_when_no_member_answers() {
+    let lab = Lab::new(2);
+    let tf = lab.terraform();
+    let config = |version, more: &str| cluster(&format!("image = {:?}\n{}{more}", image(version), members(&[1])));
+    tf.set(&config(0, &(members(&[2]) + "peer_cert_allowed_cn = \"m1,m2\""))).refuses(&["takes only one name"]);
+    tf.set(&config(1, "")).apply_only();
+    lab.docker(1, "rm -f etcd-m1");
+    tf.set(&config(0, "")).refuses(&["cannot go back"]);
+    tf.set(&config(2, "")).apply();
+
+    // A host that is needed is waited for until the time limit.
+    let patient = member("m9", 9, "host {\nssh {\nretry_timeout = \"1h\"\n}\n}");
+    tf.set(&config(2, &(patient + "timeouts {\nupdate = \"1s\"\n}"))).refuses(&["The time limit has passed"]);
+}
+
+fn purging_spares_a_successor_on_the_same_machine() {
+    let lab = Lab::new(2);
+    let tf = lab.terraform();
+    lab.on(1, "ip addr add 10.77.0.19/24 dev eth0");
+    let config = |name: &str, host| {
+        let moving = member(name, host, "data_dir = \"/var/lib/store\"");
+        let staying = member("m2", 2, "listen_address = \"0.0.0.0\"");
+        cluster(&format!("purge_data = true\nextra_sans = [\"10.77.0.11\"]\n{moving}{staying}"))
+    };
+    tf.set(&config("old", 1)).apply_only();
+    let load = tf.load(&[2]);
+    tf.set(&config("new", 9)).apply();
+    lab.docker(1, "restart -t 0 etcd-new");
+    lab.on(2, "</dev/tcp/127.0.0.1/2379");
+    load.await_a_write();
+    tf.has_no_changes();
+    load.verify(&tf.credentials(), &[2]);
 }

@@ -14,6 +14,7 @@ crate::tests![
     an_rke_cluster_is_imported_and_supervised_ones_are_refused,
     our_own_cluster_is_imported_after_its_state_is_lost,
     containers_keep_the_go_providers_meaning,
+    containers_belong_to_one_resource_and_one_docker,
 ];
 
 const THREE: [usize; 3] = [1, 2, 3];
@@ -401,4 +402,25 @@ fn containers_keep_the_go_providers_meaning() {
     lab.on(5, "rm -r /var/lib/flexkube");
     tf.apply();
     assert_eq!(lab.on(5, "stat -c %a /var/lib/flexkube/alpha"), "700");
+}
+
+fn containers_belong_to_one_resource_and_one_docker() {
+    let lab = Lab::new(2);
+    let tf = lab.terraform();
+    let config = |host: usize| {
+        let (image, docker) = (image(2), lab.docker_host(host));
+        format!(
+            "resource \"flexkube_containers\" \"main\" {{\nhost_configured_container {{\nname = \"a\"\ncontainer {{\n\
+             config {{\nname = \"one\"\nimage = {image:?}\nnetwork_mode = \"host\"\n}}\nruntime {{\ndocker {{\nhost = {docker:?}\n}}\n}}\n}}\n}}\n}}"
+        )
+    };
+    tf.set(&config(1)).apply_only();
+    let runs = lab.runs(&[1]);
+    lab.workspace("second").set(&config(1)).refuses(&["a container that is not ours"]);
+    // As if killed before the state was saved.
+    std::fs::remove_file(tf.directory.join("terraform.tfstate")).unwrap();
+    tf.apply();
+    assert_eq!(lab.runs(&[1]), runs);
+    tf.set(&config(2)).apply();
+    assert_eq!((lab.containers(1), lab.containers(2)), (vec![], vec!["one".to_owned()]));
 }

@@ -97,6 +97,14 @@ pub fn member(name: &str, host: usize, more: &str) -> String {
     format!("member {{\nname = {name:?}\npeer_address = {:?}\n{more}\n}}\n", ip(host))
 }
 
+/// A `flexkube_etcd_member` of the cluster `main`, named after its host.
+pub fn member_resource(host: usize) -> String {
+    format!(
+        "resource \"flexkube_etcd_member\" \"m{host}\" {{\ncluster = flexkube_etcd_cluster.main.access\nname = \"m{host}\"\npeer_address = {:?}\n}}\n",
+        ip(host)
+    )
+}
+
 pub fn addresses(hosts: &[usize]) -> String {
     format!("{:?}", hosts.iter().map(|&host| ip(host)).collect::<Vec<_>>())
 }

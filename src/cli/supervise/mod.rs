@@ -80,6 +80,9 @@ pub async fn run(options: Options, stop: &CancellationToken) -> Result<()> {
         match state.and_then(|state| if digest == last_read { Ok(None) } else { source.clusters(&state).map(Some) }) {
             Ok(None) => {}
             Ok(Some(clusters)) => {
+                if last_read.is_none() {
+                    source.check_the_choice(&clusters)?;
+                }
                 let outdated: Vec<_> = running
                     .extract_if(.., |address, old| clusters.get(address).is_none_or(|new| new.version() != old.version))
                     .collect();

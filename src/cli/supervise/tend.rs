@@ -10,6 +10,7 @@ use crate::host::Pool;
 use crate::snapshot::{Location, Shelf};
 use crate::support::{Problem, Timestamp, now};
 use anyhow::Result;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::{Instant, MissedTickBehavior};
@@ -35,11 +36,20 @@ pub struct Duties {
 struct Backoff {
     failures: u32,
     until: Option<Instant>,
+    /// The members that have been unwell since the failures began.
+    unwell: BTreeSet<String>,
 }
 
 impl Backoff {
     fn is_over(&self) -> bool {
         self.until.is_none_or(|until| until <= Instant::now())
+    }
+
+    /// A new fault does not wait out the pause that an old one has earned.
+    fn notice_unwell(&mut self, member: &str) {
+        if self.unwell.insert(member.into()) {
+            self.until = None;
+        }
     }
 
     fn fail(&mut self, first: Duration) -> Duration {
@@ -142,6 +152,8 @@ impl Tender {
             return Ok(());
         }
         *reported = None;
+        let unwell = survey.seen.places.iter().filter(|place| !place.runs() || survey.seen.pulse_at(place).is_none());
+        unwell.for_each(|place| backoff.notice_unwell(&place.seat.name));
         let mut engine = Engine::on(observer.clone(), mode, &self.stop);
         match plan(&observer.actor.goal(now()), &survey.seen, &History::default()) {
             Verdict::Done => {
@@ -213,8 +225,8 @@ impl Tender {
             match outcome {
                 Ok(()) => {
                     backoff = Backoff {
-                        failures: 0,
                         until: Some(Instant::now() + self.duties.snapshot_interval.min(Duration::from_secs(1))),
+                        ..Backoff::default()
                     }
                 }
                 Err(error) => tracing::error!(
@@ -224,5 +236,21 @@ impl Tender {
                 ),
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_new_fault_ends_the_pause() {
+        let mut backoff = Backoff::default();
+        backoff.notice_unwell("m3");
+        backoff.fail(LONGEST_BACKOFF);
+        backoff.notice_unwell("m3");
+        assert!(!backoff.is_over());
+        backoff.notice_unwell("m2");
+        assert!(backoff.is_over());
     }
 }

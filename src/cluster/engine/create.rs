@@ -1,13 +1,13 @@
 //! Creates a cluster: on empty hosts, on data that was kept, or over what a killed create left.
 
 use super::turn::queue_for;
-use super::{Engine, Pace, RETRY_PATIENCE, receipt};
+use super::{Engine, Pace, RETRY_PATIENCE, Vetted};
 use crate::cluster::observe::Survey;
 use crate::cluster::plan::Refusal;
 use crate::cluster::record::Phase;
 use crate::cluster::spec::wish::Restore;
 use crate::host::Pool;
-use crate::support::{Problem, all_ok, boxed, join};
+use crate::support::{Problem, all_ok, boxed, join, receipt};
 use anyhow::{Context, Result, bail};
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -66,8 +66,8 @@ impl Engine {
         {
             return Err(self.explain(&survey, Refusal::NameTaken(place.seat.clone())).await);
         }
-        all_ok(self.actor().wanted.iter().map(|member| self.vet_host(&survey, member))).await?;
-        self.vetted = true;
+        self.vet_founders(&survey).await?;
+        self.vetted = Vetted::Fully;
 
         survey.record = self.first_record(&survey, past.predecessors.first()).await?;
         let resumes = survey.record.phase == Phase::Founding { token: None };

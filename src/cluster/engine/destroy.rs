@@ -1,8 +1,8 @@
 //! Takes members off their hosts: containers and keys always, data only when told to.
 
 use super::Engine;
-use crate::cluster::observe::Survey;
-use crate::cluster::record::{ANNEX, Phase, Record};
+use crate::cluster::observe::{Look, Survey};
+use crate::cluster::record::{ANNEX, Entry, Phase, Record};
 use crate::cluster::spec::{HOMES, Seat, default_data_dir, flags};
 use crate::container::{File, Files, Item, parent_and_name, within};
 use crate::support::Problem;
@@ -48,7 +48,10 @@ impl Engine {
 
     /// Takes one `flexkube_etcd_member` out. Where that cannot be done by a vote, it does what needs none.
     pub async fn leave(&mut self, limit: Duration) -> Result<()> {
-        let survey = self.look().await?;
+        let mut survey = self.look().await?;
+        while survey.seen.roster.is_none() && !self.take_turn(&survey).await? {
+            survey = self.look().await?;
+        }
         let own = || survey.record.entries.iter().filter(|entry| self.actor().owns(entry));
         let gone = survey.record.phase == Phase::Destroyed
             || survey.looks.values().all(|(_, look)| look.found.is_none())
@@ -108,6 +111,17 @@ impl Engine {
         }
     }
 
+    /// Another member that lives in this one's `data_dir`, on the same machine under another address.
+    fn tenant<'a>(&self, survey: &'a Survey, entry: &Entry, look: &Look) -> Option<&'a Seat> {
+        let lives_there = |(other, theirs): &&(Entry, Look)| {
+            other.seat != entry.seat
+                && within(&other.data(), &entry.seat.data_dir).is_some()
+                && theirs.found.as_ref().is_some_and(|found| look.lists(found))
+        };
+        let live = self.held(survey).phase != Phase::Destroyed;
+        survey.looks.values().find(lives_there).map(|(other, _)| &other.seat).filter(|_| live)
+    }
+
     #[boxed]
     pub(super) async fn clean_up(&self, survey: &Survey, seat: &Seat, purge: bool) -> Result<()> {
         let Some((entry, look)) = survey.looks.get(seat) else {
@@ -145,7 +159,14 @@ impl Engine {
                     files.write(directory, &[(name.into(), Item::File(File::private("")))], (0, 0)).await?;
                 }
             }
-            if purge && seat.data_dir == default_data_dir(&seat.name) {
+            if let Some(tenant) = self.tenant(survey, entry, look).filter(|_| purge) {
+                let detail = format!(
+                    "{tenant} keeps its data in {} too. Delete {}/member by hand.",
+                    seat.data_dir,
+                    entry.data()
+                );
+                self.warn("A member's data was not purged", detail);
+            } else if purge && seat.data_dir == default_data_dir(&seat.name) {
                 let (parent, name) = parent_and_name(&seat.data_dir);
                 files.empty(parent, &[name], &[]).await?;
             } else if purge {

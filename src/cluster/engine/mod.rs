@@ -8,13 +8,12 @@ mod launch;
 mod ports;
 mod predecessors;
 mod preflight;
-mod receipt;
 mod restore;
 mod survivor;
 mod turn;
+mod versions;
 
-pub use ports::free_base_port;
-pub use receipt::forget_receipt;
+pub use ports::{free_base_port, ports_of_others};
 
 use super::Actor;
 use super::observe::{Observer, Survey};
@@ -25,6 +24,7 @@ use super::spec::wish::Restore;
 use crate::host::{HostError, Pool};
 use crate::support::{Problem, boxed, now};
 use anyhow::{Context, Result, bail};
+use preflight::Vetted;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -76,7 +76,9 @@ pub struct Engine {
     mode: Mode,
     stop: CancellationToken,
     turn: Turn,
-    vetted: bool,
+    vetted: Vetted,
+    /// A restore has stopped every member, so not even Ctrl-C may keep them from starting.
+    switched: bool,
     /// The newest look at the cluster.
     pub last: Option<Survey>,
     warnings: Mutex<Vec<Problem>>,
@@ -97,7 +99,8 @@ impl Engine {
             mode,
             stop: stop.child_token(),
             turn: Turn::default(),
-            vetted: false,
+            vetted: Vetted::Not,
+            switched: false,
             last: None,
             warnings,
             last_words,
@@ -194,7 +197,8 @@ impl Engine {
                     }
                 }
                 Verdict::Do(steps) => {
-                    if self.stop.is_cancelled() {
+                    let revives = self.switched && survey.seen.roster.is_none();
+                    if self.stop.is_cancelled() && !(revives && matches!(steps[0], Step::Launch { .. })) {
                         return Err(interrupted(&format!("this step: {}", steps[0])));
                     }
                     let setback = match self.attempt(&survey, &steps).await {
@@ -324,8 +328,9 @@ impl Engine {
             }
             self.claim(&survey).await?;
         }
+        self.discard_staged(&survey).await;
         self.amend(&survey, |record| {
-            record.phase = Phase::Live;
+            (record.phase, record.staging) = (Phase::Live, None);
             record.cluster_id = survey.record.cluster_id;
             for entry in record.entries.iter_mut().filter(|entry| observer.actor.owns(entry)) {
                 if let Some(member) = observer.actor.wanted_member(&entry.seat) {

@@ -1,11 +1,14 @@
-//! Picks the ports of a new cluster that shares its hosts with others.
+//! Picks the ports of a cluster that shares its hosts with others.
 
 use crate::cluster::Actor;
 use crate::cluster::observe::Observer;
 use crate::cluster::spec::{Member, Spec, labels};
-use crate::host::Pool;
+use crate::container::{Engines, Listed};
+use crate::host::{Hosts, Pool};
 use crate::support::{Problem, all_ok, lock};
 use anyhow::{Context, Result, bail};
+use futures::TryFutureExt;
+use futures::future::join_all;
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
@@ -49,11 +52,7 @@ pub async fn free_base_port(pool: &Arc<Pool>, spec: &Spec, fixed: bool) -> Resul
         choose(base.saturating_sub(Spec::CLIENT_PORT));
         return Ok(base);
     }
-    // A member that is stopped still has a right to its ports.
-    let labelled =
-        survey.looks.values().flat_map(|(_, look)| &look.listed).filter_map(|listed| listed.labels.get(labels::PORTS));
-    let labelled: BTreeSet<u16> =
-        labelled.flat_map(|ports| ports.split(',')).filter_map(|port| port.parse().ok()).collect();
+    let labelled: BTreeSet<_> = survey.looks.values().flat_map(|(_, look)| &look.listed).flat_map(ports_of).collect();
     for shift in
         (0..250).map(|step| step * 100).filter(|shift| wanted(*shift).iter().all(|(.., port)| !labelled.contains(port)))
     {
@@ -67,4 +66,21 @@ pub async fn free_base_port(pool: &Arc<Pool>, spec: &Spec, fixed: bool) -> Resul
         }
     }
     bail!(Problem::new("A port is in use", "No free ports were found on the hosts. Set client_port and peer_port."))
+}
+
+/// The ports that other clusters have on the hosts of `joiners`, by address. The apply reports a host that is away.
+pub async fn ports_of_others(pool: &Arc<Pool>, spec: &Spec, joiners: &[&Member]) -> BTreeSet<(String, u16)> {
+    let engines = Engines::new(Hosts::new(pool, spec.host_keys.clone()));
+    let asked = joiners.iter().map(async |member| {
+        let docker = engines.get(&member.route);
+        let mut listed = docker.reach().and_then(|()| docker.list()).await.unwrap_or_default();
+        listed.retain(|listed| listed.labels.get(labels::INCARNATION) != Some(&spec.incarnation));
+        listed.iter().flat_map(ports_of).map(|port| (member.peer.address.clone(), port)).collect::<Vec<_>>()
+    });
+    join_all(asked).await.into_iter().flatten().collect()
+}
+
+/// A member that is stopped still has a right to its ports.
+fn ports_of(listed: &Listed) -> impl Iterator<Item = u16> {
+    listed.labels.get(labels::PORTS).into_iter().flat_map(|ports| ports.split(',')).filter_map(|port| port.parse().ok())
 }

@@ -1,6 +1,6 @@
 //! What a create makes of the records, containers and data that earlier clusters left on its hosts.
 
-use super::{Engine, Mode, receipt};
+use super::{Engine, Mode};
 use crate::cluster::Actor;
 use crate::cluster::observation::{Claim, quorum};
 use crate::cluster::observe::{Observer, Survey};
@@ -9,7 +9,7 @@ use crate::cluster::spec::placement::{generated_name, index_in};
 use crate::cluster::spec::{HOMES, Member, Seat, Spec};
 use crate::container::{Docker, Files};
 use crate::host::Pool;
-use crate::support::{Problem, all_ok, join, random_id};
+use crate::support::{Problem, all_ok, join, random_id, receipt};
 use anyhow::{Context, Result, bail};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -127,7 +127,7 @@ impl Engine {
         engine.claim(&Survey { record: old.clone(), ..survey.clone() }).await?;
         engine.clean_up_all(&survey, false).await?;
         old.generation += 1;
-        receipt::forget_receipt(&old.incarnation);
+        receipt::forget(&old.incarnation);
         engine.take_warnings().into_iter().for_each(|warning| self.warn(warning.summary, warning.detail));
         Ok(())
     }
@@ -141,6 +141,7 @@ impl Engine {
         let actor = self.actor();
         let mut record = Record {
             generation: old.map_or(0, |old| old.generation),
+            staging: old.and_then(|old| old.staging.clone()),
             ..Record::new(&actor.spec.incarnation, &actor.spec.name)
         };
         let mut holding = BTreeMap::new();
@@ -172,14 +173,17 @@ impl Engine {
         let unfinished = old.and_then(|old| {
             if let Phase::Founding { token: Some(token) } = &old.phase { Some(token.clone()) } else { None }
         });
-        let scratch = unfinished.is_some() && holding.values().all(|(recorded, ..)| *recorded);
+        let seeded = old.is_some_and(|old| old.seeded && matches!(old.phase, Phase::Founding { .. }));
+        let resumable = same_members && holding.len() >= quorum(record.entries.len());
+        let scratch =
+            (unfinished.is_some() || seeded && !resumable) && holding.values().all(|(recorded, ..)| *recorded);
         // The record of a resume that failed only says which members were tried.
         let tentative = old.is_some_and(|old| old.phase == Phase::Founding { token: None });
         let unrecorded = holding.len() == record.entries.len()
             && (tentative || holding.values().all(|(_, has_record, _)| !has_record));
         let token = if holding.is_empty() {
             Some(random_id())
-        } else if scratch && same_members {
+        } else if scratch && same_members && unfinished.is_some() {
             unfinished
         } else if scratch {
             let fresh = record.fresh_path();
@@ -189,7 +193,8 @@ impl Engine {
                 .filter(|entry| holding.contains_key(&entry.seat))
                 .for_each(|entry| entry.data_path = fresh.clone());
             Some(random_id())
-        } else if same_members && holding.len() >= quorum(record.entries.len()) || unrecorded {
+        } else if resumable || unrecorded {
+            record.seeded = seeded;
             record.restored = old.map(|old| old.restored.clone()).unwrap_or_default();
             None
         } else {

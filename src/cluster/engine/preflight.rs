@@ -1,20 +1,23 @@
 //! Checks all that can be checked before the first running member changes: images, versions, flags, mounts and ports.
 
 use super::Engine;
-use super::launch::excerpt;
 use crate::cluster::observation::Claim;
 use crate::cluster::observe::Survey;
 use crate::cluster::plan::Step;
-use crate::cluster::record::{ANNEX, Entry};
-use crate::cluster::spec::{Endpoint, Member, flags};
+use crate::cluster::spec::{Endpoint, Member};
 use crate::cluster::version::Version;
-use crate::container::{Container, Files};
-use crate::snapshot;
-use crate::support::all_ok;
-use crate::support::{Problem, authority, boxed, is_unspecified, now};
+use crate::container::Files;
+use crate::support::{Problem, all_ok, authority, boxed, is_unspecified};
 use anyhow::{Context, Result, bail};
-use std::collections::BTreeMap;
 use std::time::Duration;
+
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(super) enum Vetted {
+    Not,
+    /// No member answered, so it is done again once one does.
+    Blindly,
+    Fully,
+}
 
 impl Engine {
     /// False if it took long enough for `survey` to be out of date.
@@ -24,7 +27,8 @@ impl Engine {
             matches!(step, Step::Sweep(_) | Step::Start(_) | Step::Write { .. } | Step::Retire(_))
                 || matches!(step, Step::Remove(peer) if peer.learner)
         };
-        if self.vetted || steps.iter().all(harmless) {
+        let possible = if survey.seen.pulses.is_empty() { Vetted::Blindly } else { Vetted::Fully };
+        if self.vetted >= possible || steps.iter().all(harmless) {
             return Ok(true);
         }
         let started = tokio::time::Instant::now();
@@ -35,24 +39,19 @@ impl Engine {
         let changing: Vec<_> = self.actor().wanted.iter().filter(changes).collect();
         changing.iter().try_for_each(|member| self.vet_quota(survey, member))?;
         let images = all_ok(changing.iter().map(|member| self.vet_host(survey, member))).await?;
-        let mut trials = BTreeMap::new();
-        for (member, image_id) in changing.iter().zip(images) {
-            trials.entry((image_id, &member.args)).or_insert(*member);
-        }
-        let versions =
-            all_ok(trials.iter().map(|((image_id, _), member)| self.version_of(survey, member, image_id))).await?;
-        let running = || survey.seen.pulses.values().map(|pulse| pulse.version);
-        for (member, version) in trials.values().zip(&versions) {
-            self.vet_version(survey, member, *version, running().min()).await?;
-        }
-        self.vet_allowed_names(versions.iter().copied().min().or(running().min()))?;
-        if let (Some(from), Some(to)) = (running().max(), versions.iter().max())
-            && from.minor() < to.minor()
-        {
-            self.keep_a_snapshot(survey, *to).await.context("Cannot leave a snapshot before the upgrade")?;
-        }
-        self.vetted = true;
+        self.vet_versions(survey, changing.into_iter().zip(images).collect()).await?;
+        self.vetted = possible;
         Ok(started.elapsed() < Duration::from_millis(250))
+    }
+
+    /// Nothing runs yet that a tag's lie could harm, so an image is tried only where its tag leaves a doubt.
+    pub(super) async fn vet_founders(&self, survey: &Survey) -> Result<()> {
+        let founders = &self.actor().wanted;
+        let images = all_ok(founders.iter().map(|member| self.vet_host(survey, member))).await?;
+        let doubtful = |(member, _): &(&Member, String)| {
+            !Version::of_tag(&member.image).is_some_and(Version::takes_several_allowed_cns)
+        };
+        self.vet_versions(survey, founders.iter().zip(images).filter(doubtful).collect()).await
     }
 
     pub(super) async fn pull(&self, member: &Member) -> Result<String> {
@@ -104,83 +103,6 @@ impl Engine {
         Ok(image_id)
     }
 
-    /// Tags lie, so the image is asked, and with the member's flags, which etcd parses before it prints its version.
-    #[boxed]
-    pub(super) async fn version_of(&self, survey: &Survey, member: &Member, image_id: &str) -> Result<Version> {
-        let proven = survey.serving_looks().find(|(entry, look)| {
-            let same_flags = self.actor().known().any(|old| {
-                old.seat() == entry.seat
-                    && old.args == member.args
-                    && look.loaded(Some(old), now()).is_some_and(|(_, hash, _)| hash == old.hash())
-            });
-            same_flags && look.found.as_ref().is_some_and(|found| found.image_id == image_id)
-        });
-        if let Some(pulse) = proven.and_then(|(entry, _)| survey.seen.pulses.get(&entry.seat.peer_url)) {
-            return Ok(pulse.version);
-        }
-        let outline = member.outline(&self.actor().spec.defaults.heritage, &member.trust(now()));
-        let args = [outline.args, vec!["--version".into()]].concat();
-        let trial = Container {
-            image: member.image.clone(),
-            entrypoint: outline.entrypoint,
-            args,
-            ..self.actor().helper(&member.seat()).container()
-        };
-        let docker = self.observer.engines.get(&member.route);
-        let ran = tokio::time::timeout(Duration::from_secs(30), docker.run(&trial)).await;
-        if ran.is_err() {
-            docker.remove(&trial.name).await?;
-        }
-        let (name, image) = (&member.name, &member.image);
-        let output = match ran.context("it does not exit").and_then(|ran| ran) {
-            Err(error) if error.is::<crate::host::HostError>() => return Err(error.context(name.clone())),
-            ran => ran.map_or_else(|error| format!("{error:#}"), |(_, output)| output),
-        };
-        match output.lines().find_map(|line| Version::parse(line.strip_prefix("etcd Version:")?)) {
-            Some(version) => Ok(version),
-            None if output.contains("flag provided")
-                || output.contains("invalid value")
-                || output.contains("invalid boolean") =>
-            {
-                let complaint = output.lines().find(|line| line.contains("flag")).unwrap_or_default().trim();
-                bail!(Problem::new(
-                    "etcd rejects a flag",
-                    format!(
-                        "{name}: etcd in {image} says: {complaint}. Mend that in extra_args, or drop the flag by setting it to null."
-                    )
-                ))
-            }
-            None => bail!(Problem::new(
-                "The image is not etcd",
-                format!("{name}: {image} gives no etcd version. Check image and version.\n{}", excerpt(&output))
-            )),
-        }
-    }
-
-    async fn vet_version(
-        &self,
-        survey: &Survey,
-        member: &Member,
-        version: Version,
-        oldest: Option<Version>,
-    ) -> Result<()> {
-        let leaves_3_4 = oldest.is_some_and(|oldest| oldest.minor() == (3, 4)) && version.minor() > (3, 4);
-        let auth_on = match survey.any_serving().filter(|_| leaves_3_4) {
-            Some(etcd) => etcd.auth_is_on().await?,
-            None => false,
-        };
-        version.may_follow(oldest, auth_on).map_err(|cause| {
-            Problem::new(
-                "This change of version cannot work",
-                format!("{} with {}: {cause}", member.name, member.image),
-            )
-        })?;
-        if (Version(3, 5, 0)..=Version(3, 5, 2)).contains(&version) {
-            self.warn("This etcd can corrupt data", format!("{} is etcd {version}. Use 3.5.3 or later.", member.image));
-        }
-        Ok(())
-    }
-
     /// One member that is over its quota stops the writes of all.
     fn vet_quota(&self, survey: &Survey, member: &Member) -> Result<()> {
         let quota_of = |member: &Member| member.quota(&self.actor().spec.defaults.heritage);
@@ -195,46 +117,6 @@ impl Engine {
             );
             bail!(Problem::new("The database is over a member's quota", detail));
         }
-        Ok(())
-    }
-
-    /// Older versions take the whole list for one name, and would reject every peer.
-    fn vet_allowed_names(&self, version: Option<Version>) -> Result<()> {
-        let names = self
-            .actor()
-            .wanted
-            .iter()
-            .filter_map(|member| member.allowed_cns.as_ref())
-            .flatten()
-            .collect::<std::collections::BTreeSet<_>>();
-        match version.filter(|version| names.len() > 1 && !version.takes_several_allowed_cns()) {
-            Some(version) => bail!(Problem::new(
-                "Peers would reject each other",
-                format!(
-                    "etcd {version} takes only one name in --{}. Use 3.5.15 or later, or leave peer_cert_allowed_cn out.",
-                    flags::ALLOWED_CN
-                )
-            )),
-            None => Ok(()),
-        }
-    }
-
-    /// A minor upgrade cannot be undone, except from a snapshot.
-    async fn keep_a_snapshot(&self, survey: &Survey, to: Version) -> Result<()> {
-        let Some(source) = survey.snapshot_source() else { return Ok(()) };
-        let stays = |entry: &&Entry| self.actor().wanted_member(&entry.seat).is_some();
-        let entry =
-            survey.serving_looks().map(|(entry, _)| entry).max_by_key(stays).context("no host can be reached")?;
-        let (_directory, saved) = snapshot::take_temporary(&source.client).await?;
-        let path = format!("{}/{ANNEX}/before-{}.{}-revision-{}.db", entry.seat.data_dir, to.0, to.1, saved.revision);
-        let docker = self.observer.docker(entry);
-        let files = Files { docker: &docker, helper: self.actor().helper(&entry.seat), through: None };
-        files.write_stream(&path, saved.size, saved.read().await?).await?;
-        let detail = format!(
-            "It is {path} on {}, with SHA-256 {}. Delete it once you trust the upgrade.",
-            docker.host.route, saved.sha256
-        );
-        self.warn("A snapshot was taken before the upgrade", detail);
         Ok(())
     }
 }

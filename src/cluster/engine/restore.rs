@@ -5,8 +5,8 @@ use super::Engine;
 use super::launch::excerpt;
 use crate::cluster::observe::Survey;
 use crate::cluster::record::{ANNEX, Entry, Owner, Phase, Restoring};
-use crate::cluster::spec::Member;
 use crate::cluster::spec::wish::{Restore, Source};
+use crate::cluster::spec::{Member, Seat};
 use crate::cluster::version::Version;
 use crate::container::{Container, Files, Item, Mount, parent_and_name};
 use crate::snapshot::{self, Verified};
@@ -20,19 +20,35 @@ const REVISION_BUMP: i64 = 1_000_000_000;
 pub(super) const SCRATCH: &str = "staging";
 pub(super) const REFUSED: &str = "The restore cannot start";
 
+/// Its host is away, and the cluster does not count it among its members any more.
+fn is_long_gone(survey: &Survey, seat: &Seat) -> bool {
+    let seen = &survey.seen;
+    seen.roster.is_some() && seen.place(seat).is_some_and(|place| place.site.is_err() && seen.peer_at(place).is_none())
+}
+
 impl Engine {
     #[boxed]
     pub(super) async fn restore(&mut self, restore: &Restore) -> Result<()> {
-        let survey = loop {
+        let mut survey = loop {
             let survey = self.look().await?;
             if self.may_proceed(&survey).await? && self.take_turn(&survey).await? {
                 break survey;
             }
         };
         if survey.record.restored.contains(&restore.id) {
+            if survey.record.phase == Phase::Live && !self.switched {
+                let detail = format!(
+                    "The restore {:?} has run before, and none runs twice. To restore again, give it a new id.",
+                    restore.id
+                );
+                self.warn("Nothing was restored now", detail);
+            }
             return Ok(());
         }
         self.check_everyone_can_stop(&survey, &restore.source)?;
+        // Hosts that are away may hold any generation, and their record must never pass for the newer. The clock is
+        // ahead of every count.
+        survey.record.generation = survey.record.generation.max(now().unsigned_abs());
         for (entry, look) in survey.looks.values() {
             let docker = self.observer.docker(entry);
             all_ok(look.leftovers.iter().map(|id| docker.remove(id))).await?;
@@ -50,9 +66,11 @@ impl Engine {
             }
         };
         self.claim(&survey).await?;
+        self.discard_staged(&survey).await;
 
         let record = self.held(&survey);
         let (data_path, token) = (record.fresh_path(), random_id());
+        self.amend(&survey, |record| record.staging = Some(data_path.clone())).await?;
         let entry = |member| Entry { data_path: data_path.clone(), ..Entry::new(member, &Owner::Cluster) };
         let entries: Vec<_> = self.actor().wanted.iter().map(entry).collect();
         // With no member to ask, each earlier restore may have taken the revision a bump further than this snapshot knows.
@@ -65,18 +83,32 @@ impl Engine {
                 format!("Cannot stage the snapshot for {} on {}. No data was changed", member.name, member.route)
             })
         });
-        if let Some(error) = join_all(staging).await.into_iter().find_map(Result::err) {
-            join_all(entries.iter().map(|entry| self.empty_annex(entry, parent_and_name(&data_path).1))).await;
+        let failure = join_all(staging).await.into_iter().find_map(Result::err);
+        let survey = self.look().await?;
+        let interrupted = || self.stop.is_cancelled().then(|| super::interrupted("the restore, which changed no data"));
+        let unstoppable = || self.check_everyone_can_stop(&survey, &restore.source).err();
+        if let Some(error) = failure.or_else(interrupted).or_else(unstoppable) {
+            self.discard_staged(&survey).await;
             return Err(error);
         }
         if versions.iter().any(|version| !version.bumps_revisions()) {
             let detail = "That takes etcd 3.4.27 or 3.5.10. Revisions may go back, so restart every client that watches, Kubernetes above all.";
             self.warn("The revision could not be bumped", detail.into());
         }
-        let survey = self.look().await?;
-        self.check_everyone_can_stop(&survey, &restore.source)?;
-        self.amend(&survey, |record| record.restoring = Some(Restoring { id: restore.id.clone(), entries })).await?;
+        self.amend(&survey, |record| {
+            record.entries.retain(|entry| entry.owner == Owner::Cluster || !is_long_gone(&survey, &entry.seat));
+            (record.staging, record.restoring) = (None, Some(Restoring { id: restore.id.clone(), entries }));
+        })
+        .await?;
         self.switch_over(&survey).await
+    }
+
+    /// Frees the room that a restore took before it failed or was killed.
+    pub(super) async fn discard_staged(&self, survey: &Survey) {
+        let Some(path) = self.turn.record().and_then(|record| record.staging.as_deref()) else { return };
+        let hosts = survey.looks.values().map(|(entry, _)| entry).filter(|entry| entry.owner == Owner::Cluster);
+        let names = [parent_and_name(path).1, SCRATCH];
+        join_all(hosts.flat_map(|entry| names.map(|name| self.empty_annex(entry, name)))).await;
     }
 
     /// An old member that went on running could take writes that nobody would ever see again.
@@ -90,6 +122,7 @@ impl Engine {
         let configured = |place: &&crate::cluster::observation::Place| {
             self.actor().wanted_member(&place.seat).is_some()
                 || survey.record.entry(&place.seat).is_some_and(|entry| !self.actor().owns(entry))
+                    && !is_long_gone(survey, &place.seat)
         };
         if let Some((place, cause)) =
             survey.seen.places.iter().filter(configured).find_map(|place| Some((place, place.site.as_ref().err()?)))
@@ -133,11 +166,12 @@ impl Engine {
         let (docker, helper) = (self.observer.engines.get(&member.route), self.actor().helper(&member.seat()));
         let files = Files { docker: &docker, helper: helper.clone(), through: None };
         let staged = async {
-            files.write_owned(&[(&member.data_dir, vec![(ANNEX.into(), Item::Directory)])], member.owner()).await?;
+            let directories = [ANNEX.into(), format!("{ANNEX}/{SCRATCH}")].map(|path| (path, Item::Directory));
+            files.write_owned(&[(&member.data_dir, directories.into())], member.owner()).await?;
             files
                 .write_stream(
                     &format!("{}/{ANNEX}/{SCRATCH}/snapshot.db", member.data_dir),
-                    file.size,
+                    (file.size, member.owner()),
                     file.read().await?,
                 )
                 .await?;
@@ -157,7 +191,9 @@ impl Engine {
             if version.bumps_revisions() {
                 args.extend([format!("--bump-revision={bump}"), "--mark-compacted".into()]);
             }
-            let etcd = member.outline(&self.actor().spec.defaults.heritage, &member.trust(now())).entrypoint.concat();
+            let Container { entrypoint, user, group, .. } =
+                member.outline(&self.actor().spec.defaults.heritage, &member.trust(now()));
+            let etcd = entrypoint.concat();
             let tool = if version.minor() == (3, 4) { "etcdctl" } else { "etcdutl" };
             let entrypoint =
                 vec![etcd.rsplit_once('/').map_or(tool.into(), |(directory, _)| format!("{directory}/{tool}"))];
@@ -165,15 +201,13 @@ impl Engine {
                 .run(&Container {
                     entrypoint,
                     args,
+                    user,
+                    group,
                     mounts: vec![Mount::bind(&member.data_dir, "/data")],
                     ..helper.container()
                 })
                 .await?;
             ensure!(succeeded, "{tool} failed:\n{}", excerpt(&output));
-            ensure!(
-                member.owner() == (0, 0),
-                "it runs as a user other than root, who could not read the restored data"
-            );
             Ok(())
         };
         let staged = staged.await;
@@ -224,12 +258,13 @@ impl Engine {
             (record.restoring, record.cluster_id) = (None, None);
             record.restored.insert(id);
             if record.phase != Phase::Live {
-                record.phase = Phase::Founding { token: None };
+                (record.phase, record.seeded) = (Phase::Founding { token: None }, true);
             }
         })
         .await?;
         self.turn.forget_lease();
         self.steps_done += 1;
+        self.switched = true;
         Ok(())
     }
 }

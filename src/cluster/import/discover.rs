@@ -2,7 +2,7 @@
 
 use super::rivals::refuse_the_supervised;
 use super::settings::Settings;
-use super::{Imported, adopt, assemble};
+use super::{AUTH_IS_ON, Imported, adopt, assemble};
 use crate::cluster::Actor;
 use crate::cluster::etcd::Url;
 use crate::cluster::observation::Peer;
@@ -14,8 +14,7 @@ use crate::container::fleet::{Placed, Seen};
 use crate::container::{Docker, Engines, Files, Found, Helper};
 use crate::host::{Hosts, Pool, Route, Ssh};
 use crate::pki::PrivateKey;
-use crate::support::all_ok;
-use crate::support::{Problem, join, split_authority};
+use crate::support::{Problem, all_ok, join};
 use anyhow::{Context, Result, bail, ensure};
 use std::sync::Arc;
 
@@ -29,17 +28,14 @@ impl Origin {
     pub fn parse(id: &str) -> Result<Self, Problem> {
         let (target, container) =
             id.trim().split_once('/').map_or((id.trim(), None), |(target, name)| (target, Some(name.to_owned())));
-        let (user, address) =
-            target.rsplit_once('@').map_or((None, target), |(user, address)| (Some(user.to_owned()), address));
         let malformed = || {
             Problem::new(
                 "The import ID is malformed",
                 format!("{id:?} is not of the form [user@]host[:port][/container]."),
             )
         };
-        let (host, port) = split_authority(address).ok_or_else(malformed)?;
-        let ssh = Ssh { address: Some(host.into()), user, port, ..Ssh::default() };
-        let local = is_local(host) && ssh.user.is_none() && port.is_none();
+        let ssh = Ssh::parse_target(target).ok_or_else(malformed)?;
+        let local = ssh.address.as_deref().is_some_and(is_local) && ssh.user.is_none() && ssh.port.is_none();
         Ok(Self { route: if local { Route::default() } else { Route::over(ssh) }, container })
     }
 }
@@ -218,12 +214,16 @@ async fn ask(docker: &Docker, first: &Discovered) -> Result<(u64, Vec<Peer>)> {
             match crate::cluster::etcd::says(&error, "permission denied")
                 || crate::cluster::etcd::says(&error, "user name")
             {
-                true => error.context("auth is on, so grant the role root to the user that its certificate's CN names"),
+                true => error.context(format!(
+                    "{AUTH_IS_ON}, so grant the role root to the user that its certificate's CN names"
+                )),
                 false => error,
             }
         })?;
     Ok((
         pulse.cluster_id,
-        roster.context("it has no quorum, or auth is on and its certificate's CN is not a user with the role root")?,
+        roster.context(format!(
+            "it has no quorum, or {AUTH_IS_ON} and its certificate's CN is not a user with the role root"
+        ))?,
     ))
 }

@@ -19,6 +19,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 const REFUSED: &str = "The cluster cannot be taken over";
+/// In the error of an import that etcd may have refused for that reason.
+pub const AUTH_IS_ON: &str = "auth is on";
 
 pub struct Imported {
     pub spec: Spec,

@@ -145,6 +145,11 @@ impl Look {
         Ok(())
     }
 
+    /// Whether that container is on this machine, under whatever address it was found.
+    pub fn lists(&self, found: &Found) -> bool {
+        self.listed.iter().any(|listed| listed.id == found.id)
+    }
+
     pub fn runs(&self) -> bool {
         self.found.as_ref().is_some_and(|found| found.status == Status::Running)
     }
@@ -218,6 +223,7 @@ impl Look {
                 damaged: self.damaged,
                 reload: reload(found, entry),
                 adopted,
+                quota: (!adopted).then(|| flags::quota(&flags::parse(&found.container.args))),
             },
         );
         let [server, peer] = self.identities(entry);

@@ -137,7 +137,7 @@ impl Observer {
         }
         let recorded = newest.is_some();
         let mut record = newest.unwrap_or(assumed);
-        survey::enter_unrecorded(actor, &mut record, &visits);
+        survey::enter_unrecorded(actor, &mut record, &mut visits);
         // What cannot be reached and is neither wanted nor in the record is of no more concern.
         visits.retain(|seat, visit| {
             visit.look.is_ok() || record.entry(seat).is_some() || actor.wanted_member(seat).is_some()

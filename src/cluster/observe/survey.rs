@@ -8,6 +8,7 @@ use crate::cluster::observation::{Claim, Observation, Peer, Place, Site, Spot, q
 use crate::cluster::plan::Target;
 use crate::cluster::record::{Entry, Fence, Phase, Record};
 use crate::cluster::spec::{Seat, labels};
+use crate::cluster::trust::Trust;
 use crate::host::HostError;
 use crate::pki::Certificate;
 use crate::support::{Timestamp, authority};
@@ -33,16 +34,22 @@ pub struct Survey {
 }
 
 /// A container that is plainly ours counts even where the record has lost it, or has never been written.
-pub(super) fn enter_unrecorded(actor: &Actor, record: &mut Record, visits: &BTreeMap<Seat, Visit>) {
-    for Visit { entry, look, .. } in visits.values() {
-        let Some((look, found)) = look.as_ref().ok().and_then(|look| Some((look, look.found.as_ref()?))) else {
-            continue;
-        };
+/// After a restore it is a leftover instead: it was away then, and still holds the cluster that was replaced.
+pub(super) fn enter_unrecorded(actor: &Actor, record: &mut Record, visits: &mut BTreeMap<Seat, Visit>) {
+    for Visit { entry, look, answer } in visits.values_mut() {
+        let Ok(look) = look else { continue };
+        let Some(found) = &look.found else { continue };
         let taken_over =
             actor.known().filter_map(|member| member.takeover.as_ref()).any(|old| old.container_id == found.id);
         let ours = taken_over || found.container.labels.contains_key(labels::SEAT);
-        if ours
-            && record.phase == Phase::Live
+        if !ours || record.entry(&entry.seat).is_some() {
+            continue;
+        }
+        let belongs = matches!(answer, Some(Ok(answer)) if Some(answer.pulse.cluster_id) == record.cluster_id);
+        if !record.restored.is_empty() && !belongs {
+            look.leftovers.extend(look.found.take().map(|found| found.id));
+            *answer = None;
+        } else if record.phase == Phase::Live
             && record.entries.iter().all(|other| other.seat.peer_url != entry.seat.peer_url)
         {
             record.entries.push(Entry { data_path: look.data_path(entry).unwrap_or_default(), ..entry.clone() });
@@ -91,7 +98,7 @@ impl Survey {
         };
         let vouching: Vec<_> = vouching.iter().filter_map(|fingerprint| cas.get(fingerprint)).collect();
         visits.into_values().for_each(|visit| survey.add(actor, visit, &vouching, now));
-        survey.join_aliases();
+        survey.join_aliases(actor);
         // The stand-in's seat lies on a host that has just been seen, under a name that nothing else has.
         if let Some(first) = actor.wanted.first()
             && survey.seen.place(&first.stand_in().seat()).is_none()
@@ -159,8 +166,17 @@ impl Survey {
         }
     }
 
-    /// Where one seat's name is held by another's container, the two addresses are one machine.
-    fn join_aliases(&mut self) {
+    /// Two addresses are one machine where they list the same container, or one seat's name is held by the other's.
+    fn join_aliases(&mut self, actor: &Actor) {
+        let wanted: BTreeMap<_, _> =
+            actor.wanted.iter().map(|member| (member.route.host_id(), member.seat())).collect();
+        for place in self.seen.places.iter_mut().filter(|place| !wanted.contains_key(&place.spot.host_id)) {
+            let found = self.looks.get(&place.seat).and_then(|(_, look)| look.found.as_ref());
+            let lists_it = |seat: &Seat| self.looks.get(seat).zip(found).is_some_and(|((_, look), it)| look.lists(it));
+            if let Some((host_id, _)) = wanted.iter().find(|(_, seat)| lists_it(seat)) {
+                place.spot.host_id = host_id.clone();
+            }
+        }
         for (seat, (entry, look)) in &self.looks {
             let holder = look.listed.iter().find(|listed| look.squatted && listed.name == entry.paths.container);
             let ours = holder.filter(|holder| holder.labels.get(labels::INCARNATION) == Some(&self.record.incarnation));
@@ -223,6 +239,18 @@ impl Survey {
         };
         let sound = |peer: &&Peer| self.seen.serves(peer);
         self.connection(self.seen.voters().filter(sound).max_by_key(rank)?)
+    }
+
+    /// The CAs of those members' certificates that none of `known` vouches for.
+    pub fn signers_beyond<'a>(
+        &self,
+        known: impl Iterator<Item = &'a Certificate>,
+    ) -> impl Iterator<Item = &Certificate> {
+        let known = Trust::new(known, None, 0);
+        let members = self.seen.places.iter().filter(|place| self.seen.peer_at(place).is_some());
+        let badges = members.filter_map(|place| place.site.as_ref().ok()?.badge.as_ref());
+        let signers = badges.filter(move |badge| !known.knows_signer_of(badge)).flat_map(|badge| &badge.signers);
+        signers.filter_map(|ca| self.cas.get(&ca.fingerprint))
     }
 
     pub fn generation(&self) -> u64 {

@@ -15,6 +15,8 @@ use tokio::time::timeout;
 const HOST_PATIENCE: Duration = Duration::from_secs(10);
 /// For a host that the refresh just before, or another resource, has found dead.
 pub(super) const SUSPECT_PATIENCE: Duration = Duration::from_secs(2);
+/// For one that this very process has waited for in full, so that a plan's resources do not each wait again.
+const LAST_CHANCE: Duration = Duration::from_millis(500);
 
 pub(super) struct Visit {
     pub entry: Entry,
@@ -33,7 +35,11 @@ impl Observer {
         }
         let waited_for = docker.host.silent_for() + SUSPECT_PATIENCE >= HOST_PATIENCE;
         let suspected = (waited_for || lock(&self.suspects).contains(&host_id)) && !docker.host.is_connected();
-        let patience = if suspected { SUSPECT_PATIENCE } else { HOST_PATIENCE };
+        let patience = match suspected {
+            true if docker.host.silent_for() >= HOST_PATIENCE => LAST_CHANCE,
+            true => SUSPECT_PATIENCE,
+            false => HOST_PATIENCE,
+        };
         let before = lock(&self.looks).get(&entry.seat).cloned();
         let (found, glance) = oneshot::channel();
         // Once more, since a connection that was idle may turn out to have died.
@@ -48,7 +54,8 @@ impl Observer {
         let (look, dialled) = tokio::join!(timeout(patience, twice), self.dial_ahead(&docker, &entry, glance));
         let look = look.unwrap_or_else(|_| {
             docker.hang_up();
-            let cause = format!("{} does not answer within {patience:?}", docker.host.route);
+            let waited = patience.max(docker.host.silent_for());
+            let cause = format!("{} does not answer within {waited:.0?}", docker.host.route);
             lock(&self.silent).insert(host_id.clone(), cause.clone());
             Err(HostError::Silent(cause).into())
         });

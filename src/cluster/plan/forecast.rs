@@ -138,6 +138,7 @@ impl Model<'_> {
                     damaged: false,
                     reload: Reload::Any,
                     adopted: false,
+                    quota: None,
                 };
                 self.site(seat)
                     .into_iter()

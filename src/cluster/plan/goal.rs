@@ -14,8 +14,10 @@ pub struct Goal {
     /// For the first wanted seat, should it need one.
     pub stand_in: Option<(Seat, Target)>,
     pub auth_enabled: Option<bool>,
-    /// None for an actor that tends one member and not the cluster.
+    /// The smallest among the wanted members and the cluster's own.
     pub quota: Option<i64>,
+    /// False for an actor that tends one member.
+    pub tends_cluster: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -67,6 +69,7 @@ impl Goal {
             former: former.map(entry).collect(),
             auth_enabled: None,
             quota: None,
+            tends_cluster: false,
         }
     }
 }

@@ -56,22 +56,22 @@ impl Situation<'_> {
         all(own.take(at_once).chain(others))
     }
 
-    /// While there is no quorum: the members of other resources that could be running, and are not.
+    /// While there is no quorum: the members of other resources that could be taking part, and are not.
     fn others_down(&self) -> impl Iterator<Item = &Place> {
         self.seen.places.iter().filter(|place| {
             let could_run = place.site.as_ref().is_ok_and(|site| site.has_data && !site.squatted);
-            self.seen.roster.is_none() && place.claim == Claim::Theirs && could_run && !place.runs()
+            self.seen.roster.is_none() && place.claim == Claim::Theirs && could_run && !takes_part(place)
         })
     }
 
     /// Terraform skips what depends on a resource that fails, so one with nothing else to do must let these have their turn.
     pub fn left_to_others(&self) -> Vec<String> {
         let as_wanted = |place: &Place| {
-            let target = self.wanted.get(&place.seat).filter(|_| place.runs());
+            let target = self.wanted.get(&place.seat).filter(|_| takes_part(place));
             target.zip(place.process()).is_some_and(|(target, process)| target.hash == process.hash)
         };
         let idle = self.mine().count() == self.wanted.len() && self.mine().all(as_wanted);
-        let running = self.seen.places.iter().filter(|place| place.claim != Claim::Vacant && place.runs()).count();
+        let running = self.seen.places.iter().filter(|place| place.claim != Claim::Vacant && takes_part(place)).count();
         let needed = quorum(self.claimed());
         let decisive = running < needed && running + self.others_down().count() >= needed;
         self.others_down().filter(|_| idle && decisive).map(|place| place.seat.name.clone()).collect()
@@ -171,11 +171,19 @@ impl Situation<'_> {
         // Some room must be left, or the alarm would be back with the next write.
         let fits =
             |quota: i64| self.seen.pulses.values().all(|pulse| pulse.db_size + (quota / 2).min(2 << 20) <= quota);
+        // Members of other resources may not have their new quota yet. The last to get it clears the alarm.
+        let running = self.seen.places.iter().filter_map(|place| place.process()?.quota);
         let disarm = self.seen.alarms().contains(crate::cluster::observation::Observation::NO_SPACE)
-            && self.goal.quota.is_some_and(fits);
+            && self.goal.quota.into_iter().chain(running).min().is_some_and(fits);
         let auth = self.goal.auth_enabled.filter(|wanted| self.seen.auth_enabled != Some(*wanted));
         all(disarm.then_some(Step::Disarm).or(auth.map(Step::SetAuth)).into_iter())
     }
+}
+
+/// It runs, with a certificate that can make new connections.
+fn takes_part(place: &Place) -> bool {
+    let expired = place.site.as_ref().is_ok_and(|site| site.badge.as_ref().is_some_and(|badge| !badge.is_valid()));
+    place.runs() && !expired && !is_deaf(place)
 }
 
 /// A member that rejects its own CA, say because that has expired, can make no new connection.

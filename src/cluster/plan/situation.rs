@@ -171,7 +171,7 @@ impl<'a> Situation<'a> {
                 });
             }
         }
-        if self.goal.quota.is_some() {
+        if self.goal.tends_cluster {
             let foreign = self.seen.peers().filter(|peer| self.seen.place_of(peer).is_none());
             notes.extend(foreign.map(|peer| Note::Foreign(peer.label())));
             notes.extend(self.seen.alarms().into_iter().map(Note::Alarm));

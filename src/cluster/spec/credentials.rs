@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
 const OWN_CA_VALIDITY: i64 = 10 * Lifetime::YEAR;
+/// In seconds, for the clock of whoever issued a certificate.
+const CLOCK_SLACK: i64 = 60;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -94,9 +96,14 @@ impl Authority {
                 "This certificate is not a CA, so it cannot sign. Give one with CA:TRUE.",
             ));
         }
-        if !authority.own {
-            let ending = authority.ca.iter().flat_map(Chain::iter).filter_map(|ca| authority.ending("The CA", ca, now));
-            faults.extend(ending.map(|message| Fault::new("ca_certificate", message).warning()).collect::<Vec<_>>());
+        let supplied = authority.ca.iter().filter(|_| !authority.own).map(|ca| ("ca_certificate", ca));
+        let of_members = wish.members.iter().filter_map(|member| Some(("ca_certificate", member.shared.ca.as_ref()?)));
+        let extra = authority.extra_cas.iter().map(|ca| ("extra_ca_certificates", ca));
+        for (attribute, ca) in
+            supplied.chain(of_members).chain(extra).flat_map(|(at, cas)| cas.iter().map(move |ca| (at, ca)))
+        {
+            let ending = authority.ending(&format!("The CA {:?}", ca.profile.common_name), ca, now);
+            faults.extend(ending.map(|message| Fault::new(attribute, message).warning()));
         }
 
         let client = |name: &str, old: Option<&Identity>| {
@@ -122,6 +129,12 @@ impl Authority {
                     .for_the_plan(),
                 ),
             }
+        }
+        for client in root.iter().chain(clients.values()).map(Identity::certificate) {
+            let ending =
+                authority.ending(&format!("The client certificate {:?}", client.profile.common_name), client, now);
+            let ending = ending.filter(|_| authority.signer.is_none() && !given.pending);
+            faults.extend(ending.map(|message| Fault::new("client_cns", message).warning()));
         }
         let member_is_root = wish.members.iter().filter_map(|member| member.server.as_ref()).any(is_root);
         if wish.auth_enabled == Some(true) && root.is_none() && !member_is_root && !given.pending {
@@ -300,6 +313,27 @@ impl Authority {
             } else {
                 lack("etcd's JSON gateway will not work").warning()
             });
+        }
+        let cas = || trusted.into_iter().flat_map(Chain::iter).filter(|ca| identity.chain.leads_to(ca));
+        if cas().next().is_some() && !cas().any(|ca| ca.may_sign || ca == certificate) {
+            faults.push(fault(format!("{what} was signed by a certificate that is not a CA, so etcd would reject it. Issue it from one with CA:TRUE.")));
+        }
+        // A plan goes by the time of its refresh, which may lie before the certificate was made.
+        if certificate.not_before > now.max(crate::support::now()) + CLOCK_SLACK {
+            let start = rfc3339(certificate.not_before);
+            faults.push(
+                fault(format!("{what} is not valid before {start}. Apply it then, or issue one that is valid now."))
+                    .for_the_plan(),
+            );
+        }
+        for intermediate in identity.chain.iter().skip(1) {
+            let rest = Chain::of(identity.chain.iter().filter(|other| *other != intermediate).cloned());
+            let needed = cas().next().is_some() && !cas().any(|ca| rest.iter().any(|rest| rest.leads_to(ca)));
+            let what = format!("The intermediate {:?} of {name}", intermediate.profile.common_name);
+            let ending = self.ending(&what, intermediate, now).filter(|_| needed);
+            faults.extend(
+                ending.map(|message| Fault { fatal: intermediate.expired(now), ..fault(message).for_the_plan() }),
+            );
         }
         faults.extend(
             self.ending(&what, certificate, now)

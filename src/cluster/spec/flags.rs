@@ -64,6 +64,15 @@ pub fn parse(args: &[String]) -> BTreeMap<String, String> {
     flags
 }
 
+/// In bytes.
+pub fn quota(flags: &BTreeMap<String, String>) -> i64 {
+    match flags.get(QUOTA).and_then(|bytes| bytes.parse().ok()).unwrap_or(0) {
+        0 => 2 << 30,
+        ..0 => i64::MAX,
+        bytes => bytes,
+    }
+}
+
 /// The flag that an `ETCD_*` variable stands for.
 pub fn of_variable(name: &str) -> Option<String> {
     Some(name.strip_prefix("ETCD_")?.to_lowercase().replace('_', "-"))

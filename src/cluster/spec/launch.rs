@@ -68,12 +68,11 @@ impl Member {
 
     /// In bytes.
     pub fn quota(&self, heritage: &Heritage) -> i64 {
-        let stated = self.flags(heritage, &Trust::default()).get(flags::QUOTA).and_then(|bytes| bytes.parse().ok());
-        match stated.unwrap_or(0) {
-            0 => 2 << 30,
-            ..0 => i64::MAX,
-            bytes => bytes,
-        }
+        flags::quota(&self.flags(heritage, &Trust::default()))
+    }
+
+    pub(super) fn flag(&self, heritage: &Heritage, name: &str) -> Option<String> {
+        self.flags(heritage, &Trust::default()).remove(name)
     }
 
     fn all_mounts(&self) -> Vec<Mount> {

@@ -88,6 +88,9 @@ pub struct Member {
     pub allowed_cns: Option<BTreeSet<String>>,
     pub initial_cluster: Option<String>,
     pub takeover: Option<Takeover>,
+    /// Its ports were chosen for it, so they stay until the configuration names others.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub placed: bool,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]

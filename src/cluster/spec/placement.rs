@@ -17,6 +17,9 @@ pub struct Hints {
     pub unrecorded: BTreeMap<String, String>,
     /// The first client port of a new cluster that shares its hosts with others.
     pub base_port: Option<u16>,
+    /// Other clusters' ports on the hosts of new members, by address. Only an apply finds them.
+    #[serde(skip)]
+    pub ports_in_use: BTreeSet<(String, u16)>,
 }
 
 impl Hints {
@@ -120,7 +123,8 @@ pub(super) fn place(
             .iter()
             .filter(|(other, _)| same_machine(other))
             .flat_map(|(_, m)| [m.shared.client_port, m.shared.peer_port]);
-        let taken: BTreeSet<u16> = staying.flatten().collect();
+        let others = hints.ports_in_use.iter().filter(|(address, _)| address == host).map(|(_, port)| *port);
+        let taken: BTreeSet<u16> = staying.flatten().chain(others).collect();
         let ports = (0..1000).map(|slot| (client_base.saturating_add(2 * slot), peer_base.saturating_add(2 * slot)));
         let (client_port, peer_port) =
             ports.into_iter().find(|(client, peer)| !taken.contains(client) && !taken.contains(peer)).unzip();
@@ -131,6 +135,7 @@ pub(super) fn place(
             server_address: host.clone(),
             host: reach(host),
             shared,
+            placed: true,
             ..MemberWish::default()
         };
         members.push((host.clone(), wish));
@@ -189,6 +194,7 @@ fn kept(member: &Member, host: &str, spec: &Spec, prior: Option<&Spec>) -> Membe
             )),
             ..Shared::default()
         },
+        placed: true,
         ..MemberWish::default()
     }
 }

@@ -3,10 +3,11 @@
 use super::placement::{self, Hints};
 use super::wish::{HostWish, MemberWish, Wish};
 use super::{Authority, Defaults, Endpoint, Heritage, Member, Spec, default_data_dir, flags};
+use crate::cluster::version::Version;
 use crate::container::within;
 use crate::host::{Route, Ssh};
 use crate::pki::{Algorithm, PrivateKey};
-use crate::support::{Timestamp, is_unspecified, random_id};
+use crate::support::{Timestamp, is_unspecified, join, random_id};
 use std::collections::BTreeMap;
 
 const DEFAULT_IMAGE: &str = "gcr.io/etcd-development/etcd";
@@ -116,6 +117,13 @@ impl Spec {
         if !wish.certificates.pending {
             spec.check_mutual_trust(now, faults);
         }
+        faults.extend(spec.lockout());
+        faults.extend(
+            spec.members
+                .values()
+                .filter(|member| prior.is_some_and(|prior| !prior.members.contains_key(&member.name)))
+                .flat_map(|joiner| spec.not_inherited(joiner)),
+        );
         spec
     }
 
@@ -130,16 +138,12 @@ impl Spec {
     ) -> Member {
         let (defaults, own) = (&self.defaults, wish.shared.clone());
         let kept = old.filter(|old| old.takeover.is_some() && old.peer.address == wish.peer_address);
-        let endpoint = |address: &String, port: Option<u16>, plain| Endpoint {
-            address: address.clone(),
-            port: port.unwrap_or_default(),
-            plain,
-            identity: None,
-        };
-        let peer_port =
-            own.peer_port.or(defaults.peer_port).or(kept.map(|old| old.peer.port)).or(Some(Self::PEER_PORT));
-        let client_port =
-            own.client_port.or(defaults.client_port).or(kept.map(|old| old.server.port)).or(Some(Self::CLIENT_PORT));
+        let endpoint =
+            |address: &String, port, plain| Endpoint { address: address.clone(), port, plain, identity: None };
+        let placed = old.filter(|old| old.placed && old.peer.address == wish.peer_address);
+        let (client_port, peer_port) = kept.or(placed).map(|old| (old.server.port, old.peer.port)).unzip();
+        let peer_port = own.peer_port.or(defaults.peer_port).or(peer_port).unwrap_or(Self::PEER_PORT);
+        let client_port = own.client_port.or(defaults.client_port).or(client_port).unwrap_or(Self::CLIENT_PORT);
         let mut member = Member {
             name: wish.name.clone(),
             route: self.route(wish),
@@ -161,6 +165,7 @@ impl Spec {
             allowed_cns: own.allowed_cns.or(defaults.allowed_cns.clone()),
             initial_cluster: wish.initial_cluster.clone(),
             takeover: None,
+            placed: wish.placed || placed.is_some(),
         };
         member.takeover = kept.filter(|old| old.seat() == member.seat()).and_then(|old| old.takeover.clone());
         if let Some(inherited) = member.takeover.as_ref().and_then(|takeover| takeover.flags.get(flags::ALLOWED_CN)) {
@@ -180,6 +185,34 @@ impl Spec {
         };
         let ssh = own.or(self.defaults.ssh.as_ref().unwrap_or(&Ssh::default()));
         Route::over(ssh.or(&Ssh { address: Some(wish.peer_address.clone()), ..Ssh::default() }))
+    }
+
+    /// etcd takes a certificate's CN for the user only where it demands certificates.
+    fn lockout(&self) -> Option<Fault> {
+        let demands = |member: &&Member| {
+            let value = member.flag(&self.defaults.heritage, "client-cert-auth").unwrap_or_default();
+            !member.server.plain && ["1", "t", "true"].contains(&&*value.to_lowercase())
+        };
+        let lax = self.members.values().find(|member| self.auth_enabled == Some(true) && !demands(member))?;
+        let message = format!(
+            "{} was taken over without --client-cert-auth, so with auth on, nobody could log in by certificate and the \
+             provider would be locked out. Restore a snapshot into a new cluster, and turn auth on there.",
+            lax.name
+        );
+        Some(Fault::new("auth_enabled", message).for_the_plan())
+    }
+
+    /// These name files, which a new member's host does not have unless the configuration sees to it.
+    fn not_inherited(&self, joiner: &Member) -> Option<Fault> {
+        let has = |member: &Member, flag: &str| member.flag(&self.defaults.heritage, flag).is_some();
+        let old = self.members.values().find(|member| member.takeover.is_some())?;
+        let lacking = [flags::TOKEN, "client-crl-file", "peer-crl-file"].into_iter();
+        let lacking = join(lacking.filter(|flag| has(old, flag) && !has(joiner, flag)), ", --");
+        let message = format!(
+            "{} has --{lacking}, which {} does not inherit. Give it that with extra_args and extra_mount.",
+            old.name, joiner.name
+        );
+        (!lacking.is_empty()).then(|| Fault::new("extra_args", message).of(&joiner.name).warning())
     }
 
     fn check_mutual_trust(&self, now: Timestamp, faults: &mut Vec<Fault>) {
@@ -279,7 +312,10 @@ fn default_image(wish: &Wish, prior: Option<&Defaults>) -> (String, Option<Strin
         (None, None, Some(prior)) => prior.image.clone(),
         (image, ..) => tagged(image.as_deref().unwrap_or(DEFAULT_IMAGE), version.as_deref()),
     };
-    (image, version)
+    // A tag is the version that the cluster has, should a later image come without one.
+    let of_tag =
+        Version::of_tag(&image).filter(|_| wish.version.is_none() && wish.shared.image.as_ref() == Some(&image));
+    (image, version.map(|version| of_tag.map_or(version, |tag| tag.to_string())))
 }
 
 fn tagged(image: &str, version: Option<&str>) -> String {

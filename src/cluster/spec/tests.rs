@@ -3,6 +3,7 @@ use super::wish::{MemberWish, Sizing, Wish};
 use super::*;
 use crate::cluster::record::Record;
 use crate::container::File;
+use crate::pki::{Algorithm, Profile, Usage, issue};
 
 const NOW: i64 = 1_800_000_000;
 const DAY: i64 = 86_400;
@@ -131,6 +132,10 @@ fn the_default_version_applies_at_creation_only() {
             && image(&one_member(), Some(&old)).ends_with("/etcd:v3.4.45")
     );
     assert_eq!(image(&mirrored, Some(&old)), "mirror:5000/etcd:v3.4.45");
+    let mut tagged = one_member();
+    tagged.shared.image = Some("images:5000/etcd:v3.4.23@sha256:00".into());
+    let old = resolve(&tagged, None, &Hints::default(), NOW);
+    assert_eq!(image(&mirrored, Some(&old)), "mirror:5000/etcd:v3.4.23");
 }
 
 #[test]
@@ -165,4 +170,88 @@ fn placement_spreads_over_zones_and_sticks() {
     // A killed apply had given out two more names, and one of those members is still on its host.
     let killed = Hints { next_index: 7, unrecorded: [("etcd-0006".into(), "b2".into())].into(), ..Hints::default() };
     assert_eq!(placed(&resolve(&sized(5, all), Some(&three), &killed, NOW)), "1@b1 2@c1 3@a2 6@b2 7@a1");
+}
+
+fn faults_of(wish: &Wish, prior: Option<&Spec>, now: i64) -> String {
+    let mut faults = vec![];
+    Spec::resolve(wish, prior, &Hints::default(), now, &mut faults);
+    let line = |fault: &Fault| format!("{}: {}\n", if fault.fatal { "error" } else { "warning" }, fault.message);
+    faults.iter().map(line).collect()
+}
+
+/// A CA where `usages` say so, from `start` for so many days.
+fn issued(name: &str, usages: &[Usage], by: Option<&Identity>, (start, days): (i64, i64)) -> Identity {
+    let (key, profile) = (PrivateKey::generate(Algorithm::EcdsaP256).unwrap(), Profile::new(name, usages));
+    let own = issue(&profile.named(["10.0.0.1"]), &key, by, None, (start, days * DAY)).unwrap();
+    let above = by.into_iter().flat_map(|by| by.chain.iter().cloned());
+    Identity { chain: Chain::of([own].into_iter().chain(above)).unwrap(), key }
+}
+
+#[test]
+fn certificates_that_etcd_would_reject_are_refused_and_ending_ones_named() {
+    let (sign, both) = (&[Usage::CERT_SIGNING], &[Usage::CLIENT, Usage::SERVER]);
+    let faults = |ca: &Identity, by: &Identity, start: i64, extra: Option<&Identity>| {
+        let (mut wish, leaf) = (one_member(), Some(issued("m1", both, Some(by), (start, 300))));
+        (wish.shared.ca, wish.members[0].peer, wish.members[0].server) = (Some(ca.chain.clone()), leaf.clone(), leaf);
+        wish.certificates.extra_cas.extend(extra.map(|extra| extra.chain.clone()));
+        faults_of(&wish, None, NOW)
+    };
+    let (ca, ending) = (issued("ca", sign, None, (NOW, 900)), issued("old", sign, None, (NOW - 299 * DAY, 300)));
+    let below = |age: i64| issued("between", sign, Some(&ca), (NOW - age * DAY, 300));
+    let no_ca = issued("leaf", both, None, (NOW, 900));
+    assert_eq!(faults(&ca, &below(0), NOW, None), "");
+    for (found, expected) in [
+        (faults(&ca, &ca, NOW + 100_000 * DAY, None), "error: The peer certificate of m1 is not valid before"),
+        (faults(&ca, &below(301), NOW, None), "error: The intermediate \"between\" of m1 expired"),
+        (faults(&ca, &below(299), NOW, None), "warning: The intermediate \"between\" of m1 expires"),
+        (
+            faults(&no_ca, &no_ca, NOW, None),
+            "error: The peer certificate of m1 was signed by a certificate that is not",
+        ),
+        (faults(&ca, &ca, NOW - 299 * DAY, None), "warning: The peer certificate of m1 expires on 2027-01-16"),
+        (faults(&ca, &ca, NOW, Some(&ending)), "warning: The CA \"old\" expires"),
+    ] {
+        assert!(found.starts_with(expected), "{found}");
+    }
+
+    let mut wish = one_member();
+    (wish.shared.ca, wish.certificates.ca_key) = (Some(ca.chain), Some(ca.key));
+    let first = resolve(&wish, None, &Hints::default(), NOW);
+    wish.certificates.ca_key = None;
+    assert!(faults_of(&wish, Some(&first), NOW + 360 * DAY).contains("The client certificate \"root\" expires"));
+}
+
+#[test]
+fn what_a_member_was_taken_over_with_is_heeded() {
+    let mut wish = one_member();
+    let mut old = resolve(&wish, None, &Hints::default(), NOW);
+    let flags = [("client-crl-file".to_owned(), "/revoked".to_owned())].into();
+    old.members
+        .values_mut()
+        .for_each(|m1| m1.takeover = Some(Takeover { flags: BTreeMap::clone(&flags), ..Takeover::default() }));
+    let address = "10.0.0.2".to_owned();
+    wish.members.push(MemberWish {
+        name: "m2".into(),
+        peer_address: address.clone(),
+        server_address: address,
+        ..MemberWish::default()
+    });
+    assert!(
+        faults_of(&wish, Some(&old), NOW).starts_with("warning: m1 has --client-crl-file, which m2 does not inherit")
+    );
+    wish.auth_enabled = Some(true);
+    assert!(faults_of(&wish, Some(&old), NOW).starts_with("error: m1 was taken over without --client-cert-auth"));
+}
+
+#[test]
+fn ports_that_were_picked_stay_when_size_becomes_blocks() {
+    let sizing = Sizing { size: 1, hosts: ["10.0.0.1".into()].into(), zones: BTreeMap::new(), anti_affinity: true };
+    let shifted = Hints { base_port: Some(2479), ..Hints::default() };
+    let mut spec = resolve(&Wish { sizing: Some(sizing), ..Wish::default() }, None, &shifted, NOW);
+    let mut blocks = one_member();
+    blocks.members[0].name = "etcd-0000".into();
+    for _ in 0..2 {
+        spec = resolve(&blocks, Some(&spec), &Hints::default(), NOW);
+        assert_eq!(spec.members["etcd-0000"].peer.url(), "https://10.0.0.1:2480");
+    }
 }

@@ -61,6 +61,8 @@ pub struct MemberWish {
     pub peer: Option<Identity>,
     pub server: Option<Identity>,
     pub initial_cluster: Option<String>,
+    /// It comes from `size`, and not from a block.
+    pub placed: bool,
 }
 
 #[derive(Clone, Default)]

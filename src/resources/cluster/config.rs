@@ -168,6 +168,7 @@ pub fn member(block: &Node) -> Option<MemberWish> {
         peer: identity(&block.get("peer_certificate"), &block.get("peer_key")),
         server: identity(&block.get("server_certificate"), &block.get("server_key")),
         initial_cluster: block.get("initial_cluster").word(),
+        placed: false,
     };
     (block.error_count() == errors).then_some(wish)
 }

@@ -8,7 +8,7 @@ pub mod words;
 use super::node::{Reader, Tell};
 use super::value::{Edit, carried_over, list, object, without_go_blanks};
 use super::{Flexkube, schema, ssh};
-use crate::cluster::engine::{Engine, forget_receipt, free_base_port};
+use crate::cluster::engine::{Engine, free_base_port, ports_of_others};
 use crate::cluster::memory::Memory;
 use crate::cluster::observe::Observer;
 use crate::cluster::record::Phase;
@@ -19,7 +19,7 @@ use crate::cluster::{Actor, import};
 use crate::container::libflexkube;
 use crate::pki::tree::Tree;
 use crate::plugin::Upgrade;
-use crate::support::{Timestamp, now, random_id};
+use crate::support::{Timestamp, now, random_id, receipt};
 use async_trait::async_trait;
 use config::Known;
 use layout::BLOCK;
@@ -63,6 +63,12 @@ fn resolve(
 fn picks_its_ports(wish: &Wish) -> bool {
     let named = wish.name.as_ref().is_some_and(|name| name != Spec::DEFAULT_NAME);
     named && wish.sizing.is_some() && wish.shared.client_port.is_none() && wish.shared.peer_port.is_none()
+}
+
+/// The new members of a cluster that picks its ports, whose hosts may have other clusters on them.
+fn joiners_to_fit_in<'a>(wish: &Wish, spec: &'a Spec, old: &Spec) -> Vec<&'a Member> {
+    let grows = picks_its_ports(wish) && !old.members.is_empty();
+    spec.members.values().filter(|member| grows && !old.members.contains_key(&member.name)).collect()
 }
 
 fn pending_restore<'a>(wish: &'a Wish, old: &Spec) -> Option<&'a Restore> {
@@ -140,7 +146,7 @@ fn finished(planned: &ValueAny, prior: &ValueAny, spec: &Spec, engine: &Engine) 
     let config_yaml = outputs::config_yaml(spec, planned.field("pki_yaml").as_text());
     planned
         .clone()
-        .with(outputs::of_spec(spec))
+        .with(outputs::of_spec(spec, engine.last.as_ref()))
         .with(seen)
         .with(object! { id: &spec.incarnation, config_yaml: config_yaml })
 }
@@ -194,7 +200,7 @@ impl Resource for Cluster {
         words::absorb(diags, &observer.actor, &survey, &mut memory);
         spec.remember_hosts(observer.engines.hosts.keys());
         let seen = outputs::of_survey(&spec, Some(&survey), &state, state.field("state"));
-        Some((state.with(outputs::of_spec(&spec)).with(seen), memory))
+        Some((state.with(outputs::of_spec(&spec, Some(&survey))).with(seen), memory))
     }
 
     async fn plan_create<'a>(
@@ -253,6 +259,12 @@ impl Resource for Cluster {
         } else if let Some(forecast) = &forecast {
             words::tell_forecast(diags, &format!("the cluster {}", spec.name), forecast, known == Known::All);
         }
+        if let Some(id) = memory.restoring.as_ref().filter(|id| !emptied && restore.is_none_or(|own| own.id != **id)) {
+            let detail = format!(
+                "The restore {id:?} was cut off after it began to stop members, so any apply finishes it. Later writes are lost. The old data stays on disk."
+            );
+            diags.warn(format!("The data of the cluster {} will be replaced", spec.name), detail);
+        }
         let restore_id = config.field("restore").only().field("id").as_text();
         let done_before = restore_id.is_some() && restore_id == old.restore_id.as_deref();
         if wish.restore.is_none() && config.field("restore").has_unknown() && !done_before {
@@ -279,8 +291,9 @@ impl Resource for Cluster {
             && !old.members.is_empty()
             && !config.field("restore").has_unknown();
         let undisturbed = &|member: &Member| same_data && !recreated(member);
+        let ports_open = !joiners_to_fit_in(&wish, &spec, &old).is_empty();
         let planned =
-            Expected { spec: &spec, old: Some(&old), known, ports_open: false, same_data, undisturbed }.outputs(&prior);
+            Expected { spec: &spec, old: Some(&old), known, ports_open, same_data, undisturbed }.outputs(&prior);
         Some((config.with(planned), memory, vec![]))
     }
 
@@ -327,6 +340,11 @@ impl Resource for Cluster {
         // A plan that has promised the same credentials is carried out as of its own time.
         let at = if *planned.field("access") == ValueAny::Unknown { now() } else { memory.now.unwrap_or(0) };
         let (wish, mut spec) = resolve(diags, &config, Some(&old), &memory.hints, at)?;
+        let joiners = joiners_to_fit_in(&wish, &spec, &old);
+        let ports_in_use = self.0.stop.run_until_cancelled(ports_of_others(&self.0.pool, &spec, &joiners)).await;
+        if let Some(ports_in_use) = ports_in_use.filter(|ports| !ports.is_empty()) {
+            (_, spec) = resolve(diags, &config, Some(&old), &Hints { ports_in_use, ..memory.hints.clone() }, at)?;
+        }
         diags.warnings.clear();
         if spec.members.is_empty() {
             let emptied = Spec { purge_data: spec.purge_data, ..old };
@@ -375,14 +393,14 @@ impl Resource for Cluster {
             member: list(spec.members.values().map(|member| outputs::member_arguments(member, &spec.defaults.image))),
             config_yaml: outputs::config_yaml(&spec, None),
         };
-        Some((state.with(outputs::of_spec(&spec)), Memory::default()))
+        Some((state.with(outputs::of_spec(&spec, None)), Memory::default()))
     }
 }
 
 impl Upgrade for Cluster {
     fn upgrade_state(&self, diags: &mut Diagnostics, stored: ValueAny) -> ValueAny {
         if let Some(access) = stored.field("access").as_text() {
-            Spec::from_access(access).iter().for_each(|spec| forget_receipt(&spec.incarnation));
+            Spec::from_access(access).iter().for_each(|spec| receipt::forget(&spec.incarnation));
             return stored;
         }
         let state = without_go_blanks(stored, &BLOCK);
@@ -398,6 +416,6 @@ impl Upgrade for Cluster {
         };
         spec.defaults.ssh =
             Reader::run(&mut Diagnostics::default(), &state, |state| ssh::read(&state.get("ssh"))).flatten();
-        state.with(outputs::of_spec(&spec))
+        state.with(outputs::of_spec(&spec, None))
     }
 }

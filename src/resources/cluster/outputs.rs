@@ -26,8 +26,8 @@ pub fn member_value(member: &MemberReport) -> ValueAny {
     }
 }
 
-/// What follows from the spec alone.
-pub fn of_spec(spec: &Spec) -> ValueAny {
+/// What follows from the spec. While a new CA waits for other resources, clients need the old one from `survey` too.
+pub fn of_spec(spec: &Spec, survey: Option<&Survey>) -> ValueAny {
     let pair = |identity: Option<&Identity>| object! { certificate: identity.map(|own| own.chain.pem()), key: identity.map(|own| own.key.pem()) };
     let trusted = spec
         .members
@@ -35,7 +35,9 @@ pub fn of_spec(spec: &Spec) -> ValueAny {
         .filter_map(|member| member.trusted.clone())
         .chain(spec.authority.bundle(None))
         .collect::<Vec<_>>();
-    let ca_certificate = Chain::of(trusted.iter().flat_map(Chain::iter).cloned()).map(|bundle| bundle.pem());
+    let cas = || trusted.iter().flat_map(Chain::iter);
+    let outgoing = survey.into_iter().flat_map(|survey| survey.signers_beyond(cas()));
+    let ca_certificate = Chain::of(cas().chain(outgoing).cloned()).map(|bundle| bundle.pem());
     object! {
         endpoints: list(spec.endpoints()),
         client_credentials: pair(spec.authority.root.as_ref()).with(object! { ca_certificate: ca_certificate }),
@@ -137,7 +139,7 @@ pub struct Expected<'a> {
     pub spec: &'a Spec,
     pub old: Option<&'a Spec>,
     pub known: Known,
-    /// The ports are picked during the apply.
+    /// New members' ports are picked during the apply.
     pub ports_open: bool,
     pub same_data: bool,
     /// The members that keep their containers, as far as can be seen.
@@ -157,7 +159,7 @@ impl Expected<'_> {
         if self.same_data {
             keep(&mut planned, "cluster_id");
         }
-        let (certain, derived) = (self.known == Known::All && self.old.is_some(), of_spec(spec));
+        let (certain, derived) = (self.known == Known::All && self.old.is_some(), of_spec(spec, None));
         for name in ["client_credentials", "client_certificates", "access"]
             .into_iter()
             .filter(|name| certain && derived.field(name) == prior.field(name))
@@ -165,7 +167,8 @@ impl Expected<'_> {
             keep(&mut planned, name);
         }
         let member = |member: &Member| {
-            let urls = if self.ports_open {
+            let is_new = self.old.is_none_or(|old| !old.members.contains_key(&member.name));
+            let urls = if self.ports_open && is_new {
                 object! { client_url: UNKNOWN, peer_url: UNKNOWN }
             } else {
                 object! {}

@@ -111,7 +111,7 @@ pub fn read_fleet(config: &Node) -> Fleet {
             ..Placed::default()
         };
         let twin = |other: &Placed| {
-            (other.route.host_id(), &other.container.name) == (placed.route.host_id(), &placed.container.name)
+            (other.route.engine_id(), &other.container.name) == (placed.route.engine_id(), &placed.container.name)
         };
         if !block.value.has_unknown() && fleet.values().any(twin) {
             settings.get("name").fault(format!(

@@ -13,7 +13,7 @@ use crate::container::fleet::{self, Fleet, Placed};
 use crate::container::{Engines, libflexkube};
 use crate::host::Hosts;
 use crate::plugin::Upgrade;
-use crate::support::random_id;
+use crate::support::{random_id, receipt};
 use async_trait::async_trait;
 use config::read_fleet;
 use layout::{BLOCK, BLOCKS};
@@ -34,6 +34,10 @@ fn wanted_after(diags: &mut Diagnostics, config: &ValueAny, prior: &ValueAny, fl
         placed.container.env = fleet.get(key).map(|old| old.container.env.clone()).unwrap_or_default();
     }
     Some(wanted)
+}
+
+fn id_of(state: &ValueAny) -> &str {
+    state.field("id").as_text().unwrap_or_default()
 }
 
 fn stored_fleet(diags: &mut Diagnostics, state: &ValueAny) -> Option<Fleet> {
@@ -62,13 +66,13 @@ impl Containers {
     async fn reconcile(
         &self,
         diags: &mut Diagnostics,
-        engines: &Engines,
+        (engines, id): (&Engines, &str),
         fleet: &mut Fleet,
         wanted: &Fleet,
     ) -> Option<()> {
         let notes = diags.check(
             "The containers cannot be changed",
-            self.0.unless_stopped(fleet::reconcile(engines, fleet, wanted)).await,
+            self.0.unless_stopped(fleet::reconcile(engines, id, fleet, wanted)).await,
         )?;
         notes.into_iter().for_each(|note| diags.warn("A container was left on its host", note));
         Some(())
@@ -140,7 +144,7 @@ impl Resource for Containers {
         Some(())
     }
 
-    /// A failed create takes back what it made. What a killed one made is labelled, for the next to take up.
+    /// A failed create takes back what it made. The next one in this workspace takes up what a killed one made.
     async fn create<'a>(
         &self,
         diags: &mut Diagnostics,
@@ -154,14 +158,17 @@ impl Resource for Containers {
             self.engines(&ValueAny::Null),
             Fleet::new(),
         );
-        if self.reconcile(diags, &engines, &mut fleet, &wanted).await.is_none() {
-            self.reconcile(&mut Diagnostics::default(), &engines, &mut fleet, &Fleet::new()).await;
+        let holders = self.0.stop.run_until_cancelled(fleet::holders(&engines, &wanted)).await;
+        let id = holders.into_iter().flatten().find(|id| receipt::vouches_for(id, 0)).unwrap_or_else(random_id);
+        receipt::write(&id, 0);
+        if self.reconcile(diags, (&engines, &id), &mut fleet, &wanted).await.is_none() {
+            self.reconcile(&mut Diagnostics::default(), (&engines, &id), &mut fleet, &Fleet::new()).await;
             return None;
         }
         Some((
             planned
                 .with(outputs(&fleet, &engines, &ValueAny::Null))
-                .with(object! { id: random_id(), config_yaml: libflexkube::print_config(&wanted) }),
+                .with(object! { id: id, config_yaml: libflexkube::print_config(&wanted) }),
             (),
         ))
     }
@@ -177,7 +184,7 @@ impl Resource for Containers {
     ) -> Option<(ValueAny, ())> {
         let (mut fleet, engines) = (stored_fleet(diags, &prior)?, self.engines(&prior));
         let wanted = wanted_after(diags, &config, &prior, &fleet)?;
-        let state = match self.reconcile(diags, &engines, &mut fleet, &wanted).await {
+        let state = match self.reconcile(diags, (&engines, id_of(&prior)), &mut fleet, &wanted).await {
             Some(()) => planned.with(object! { config_yaml: libflexkube::print_config(&wanted) }),
             None => prior,
         };
@@ -187,7 +194,7 @@ impl Resource for Containers {
 
     async fn destroy<'a>(&self, diags: &mut Diagnostics, prior: ValueAny, _: (), _: ()) -> Option<()> {
         let mut fleet = stored_fleet(diags, &prior)?;
-        self.reconcile(diags, &self.engines(&prior), &mut fleet, &Fleet::new()).await
+        self.reconcile(diags, (&self.engines(&prior), id_of(&prior)), &mut fleet, &Fleet::new()).await
     }
 
     async fn import<'a>(&self, diags: &mut Diagnostics, id: String) -> Option<(ValueAny, ())> {
@@ -225,6 +232,7 @@ fn arguments((key, placed): (&String, &Placed)) -> ValueAny {
 
 impl Upgrade for Containers {
     fn upgrade_state(&self, _: &mut Diagnostics, stored: ValueAny) -> ValueAny {
+        receipt::forget(id_of(&stored));
         if *stored.field("host_keys") == ValueAny::Null { without_go_blanks(stored, &BLOCK) } else { stored }
     }
 }

@@ -141,7 +141,14 @@ impl Config {
     pub fn goal(&self, settled: &Self) -> Goal {
         let targets = |config: &Self| config.members.iter().map(|place| config.target(*place)).collect();
         let stand_in = self.members.iter().min().map(|first| self.target(Place { directory: STAND_IN, ..*first }));
-        Goal { targets: targets(self), former: targets(settled), stand_in, auth_enabled: None, quota: Some(1 << 30) }
+        Goal {
+            targets: targets(self),
+            former: targets(settled),
+            stand_in,
+            auth_enabled: None,
+            quota: Some(1 << 30),
+            tends_cluster: true,
+        }
     }
 }
 
@@ -452,6 +459,7 @@ fn site(node: &Node) -> Site {
             damaged: false,
             reload: Reload::Any,
             adopted: false,
+            quota: None,
         }
     };
     Site {

@@ -1,7 +1,7 @@
-//! A note in Terraform's working directory that a create has finished but may not be in the state yet.
+//! A note in Terraform's working directory that a resource was created, but may not be in the state yet.
 //! The hosts alone cannot tell a run that was killed at that moment from a second workspace, which must be refused.
 
-use crate::support::{json, random_id};
+use super::{json, random_id, stamp};
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
 use std::sync::LazyLock;
@@ -20,8 +20,8 @@ fn data_dir() -> PathBuf {
     std::env::var_os("TF_DATA_DIR").map_or(".terraform".into(), PathBuf::from)
 }
 
-fn path(incarnation: &str) -> PathBuf {
-    data_dir().join(format!("flexkube-created-{}", crate::support::stamp(incarnation)))
+fn path(id: &str) -> PathBuf {
+    data_dir().join(format!("flexkube-created-{}", stamp(id)))
 }
 
 fn here(revision: i64) -> Receipt {
@@ -31,20 +31,18 @@ fn here(revision: i64) -> Receipt {
 }
 
 /// Without a receipt the next apply asks for an import, so a directory that cannot be written loses nothing.
-pub(super) fn write(incarnation: &str, revision: i64) {
-    std::fs::create_dir_all(data_dir()).and_then(|()| std::fs::write(path(incarnation), json(&here(revision)))).ok();
+pub fn write(id: &str, revision: i64) {
+    std::fs::create_dir_all(data_dir()).and_then(|()| std::fs::write(path(id), json(&here(revision)))).ok();
 }
 
-pub(super) fn exists(incarnation: &str) -> bool {
-    path(incarnation).exists()
+pub fn exists(id: &str) -> bool {
+    path(id).exists()
 }
 
-/// Whether an earlier run in this workspace created the cluster, and nobody has written to it since.
-pub(super) fn vouches_for(incarnation: &str, revision: i64) -> bool {
-    let (stored, now) = (
-        std::fs::read(path(incarnation)).ok().and_then(|bytes| serde_json::from_slice::<Receipt>(&bytes).ok()),
-        here(revision),
-    );
+/// Whether an earlier run in this workspace created it, and nobody has written to it since. `revision` counts writes.
+pub fn vouches_for(id: &str, revision: i64) -> bool {
+    let (stored, now) =
+        (std::fs::read(path(id)).ok().and_then(|bytes| serde_json::from_slice::<Receipt>(&bytes).ok()), here(revision));
     stored.is_some_and(|old| {
         (old.directory, old.workspace) == (now.directory, now.workspace)
             && old.process != now.process
@@ -52,7 +50,7 @@ pub(super) fn vouches_for(incarnation: &str, revision: i64) -> bool {
     })
 }
 
-/// The cluster has been seen in a state.
-pub fn forget_receipt(incarnation: &str) {
-    std::fs::remove_file(path(incarnation)).ok();
+/// The resource has been seen in a state.
+pub fn forget(id: &str) {
+    std::fs::remove_file(path(id)).ok();
 }
