@@ -2,6 +2,7 @@
 
 use crate::cluster::Actor;
 use crate::cluster::memory::Memory;
+use crate::cluster::record::Record;
 use crate::cluster::spec::Spec;
 use crate::host::{Pool, Ssh, login};
 use crate::support::{Secret, decode_text, join};
@@ -52,6 +53,7 @@ pub struct Cluster {
     pub address: String,
     pub spec: Spec,
     pub applied: u64,
+    record: Option<Record>,
     pub members: Vec<(Spec, Memory)>,
 }
 
@@ -167,8 +169,8 @@ impl Source {
                 Err(cause) => unreadable.push(format!("{address}: {cause}")),
                 Ok(spec) if spec.members.is_empty() => {}
                 Ok(spec) => {
-                    let applied = instance.memory().applied;
-                    clusters.insert(address.clone(), Cluster { address, spec, applied, members: vec![] });
+                    let Memory { applied, record, .. } = instance.memory();
+                    clusters.insert(address.clone(), Cluster { address, spec, applied, record, members: vec![] });
                 }
             }
         }
@@ -220,7 +222,8 @@ impl Cluster {
         let member = |(spec, memory): &(Spec, Memory)| {
             let member = memory.member.as_ref()?;
             Some((
-                Actor::for_member(spec, &member.name, Some(member), Some(member), memory.host_keys.clone()),
+                Actor::for_member(spec, &member.name, Some(member), Some(member), memory.host_keys.clone())
+                    .remembering(memory.record.as_ref()),
                 memory.applied,
             ))
         };
@@ -228,7 +231,7 @@ impl Cluster {
     }
 
     pub fn actor(&self) -> Actor {
-        let mut actor = Actor::as_applied(&self.spec);
+        let mut actor = Actor::as_applied(&self.spec).remembering(self.record.as_ref());
         actor.host_keys.extend(self.members.iter().flat_map(|(_, memory)| memory.host_keys.clone()));
         actor
     }

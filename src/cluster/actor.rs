@@ -1,7 +1,7 @@
 //! Whoever runs the loop: the cluster's resource or a member's, with what it wants and what it knows from before.
 
 use super::plan::Goal;
-use super::record::{Entry, Owner, Record};
+use super::record::{Entry, Owner, Phase, Record};
 use super::spec::{Member, Seat, Spec};
 use crate::container::Helper;
 use crate::host::{HostKeys, Route};
@@ -21,6 +21,8 @@ pub struct Actor {
     /// Earlier versions of `spec`, whose credentials the members may still ask for.
     pub earlier: Vec<Spec>,
     pub host_keys: HostKeys,
+    /// The record as the state last saw it.
+    pub remembered: Option<Record>,
 }
 
 impl Actor {
@@ -35,6 +37,7 @@ impl Actor {
             host_keys: earlier.iter().chain([spec]).flat_map(|spec| spec.host_keys.clone()).collect(),
             spec: spec.clone(),
             earlier,
+            remembered: None,
         }
     }
 
@@ -57,8 +60,15 @@ impl Actor {
             settled: settled.into_iter().cloned().collect(),
             attempted: vec![],
             earlier: vec![],
+            remembered: None,
             host_keys: host_keys.into_iter().chain(spec.host_keys.clone()).collect(),
         }
+    }
+
+    pub fn remembering(self, record: Option<&Record>) -> Self {
+        let usable = |record: &&Record| record.incarnation == self.spec.incarnation && record.phase == Phase::Live;
+        let remembered = record.filter(usable).map(|record| Record { staging: None, ..record.clone() });
+        Self { remembered, ..self }
     }
 
     pub fn goal(&self, now: Timestamp) -> Goal {

@@ -3,10 +3,12 @@
 
 use super::observation::{Claim, Observation};
 use super::observe::Survey;
+use super::record::{Phase, Record};
 use super::spec::Member;
 use super::spec::placement::Hints;
 use crate::host::HostKeys;
 use crate::support::{Timestamp, now};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -18,6 +20,9 @@ pub struct Memory {
     /// The next refresh makes it anew, so one that a later release cannot read is simply dropped.
     #[serde(deserialize_with = "if_readable")]
     pub seen: Option<Observation>,
+    /// As last read, for when no host that the spec names has it any more.
+    #[serde(deserialize_with = "if_readable")]
+    pub record: Option<Record>,
     pub hints: Hints,
     /// The hosts show a restore, a destroy or a join that was cut off.
     pub unfinished: bool,
@@ -30,14 +35,15 @@ pub struct Memory {
     pub host_keys: HostKeys,
 }
 
-fn if_readable<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Observation>, D::Error> {
+fn if_readable<'de, T: DeserializeOwned, D: Deserializer<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
     Ok(serde_json::from_value(serde_json::Value::deserialize(deserializer)?).ok())
 }
 
 impl Memory {
     pub fn note(&mut self, survey: &Survey, actor: &super::Actor) {
         let (seen, record) = (&survey.seen, &survey.record);
-        let mine = || seen.places.iter().filter(|place| place.claim == Claim::Mine);
+        // One that a killed apply has already taken out is not healthy either.
+        let mine = || seen.places.iter().filter(|place| place.claim != Claim::Theirs);
         let own_entries = || record.entries.iter().filter(|entry| actor.owns(entry));
         let staged = record.restoring.iter().flat_map(|restoring| &restoring.entries);
         let unsettled = own_entries().chain(staged).filter(|entry| actor.wanted_member(&entry.seat).is_none());
@@ -51,10 +57,12 @@ impl Memory {
             unrecorded: unsettled.map(|entry| (entry.seat.name.clone(), address(&entry.seat.peer_url))).collect(),
             ..Hints::default()
         };
+        if survey.recorded {
+            self.record = Some(record.clone());
+        }
         self.restoring = record.restoring.as_ref().map(|restoring| restoring.id.clone());
-        self.unfinished = record.restoring.is_some()
-            || record.phase != super::record::Phase::Live
-            || own_entries().any(|entry| entry.joining);
+        self.unfinished =
+            record.restoring.is_some() || record.phase != Phase::Live || own_entries().any(|entry| entry.joining);
         (self.now, self.seen) = (Some(now()), Some(seen.clone()));
     }
 

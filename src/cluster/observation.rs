@@ -128,6 +128,12 @@ pub fn quorum(voters: usize) -> usize {
 }
 
 impl Place {
+    /// Its peer certificate, as last seen, if that is valid.
+    pub fn badge(&self) -> Option<&Badge> {
+        let badge = self.site.as_ref().map_or(self.last_badge.as_ref(), |site| site.badge.as_ref());
+        badge.filter(|badge| badge.is_valid())
+    }
+
     pub fn process(&self) -> Option<&Process> {
         self.site.as_ref().ok()?.process.as_ref()
     }
@@ -144,6 +150,16 @@ impl Peer {
 }
 
 impl Observation {
+    /// Everything in the record that is, or for all we know is, a member.
+    pub fn members(&self) -> impl Iterator<Item = &Place> {
+        let is_member = move |place: &&Place| self.roster.is_none() || self.peer_at(place).is_some();
+        self.places.iter().filter(|place| place.claim != Claim::Vacant).filter(is_member)
+    }
+
+    pub fn badges_in_use(&self) -> impl Iterator<Item = &Badge> {
+        self.members().filter_map(Place::badge)
+    }
+
     pub const NO_SPACE: &str = "NOSPACE";
 
     pub fn place(&self, seat: &Seat) -> Option<&Place> {

@@ -72,6 +72,9 @@ pub struct Entry {
     pub owner: Owner,
     /// The directory in use, below the seat's `data_dir`: empty, or `/flexkube/<n>`.
     pub data_path: String,
+    /// Other data lay in its `data_dir` when it joined, so only its own directory may be purged.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lodger: bool,
     /// A member resource has not finished adding it, and may never be applied again, so any actor may clean it up.
     pub joining: bool,
     /// As last seen, for actors that cannot reach its host.
@@ -88,6 +91,7 @@ impl Entry {
             paths: member.paths(),
             owner: owner.clone(),
             data_path: String::new(),
+            lodger: false,
             joining: false,
             trust: None,
             badge: None,
@@ -142,6 +146,11 @@ impl Record {
 
     pub fn age(&self) -> (u64, u64) {
         (self.generation, self.serial)
+    }
+
+    /// The old members have stopped, and no apply has seen the restored ones through yet.
+    pub fn is_just_restored(&self) -> bool {
+        self.cluster_id.is_none() && !self.restored.is_empty()
     }
 
     pub fn entry(&self, seat: &Seat) -> Option<&Entry> {

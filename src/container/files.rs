@@ -127,10 +127,9 @@ impl Files<'_> {
 
     /// Makes a directory that only `owner` may enter, unless it exists.
     pub async fn ensure_directory(&self, path: &str, owner: (u64, u64)) -> Result<()> {
-        let (parent, name) = parent_and_name(path);
-        match name.is_empty() || self.exists(path).await? {
+        match parent_and_name(path).1.is_empty() || self.exists(path).await? {
             true => Ok(()),
-            false => self.write(parent, &[(name.into(), Item::Directory)], owner).await,
+            false => self.write_owned(&[(path, vec![])], owner).await,
         }
     }
 

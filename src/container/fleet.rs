@@ -1,9 +1,8 @@
 //! Plain containers with their files, across hosts: what `flexkube_containers` manages.
 
 use super::{Container, Docker, Engines, File, Files, Found, Helper, Item, Status, parent_and_name};
-use crate::host::Route;
-use crate::support::all_ok;
-use crate::support::{Problem, json, stamp};
+use crate::host::{HostError, Route};
+use crate::support::{Problem, all_ok, json, stamp};
 use anyhow::{Context, Result};
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
@@ -159,8 +158,9 @@ pub async fn reconcile(engines: &Engines, owner: &str, fleet: &mut Fleet, wanted
     };
     for (key, placed) in fleet.clone().iter().filter(leaves) {
         let docker = engines.get(&placed.route);
-        match docker.host.reach().await {
-            Err(error @ crate::host::HostError::Silent(_)) if !wanted.is_empty() => {
+        let is_away = |error: &anyhow::Error| !matches!(error.downcast_ref(), Some(HostError::Denied(_)));
+        match docker.reach().await {
+            Err(error) if is_away(&error) && !wanted.is_empty() => {
                 notes.push(format!("The container {} stays on {}: {error}.", placed.container.name, placed.route));
             }
             reached => {

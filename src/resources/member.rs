@@ -15,7 +15,7 @@ use crate::cluster::spec::{Fault, Member, Spec};
 use crate::plugin::Upgrade;
 use crate::support::{Timestamp, lock, now};
 use async_trait::async_trait;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 use tf_provider::schema::Block;
@@ -42,13 +42,17 @@ static BLOCK: LazyLock<Block> = LazyLock::new(|| {
 
 pub struct EtcdMember(pub Flexkube);
 
-/// Whether this apply has created a resource for a member of this name. When a resource's address changes, the new one
-/// may take the member over before the old one is destroyed, which must then leave it alone.
-async fn creation_of(spec: &Spec, member: &Member) -> OwnedMutexGuard<bool> {
-    type Created = Arc<tokio::sync::Mutex<bool>>;
-    static CREATED: Mutex<BTreeMap<(String, String), Created>> = Mutex::new(BTreeMap::new());
-    let created = lock(&CREATED).entry((spec.incarnation.clone(), member.name.clone())).or_default().clone();
-    created.lock_owned().await
+/// Whether a resource has taken on the member of each name in this apply. When resources change their addresses or
+/// swap names, as with `count`, one may take a member over before its former one is done, which must then leave it alone.
+async fn claims_on(spec: &Spec, names: BTreeSet<&String>) -> BTreeMap<String, OwnedMutexGuard<bool>> {
+    type Claimed = Arc<tokio::sync::Mutex<bool>>;
+    static CLAIMED: Mutex<BTreeMap<(String, String), Claimed>> = Mutex::new(BTreeMap::new());
+    let mut claims = BTreeMap::new();
+    for name in names {
+        let claimed = lock(&CLAIMED).entry((spec.incarnation.clone(), name.clone())).or_default().clone();
+        claims.insert(name.clone(), claimed.lock_owned().await);
+    }
+    claims
 }
 
 /// Some(None) while too much is unknown.
@@ -83,7 +87,10 @@ fn resolve(
 
 fn actor(spec: &Spec, wanted: Option<&Member>, memory: &Memory) -> Option<Actor> {
     let settled = memory.member.as_ref();
-    Some(Actor::for_member(spec, &wanted.or(settled)?.name, wanted, settled, memory.host_keys.clone()))
+    Some(
+        Actor::for_member(spec, &wanted.or(settled)?.name, wanted, settled, memory.host_keys.clone())
+            .remembering(memory.record.as_ref()),
+    )
 }
 
 fn urls(member: &Member) -> ValueAny {
@@ -133,13 +140,17 @@ impl EtcdMember {
     ) -> Option<(ValueAny, Memory)> {
         let (spec, member) = resolve(diags, config, &memory, now())??;
         diags.warnings.clear();
-        let mut engine = Engine::new(&self.0.pool, actor(&spec, Some(&member), &memory)?, &self.0.stop);
+        let mut actor = actor(&spec, Some(&member), &memory)?;
+        let mut claims = claims_on(&spec, memory.member.iter().chain([&member]).map(|one| &one.name).collect()).await;
+        actor.settled.retain(|old| old.name == member.name || !*claims[&old.name]);
+        let mut engine = Engine::new(&self.0.pool, actor, &self.0.stop);
         engine.observer.suspect(memory.silent_hosts());
         let outcome = engine.update(None, TIME_LIMIT).await;
         let mut keys = engine.observer.engines.hosts.keys();
         if !words::tell_outcome(diags, &engine, outcome, &mut memory) {
             return Some((seen(prior, memory.member.as_ref()?, engine.last.as_ref()), memory));
         }
+        claims.entry(member.name.clone()).and_modify(|claimed| **claimed = true);
         keys.retain(|name, _| member.route.may_need_key(name));
         Some((seen(planned, &member, engine.last.as_ref()), Memory { member: Some(member), host_keys: keys, ..memory }))
     }
@@ -210,11 +221,7 @@ impl Resource for EtcdMember {
         memory: Memory,
         _: (),
     ) -> Option<(ValueAny, Memory)> {
-        let (spec, member) = resolve(&mut Diagnostics::default(), &config, &memory, now()).flatten().unzip();
-        let mut created = creation_of(&spec.unwrap_or_default(), &member.unwrap_or_default()).await;
-        let applied = self.apply(diags, ValueAny::Null, planned, &config, memory).await;
-        *created |= applied.is_some();
-        applied
+        self.apply(diags, ValueAny::Null, planned, &config, memory).await
     }
 
     async fn update<'a>(
@@ -232,8 +239,8 @@ impl Resource for EtcdMember {
     async fn destroy<'a>(&self, diags: &mut Diagnostics, prior: ValueAny, memory: Memory, _: ()) -> Option<()> {
         let spec = Reader::run(diags, &prior, |state| read_access(&state))??;
         let Some(actor) = actor(&spec, None, &memory) else { return Some(()) };
-        let created = creation_of(&spec, memory.member.as_ref()?).await;
-        if *created {
+        let claims = claims_on(&spec, memory.member.iter().map(|old| &old.name).collect()).await;
+        if claims.values().any(|claimed| **claimed) {
             return Some(());
         }
         let mut engine = Engine::new(&self.0.pool, actor, &self.0.stop);

@@ -30,7 +30,7 @@ use tf_provider::Diagnostics;
 use tf_provider::schema::{Attribute, Block};
 use tf_provider::value::ValueAny;
 use tokio_util::sync::CancellationToken;
-use value::object;
+use value::{Edit, object};
 
 /// What all resources share.
 #[derive(Clone, Default)]
@@ -144,6 +144,11 @@ fn access_attribute() -> (&'static str, Attribute) {
             "The cluster's `access`. A change never replaces this resource.",
         )),
     )
+}
+
+/// What `import_account` leaves with auth on, until the first apply.
+fn is_only_a_name(state: &ValueAny) -> bool {
+    *state.field("cluster") == ValueAny::Null
 }
 
 fn read_access(config: &Node) -> Option<Spec> {

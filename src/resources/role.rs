@@ -3,7 +3,7 @@
 use super::node::{Node, Reader, Tell, word};
 use super::schema::{self, TEXT, any_number, block, optional, required};
 use super::value::{Edit, list, object};
-use super::{Flexkube, access_attribute, read_access};
+use super::{Flexkube, access_attribute, is_only_a_name, read_access};
 use crate::cluster::auth::{self, Access, Permission, ROOT};
 use crate::cluster::spec::Spec;
 use crate::plugin::Upgrade;
@@ -115,7 +115,7 @@ impl Resource for Role {
     }
 
     async fn read<'a>(&self, diags: &mut Diagnostics, mut state: ValueAny, _: (), _: ()) -> Option<(ValueAny, ())> {
-        if *state.field("cluster") == ValueAny::Null {
+        if is_only_a_name(&state) {
             return Some((state, ()));
         }
         let (spec, name, known) = Reader::quietly(diags, &state, settings)??;
@@ -179,6 +179,10 @@ impl Resource for Role {
     }
 
     async fn destroy<'a>(&self, diags: &mut Diagnostics, prior: ValueAny, _: (), _: ()) -> Option<()> {
+        if is_only_a_name(&prior) {
+            diags.warn("Nothing was deleted in etcd", "Only its name had been imported. Use etcdctl to delete it.");
+            return Some(());
+        }
         let (spec, name, _) = Reader::quietly(diags, &prior, settings)??;
         diags.check(
             "The role cannot be deleted",

@@ -3,7 +3,7 @@
 use super::node::{Node, Reader, Tell, word};
 use super::schema::{self, TEXT, block, list_of, optional, required, secret};
 use super::value::{Edit, list};
-use super::{Flexkube, access_attribute, read_access};
+use super::{Flexkube, access_attribute, is_only_a_name, read_access};
 use crate::cluster::auth::{self, ROOT};
 use crate::cluster::spec::Spec;
 use crate::plugin::Upgrade;
@@ -82,7 +82,7 @@ impl Resource for User {
     }
 
     async fn read<'a>(&self, diags: &mut Diagnostics, mut state: ValueAny, _: (), _: ()) -> Option<(ValueAny, ())> {
-        if *state.field("cluster") == ValueAny::Null {
+        if is_only_a_name(&state) {
             return Some((state, ()));
         }
         let Settings { spec, name, password, roles } = Reader::quietly(diags, &state, settings)??;
@@ -160,6 +160,10 @@ impl Resource for User {
     }
 
     async fn destroy<'a>(&self, diags: &mut Diagnostics, prior: ValueAny, _: (), _: ()) -> Option<()> {
+        if is_only_a_name(&prior) {
+            diags.warn("Nothing was deleted in etcd", "Only its name had been imported. Use etcdctl to delete it.");
+            return Some(());
+        }
         let Settings { spec, name, .. } = Reader::quietly(diags, &prior, settings)??;
         // The provider logs in as root, so that user only loses its password and its further roles.
         let deleted = self.0.with_etcd(&spec, 3, async |etcd| match name.as_str() {

@@ -1,7 +1,7 @@
 //! Snapshots, restores, and the way back from a lost quorum. The configurations are the runbook's.
 
 use crate::lab::load::block_on;
-use crate::lab::terraform::{Said, Terraform, addresses, cluster, member_resource, members};
+use crate::lab::terraform::{Said, Terraform, addresses, cluster, member, member_resource, members};
 use crate::lab::{Daemon, Lab, PROJECT, etcd_tool, eventually, read, run, shell, write};
 use nix::sys::signal::Signal;
 use std::os::unix::fs::PermissionsExt;
@@ -16,6 +16,7 @@ crate::tests![
     a_killed_restore_is_finished_on_the_hosts_that_are_left,
     lost_members_that_return_join_the_rebuilt_cluster,
     a_member_that_is_not_root_is_restored_in_place,
+    a_host_may_get_a_new_address_and_a_new_system,
 ];
 
 const THREE: [usize; 3] = [1, 2, 3];
@@ -370,6 +371,27 @@ fn a_member_that_is_not_root_is_restored_in_place() {
     tf.set(&cluster(&members(&[1]))).run("import flexkube_etcd_cluster.main 10.77.0.11").exits(0);
     tf.set(&cluster(&(members(&[1]) + "auth_enabled = true"))).refuses(&["without --client-cert-auth"]);
     tf.set(&cluster(&(members(&[1]) + "restore {\nid = \"1\"\nfrom = \"s.db\"\n}"))).apply();
+    tf.set(&cluster(&members(&[1])));
     etcdctl("get state").exits(0).says(&["old"]);
     assert_eq!(lab.docker(1, "inspect -f {{.Config.User}} store"), "900:901");
+    // The configuration never named its data_dir.
+    tf.run("apply -auto-approve -replace=flexkube_etcd_cluster.main").exits(1).says(&["left data in /var/lib/store"]);
+}
+
+fn a_host_may_get_a_new_address_and_a_new_system() {
+    let lab = Lab::new(1);
+    let tf = lab.terraform();
+    let config = |host, more: &str| cluster(&(member("m1", host, "") + more));
+    tf.set(&config(1, "")).apply_only();
+    tf.etcdctl(1, "put state old");
+    lab.on(1, "ip addr del 10.77.0.11/24 dev eth0; ip addr add 10.77.0.19/24 dev eth0");
+    tf.set(&config(9, "restore {\nid = \"1\"\nfrom_member = \"m1\"\n}"));
+    tf.run("apply -auto-approve -refresh=false").exits(0);
+    assert_eq!(value(&tf, 9, "state"), "old");
+
+    // Only the data disk is left, and it also holds the data from before the restore.
+    tf.etcdctl(9, "put state new");
+    lab.on(1, "docker rm -f etcd-m1; rm -r /etc/flexkube");
+    tf.apply();
+    assert_eq!(value(&tf, 9, "state"), "new");
 }

@@ -295,6 +295,9 @@ fn clusters_by_size_are_sticky_and_share_hosts() {
         addresses(&[4])
     ));
     tf.set(&(third.clone() + &other)).apply_only();
-    tf.set(&(third + &other.replace(&ip(3), &ip(4)))).apply();
+    let moved = other.replace(&ip(3), &ip(4));
+    tf.set(&(third.clone() + &moved)).apply();
+    tf.set(&(third.clone() + &moved.replace("size = 3", "size = 0"))).apply_only();
+    tf.set(&(third + &moved)).apply_only().says(&["resumed earlier data"]);
     assert_eq!(tf.resource("flexkube_etcd_cluster.other")["endpoints"][2], "https://10.77.0.14:2481");
 }

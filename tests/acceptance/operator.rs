@@ -150,6 +150,10 @@ fn the_supervisor_backs_up_and_defragments() {
     let _stale = supervise(&stale, 9380, "--ssh-key id");
     tf.set(&read(tf.directory.join("main.tf")).replace("ssh {}", "ssh {}\npurge_data = true")).apply_only();
     eventually("it to stand down", || metric(9380, &["flexkube_cluster_standing_down"]) == 1.0);
+
+    // Not even once the record of the destroy has made way for a later cluster's.
+    tf.run("apply -auto-approve -replace=flexkube_etcd_cluster.main").exits(0);
+    eventually("it to see that", || read(stale.directory.join("supervisor.log")).contains("has taken its place"));
 }
 
 fn status_and_watch_follow_a_changing_cluster() {

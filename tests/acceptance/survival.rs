@@ -16,6 +16,7 @@ crate::tests![
     the_last_member_to_get_its_quota_clears_the_alarm,
     versions_are_checked_also_when_no_member_answers,
     purging_spares_a_successor_on_the_same_machine,
+    member_resources_outlive_their_cluster_and_its_host,
 ];
 
 const THREE: [usize; 3] = [1, 2, 3];
@@ -364,6 +365,12 @@ fn purging_spares_a_successor_on_the_same_machine() {
         cluster(&format!("purge_data = true\nextra_sans = [\"10.77.0.11\"]\n{moving}{staying}"))
     };
     tf.set(&config("old", 1)).apply_only();
+    // Nor does a join that fails take along what it found there.
+    let kept = lab.path(2, "/var/lib/etcd/m3.etcd/member/snap/db");
+    write(&kept, "an earlier cluster's");
+    let failing = member("m3", 2, "client_port = 3379\npeer_port = 3380\nextra_args = { heartbeat-interval = 5000 }");
+    tf.set(&config("old", 1).replacen("member {", &(failing + "member {"), 1)).refuses(&["m3 did not catch up"]);
+    assert!(kept.exists());
     let load = tf.load(&[2]);
     tf.set(&config("new", 9)).apply();
     lab.docker(1, "restart -t 0 etcd-new");
@@ -371,4 +378,31 @@ fn purging_spares_a_successor_on_the_same_machine() {
     load.await_a_write();
     tf.has_no_changes();
     load.verify(&tf.credentials(), &[2]);
+}
+
+fn member_resources_outlive_their_cluster_and_its_host() {
+    let lab = Lab::new(4);
+    let tf = lab.terraform();
+    let config = |own: &str, apart: &[usize]| {
+        cluster(own)
+            + &format!(
+                "resource \"flexkube_etcd_member\" \"more\" {{\ncount = {}\ncluster = flexkube_etcd_cluster.main.access\n\
+                 name = \"m${{{apart:?}[count.index]}}\"\npeer_address = \"10.77.0.1${{{apart:?}[count.index]}}\"\n}}",
+                apart.len()
+            )
+    };
+    tf.set(&config(&members(&[1]), &[2, 3])).apply_only();
+    tf.etcdctl(1, "put kept yes");
+    tf.run("apply -auto-approve -replace=flexkube_etcd_cluster.main").exits(0).says(&["resumed earlier data"]);
+    // Each resource takes on the member of the next.
+    tf.set(&config(&members(&[1]), &[3, 4])).run("apply -auto-approve -parallelism=1").exits(0);
+    assert_eq!(tf.roster(3), ["m1", "m3", "m4"]);
+
+    // The cluster's state knows m3 from its last refresh, and nothing else that is left.
+    lab.on(1, "kill $(cat /run/sshd.pid); docker rm -f etcd-m1");
+    tf.set(&config(&members(&[2]), &[3, 4]).replace("\"m2\"", "\"own\"")).apply();
+    assert_eq!(
+        (tf.roster(2).join(" "), tf.etcdctl(2, "get kept --print-value-only")),
+        ("m3 m4 own".into(), "yes".into())
+    );
 }

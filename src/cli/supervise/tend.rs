@@ -141,7 +141,7 @@ impl Tender {
         let Some(survey) = self.stop.run_until_cancelled(observer.survey(None)).await.transpose()? else {
             return Ok(());
         };
-        let yields = mode.reason_to_yield(&survey.record, &observer.actor.owner);
+        let yields = mode.reason_to_yield(&survey, &observer.actor);
         if chores.is_some() {
             self.metrics.observed(&self.address, &Report::new(&survey), yields.is_some());
         }

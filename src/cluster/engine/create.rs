@@ -126,7 +126,8 @@ impl Engine {
 
     async fn await_writes(&self) -> Result<()> {
         let survey = self.last.as_ref().context("nothing was observed")?;
-        let writable = survey.connections.iter().filter(|_| survey.seen.alarms().is_empty());
+        let writable =
+            survey.connections.iter().filter(|_| survey.seen.roster.is_some() && survey.seen.alarms().is_empty());
         let writes = writable.map(async |(peer_url, etcd)| {
             let mut pace = Pace::default();
             while let Err(error) = etcd.take_a_write().await {

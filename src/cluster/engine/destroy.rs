@@ -166,6 +166,9 @@ impl Engine {
                     entry.data()
                 );
                 self.warn("A member's data was not purged", detail);
+            } else if purge && entry.lodger {
+                let data = entry.data();
+                files.empty(parent_and_name(&data).0, &[parent_and_name(&data).1], &[]).await?;
             } else if purge && seat.data_dir == default_data_dir(&seat.name) {
                 let (parent, name) = parent_and_name(&seat.data_dir);
                 files.empty(parent, &[name], &[]).await?;

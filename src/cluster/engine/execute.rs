@@ -141,7 +141,8 @@ impl Engine {
             && (files.exists(&format!("{old}/snap")).await? || files.exists(&format!("{old}/wal")).await?)
         {
             entry.data_path = record.fresh_path();
-            if files.exists(&format!("{old}/snap/db")).await? {
+            entry.lodger = files.exists(&format!("{old}/snap/db")).await?;
+            if entry.lodger {
                 let detail = format!(
                     "{seat} starts empty in {}. The data in {old} on {} is not used, and can be deleted.",
                     entry.data(),

@@ -13,12 +13,12 @@ mod survivor;
 mod turn;
 mod versions;
 
-pub use ports::{free_base_port, ports_of_others};
+pub use ports::{first_ports, ports_of_others, reserve_ports};
 
 use super::Actor;
 use super::observe::{Observer, Survey};
 use super::plan::{self, History, Refusal, Step, Verdict, Wait};
-use super::record::{Owner, Phase, Record};
+use super::record::{Owner, Phase};
 use super::spec::Seat;
 use super::spec::wish::Restore;
 use crate::host::{HostError, Pool};
@@ -50,9 +50,11 @@ pub enum Mode {
 }
 
 impl Mode {
-    pub fn reason_to_yield(self, record: &Record, owner: &Owner) -> Option<&'static str> {
+    pub fn reason_to_yield(self, survey: &Survey, actor: &Actor) -> Option<&'static str> {
         let Self::Repair { applied, cluster_applied } = self else { return None };
+        let (record, owner) = (&survey.record, &actor.owner);
         match record.phase {
+            _ if survey.is_usurped(actor) => Some("another cluster has taken its place"),
             Phase::Destroyed => Some("the cluster was destroyed"),
             Phase::Founding { .. } => Some("the cluster is being created"),
             _ if record.restoring.is_some() => Some("a restore is under way"),
@@ -249,12 +251,16 @@ impl Engine {
     /// What must be settled before the planner is asked. False means: look again.
     async fn may_proceed(&mut self, survey: &Survey) -> Result<bool> {
         let (record, actor) = (&survey.record, self.actor());
-        if let Some(reason) = self.mode.reason_to_yield(record, &actor.owner) {
+        if let Some(reason) = self.mode.reason_to_yield(survey, actor) {
             bail!(Problem::new(Self::STANDING_DOWN, reason));
         }
         if record.phase == Phase::Destroyed {
             let detail = "Its hosts say so, and nothing revives a destroyed cluster. Finish with terraform destroy or -replace; creating the same members again resumes their data.";
             bail!(Problem::new("The cluster was destroyed", detail));
+        }
+        if survey.is_usurped(actor) {
+            let detail = "Its members' homes have the record of a later cluster, so this state is out of date. Use the current state, or `terraform state rm` and import.";
+            bail!(Problem::new("Another cluster runs on these hosts", detail));
         }
         if let Some((seat, cause)) =
             survey.causes.iter().find(|(seat, _)| survey.denied.contains(seat) && actor.wanted_member(seat).is_some())

@@ -1,7 +1,9 @@
 //! Picks the ports of a cluster that shares its hosts with others.
 
 use crate::cluster::Actor;
+use crate::cluster::etcd::Url;
 use crate::cluster::observe::Observer;
+use crate::cluster::spec::placement::{Former, Hints};
 use crate::cluster::spec::{Member, Spec, labels};
 use crate::container::{Engines, Listed};
 use crate::host::{Hosts, Pool};
@@ -9,15 +11,16 @@ use crate::support::{Problem, all_ok, lock};
 use anyhow::{Context, Result, bail};
 use futures::TryFutureExt;
 use futures::future::join_all;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 /// Ports that clusters of this apply have chosen and may not listen on yet, by host.
 static CHOSEN: Mutex<BTreeSet<(String, u16)>> = Mutex::new(BTreeSet::new());
 
 /// The first of 2379, 2479, 2579… from which a new cluster's ports are free on all of its hosts. One whose members
 /// left a record there gets the ports that it had, since its data fits no others. With `fixed`, only notes the choice.
-pub async fn free_base_port(pool: &Arc<Pool>, spec: &Spec, fixed: bool) -> Result<u16> {
+pub async fn first_ports(pool: &Arc<Pool>, spec: &Spec, fixed: bool) -> Result<Hints> {
     let wanted = |shift: u16| -> Vec<_> {
         let ports = |member: &'_ Member| {
             [member.server.port, member.peer.port]
@@ -34,7 +37,7 @@ pub async fn free_base_port(pool: &Arc<Pool>, spec: &Spec, fixed: bool) -> Resul
     };
     if fixed {
         choose(0);
-        return Ok(Spec::CLIENT_PORT);
+        return Ok(Hints::default());
     }
     let observer = Observer::new(pool, Actor::for_cluster(spec, None, None));
     for member in spec.members.values() {
@@ -43,14 +46,14 @@ pub async fn free_base_port(pool: &Arc<Pool>, spec: &Spec, fixed: bool) -> Resul
     }
     let survey = observer.survey(None).await?;
     let recorded = survey.looks.values().filter_map(|(_, look)| look.record().ok()?).flat_map(|record| record.entries);
-    if let Some(base) = recorded
-        .filter(|entry| spec.members.contains_key(&entry.seat.name))
-        .filter_map(|entry| crate::cluster::etcd::Url::parse(&entry.client_url))
-        .map(|url| url.port)
-        .min()
-    {
+    let former = recorded.filter(|entry| spec.members.contains_key(&entry.seat.name)).filter_map(|entry| {
+        let (client_port, peer_port) = (Url::parse(&entry.client_url)?.port, Url::parse(&entry.seat.peer_url)?.port);
+        Some((entry.seat.name, Former { client_port, peer_port, data_dir: entry.seat.data_dir }))
+    });
+    let former: BTreeMap<_, _> = former.collect();
+    if let Some(base) = former.values().map(|former| former.client_port).min() {
         choose(base.saturating_sub(Spec::CLIENT_PORT));
-        return Ok(base);
+        return Ok(Hints { base_port: Some(base), former, ..Hints::default() });
     }
     let labelled: BTreeSet<_> = survey.looks.values().flat_map(|(_, look)| &look.listed).flat_map(ports_of).collect();
     for shift in
@@ -62,7 +65,7 @@ pub async fn free_base_port(pool: &Arc<Pool>, spec: &Spec, fixed: bool) -> Resul
             observer.engines.hosts.get(&member.route).port_is_open(&endpoint.address, endpoint.port + shift).await
         }));
         if !open.await?.contains(&true) && choose(shift) {
-            return Ok(Spec::CLIENT_PORT + shift);
+            return Ok(Hints { base_port: Some(Spec::CLIENT_PORT + shift), ..Hints::default() });
         }
     }
     bail!(Problem::new("A port is in use", "No free ports were found on the hosts. Set client_port and peer_port."))
@@ -73,11 +76,22 @@ pub async fn ports_of_others(pool: &Arc<Pool>, spec: &Spec, joiners: &[&Member])
     let engines = Engines::new(Hosts::new(pool, spec.host_keys.clone()));
     let asked = joiners.iter().map(async |member| {
         let docker = engines.get(&member.route);
-        let mut listed = docker.reach().and_then(|()| docker.list()).await.unwrap_or_default();
+        let listed = tokio::time::timeout(Duration::from_secs(10), docker.reach().and_then(|()| docker.list())).await;
+        let mut listed = listed.ok().and_then(Result::ok).unwrap_or_default();
         listed.retain(|listed| listed.labels.get(labels::INCARNATION) != Some(&spec.incarnation));
         listed.iter().flat_map(ports_of).map(|port| (member.peer.address.clone(), port)).collect::<Vec<_>>()
     });
     join_all(asked).await.into_iter().flatten().collect()
+}
+
+/// Takes the ports of `joiners` for this apply, or gives those that another cluster has just taken, by address.
+pub fn reserve_ports(joiners: &[&Member]) -> BTreeSet<(String, u16)> {
+    let wanted = || joiners.iter().flat_map(|member| [member.server.port, member.peer.port].map(|port| (member, port)));
+    let mut chosen = lock(&CHOSEN);
+    let lost = wanted().filter(|(member, port)| chosen.contains(&(member.route.host_id(), *port)));
+    let lost: BTreeSet<_> = lost.map(|(member, port)| (member.peer.address.clone(), port)).collect();
+    chosen.extend(wanted().filter(|_| lost.is_empty()).map(|(member, port)| (member.route.host_id(), port)));
+    lost
 }
 
 /// A member that is stopped still has a right to its ports.

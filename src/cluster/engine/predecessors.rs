@@ -5,8 +5,8 @@ use crate::cluster::Actor;
 use crate::cluster::observation::{Claim, quorum};
 use crate::cluster::observe::{Observer, Survey};
 use crate::cluster::record::{Entry, Owner, Phase, Record};
-use crate::cluster::spec::placement::{generated_name, index_in};
-use crate::cluster::spec::{HOMES, Member, Seat, Spec};
+use crate::cluster::spec::placement::index_in;
+use crate::cluster::spec::{HOMES, Member, Seat, Spec, default_data_dir};
 use crate::container::{Docker, Files};
 use crate::host::Pool;
 use crate::support::{Problem, all_ok, join, random_id, receipt};
@@ -72,21 +72,23 @@ impl Engine {
         Ok(Past { predecessors: pick(true), others: pick(false) })
     }
 
-    /// A cluster by size whose members were ever replaced gets other names when it is created again. It must not
-    /// quietly start empty beside its data.
+    /// A cluster that is created again may get other names, if it goes by size, or lose a `data_dir` that it had only
+    /// inherited. It must not quietly start empty beside its data.
     pub(super) async fn refuse_to_start_empty(&self, past: &Past) -> Result<()> {
         let (wanted, cluster) = (&self.actor().wanted, &self.actor().spec.name);
-        let generated = |name: &str| index_in(name).is_some_and(|index| generated_name(cluster, index) == name);
-        let namesakes = past.others.iter().filter(|old| old.phase == Phase::Destroyed && old.name == *cluster);
-        for old in namesakes.filter(|_| wanted.iter().all(|member| generated(&member.name))) {
-            for entry in old.entries.iter().filter(|entry| generated(&entry.seat.name)) {
-                let Some(member) = wanted.iter().find(|member| member.route.host_id() == entry.route.host_id()) else {
-                    continue;
-                };
-                let docker = self.observer.engines.get(&member.route);
-                if self.files(&docker, &member.seat()).exists(&format!("{}/member/wal", entry.data())).await? {
-                    return Err(does_not_fit(format!("{} on {}", entry.data(), member.route), Some(old)));
-                }
+        let by_size = wanted.iter().all(|member| member.placed);
+        let destroyed = past.predecessors.iter().chain(&past.others).filter(|old| old.phase == Phase::Destroyed);
+        let entries: Vec<_> = destroyed.flat_map(|old| old.entries.iter().map(move |entry| (old, entry))).collect();
+        for (old, entry) in entries {
+            let succeeds = |member: &&Member| {
+                let renamed = by_size && old.name == *cluster && index_in(&entry.seat.name).is_some();
+                let moved = member.name == entry.seat.name && member.data_dir == default_data_dir(&member.name);
+                member.route.host_id() == entry.route.host_id() && (renamed || moved)
+            };
+            let Some(member) = wanted.iter().find(succeeds) else { continue };
+            let docker = self.observer.engines.get(&member.route);
+            if self.files(&docker, &member.seat()).exists(&format!("{}/member/wal", entry.data())).await? {
+                return Err(does_not_fit(format!("{} on {}", entry.data(), member.route), Some(old)));
             }
         }
         Ok(())
@@ -152,6 +154,7 @@ impl Engine {
                 .flat_map(|old| &old.entries)
                 .find(|old| old.seat.name == member.name && old.seat.data_dir == member.data_dir);
             entry.data_path = before.map(|old| old.data_path.clone()).unwrap_or_default();
+            entry.lodger = before.is_some_and(|old| old.lodger);
             let (_, look) = survey.looks.get(&entry.seat).context("a host was not seen")?;
             let docker = self.observer.docker(&entry);
             let files = self.files(&docker, &entry.seat);
@@ -168,7 +171,8 @@ impl Engine {
             record.entries.push(entry);
         }
         let same_members = old.is_some_and(|old| {
-            old.entries.iter().map(|entry| entry.seat.clone()).collect::<BTreeSet<_>>() == self.wanted_seats()
+            let own = old.entries.iter().filter(|entry| entry.owner == Owner::Cluster);
+            own.map(|entry| entry.seat.clone()).collect::<BTreeSet<_>>() == self.wanted_seats()
         });
         let unfinished = old.and_then(|old| {
             if let Phase::Founding { token: Some(token) } = &old.phase { Some(token.clone()) } else { None }
@@ -195,6 +199,9 @@ impl Engine {
             Some(random_id())
         } else if resumable || unrecorded {
             record.seeded = seeded;
+            // Members of other resources are in the data too, and their own applies start them.
+            let apart = old.into_iter().flat_map(|old| &old.entries).filter(|entry| entry.owner != Owner::Cluster);
+            record.entries.extend(apart.filter(|_| same_members).cloned());
             record.restored = old.map(|old| old.restored.clone()).unwrap_or_default();
             None
         } else {

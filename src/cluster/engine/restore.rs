@@ -38,10 +38,10 @@ impl Engine {
         if survey.record.restored.contains(&restore.id) {
             if survey.record.phase == Phase::Live && !self.switched {
                 let detail = format!(
-                    "The restore {:?} has run before, and none runs twice. To restore again, give it a new id.",
+                    "The restore {:?} has run before, so its source was not read again. Only a new id replaces the data.",
                     restore.id
                 );
-                self.warn("Nothing was restored now", detail);
+                self.warn("No restore runs twice", detail);
             }
             return Ok(());
         }
@@ -58,6 +58,7 @@ impl Engine {
             self.version_of(&survey, member, &image_id).await
         }))
         .await?;
+        self.vet_allowed_names(&survey, versions.iter().copied().min())?;
         let (_directory, file) = match &restore.source {
             Source::Snapshot(location) => (None, snapshot::verify(location).await?),
             Source::Survivor(name) => {
@@ -71,7 +72,10 @@ impl Engine {
         let record = self.held(&survey);
         let (data_path, token) = (record.fresh_path(), random_id());
         self.amend(&survey, |record| record.staging = Some(data_path.clone())).await?;
-        let entry = |member| Entry { data_path: data_path.clone(), ..Entry::new(member, &Owner::Cluster) };
+        let entry = |member: &Member| {
+            let lodger = record.entry(&member.seat()).is_some_and(|old| old.lodger);
+            Entry { data_path: data_path.clone(), lodger, ..Entry::new(member, &Owner::Cluster) }
+        };
         let entries: Vec<_> = self.actor().wanted.iter().map(entry).collect();
         // With no member to ask, each earlier restore may have taken the revision a bump further than this snapshot knows.
         let reached = survey.seen.pulses.values().map(|pulse| pulse.revision).max();

@@ -78,7 +78,10 @@ impl Turn {
 async fn keep_lease(lines: Lines) {
     loop {
         tokio::time::sleep(Duration::from_secs(LEASE_SECONDS.unsigned_abs()) / 5).await;
-        let calls = lines.open().into_iter().map(async |mut etcd| etcd.client.lease_keep_alive(LEASE_ID).await.is_ok());
+        let calls = lines
+            .open()
+            .into_iter()
+            .map(|mut etcd| async move { etcd.client.lease_keep_alive(LEASE_ID).await.is_ok() });
         // All are awaited: a follower whose call is dropped may leave a silent connection to the leader, and
         // etcd waits five seconds for such a connection when it stops.
         timeout(LEASE_CALL_PATIENCE, join_all(calls)).await.ok();

@@ -45,7 +45,7 @@ impl Engine {
 
     /// With no member to ask, the images of the last apply tell. Data that was just restored is new to any version.
     async fn version_of_the_data(&self, survey: &Survey, changing: Vec<&Member>) -> Option<Version> {
-        let restored = survey.record.cluster_id.is_none() && !survey.record.restored.is_empty();
+        let restored = survey.record.is_just_restored();
         let replaced =
             self.actor().settled.iter().filter(|old| {
                 !restored && changing.iter().any(|new| new.seat() == old.seat() && new.image != old.image)
@@ -125,6 +125,16 @@ impl Engine {
                 format!("{} with {}: {cause}", member.name, member.image),
             )
         })?;
+        let variables = member.outline(&self.actor().spec.defaults.heritage, &member.trust(now())).env.into_keys();
+        let dropped =
+            variables.filter_map(|name| flags::of_variable(&name)).find(|flag| flag.starts_with("experimental-"));
+        if let Some(flag) = dropped.filter(|_| version.minor() >= (3, 7)) {
+            let detail = format!(
+                "{} sets {flag} by a variable, which etcd {version} would ignore. Set it to null in extra_args, and give its successor there.",
+                member.name
+            );
+            bail!(Problem::new("etcd rejects a flag", detail));
+        }
         if (Version(3, 5, 0)..=Version(3, 5, 2)).contains(&version) {
             self.warn("This etcd can corrupt data", format!("{} is etcd {version}. Use 3.5.3 or later.", member.image));
         }
@@ -132,14 +142,12 @@ impl Engine {
     }
 
     /// Older versions take the whole list for one name, and would reject every peer.
-    fn vet_allowed_names(&self, survey: &Survey, version: Option<Version>) -> Result<()> {
+    pub(super) fn vet_allowed_names(&self, survey: &Survey, version: Option<Version>) -> Result<()> {
         let wanted = self.actor().wanted.iter().filter_map(|member| member.allowed_cns.as_ref());
         let mut names: BTreeSet<_> = wanted.flatten().collect();
         if !names.is_empty() {
             // Members admit the names in use too, for as long as a change of name lasts.
-            let members = survey.seen.places.iter().filter(|place| survey.seen.peer_at(place).is_some());
-            let badges = members.filter_map(|place| place.site.as_ref().ok()?.badge.as_ref());
-            names.extend(badges.filter(|badge| badge.is_valid()).map(|badge| &badge.common_name));
+            names.extend(survey.seen.badges_in_use().map(|badge| &badge.common_name));
         }
         match version.filter(|version| names.len() > 1 && !version.takes_several_allowed_cns()) {
             Some(version) => bail!(Problem::new(

@@ -33,6 +33,10 @@ pub fn member(placed: &Placed, settings: &Settings, data_path: &str) -> Result<M
         !on("wal-dir"),
         "it keeps its log apart from its data, in --wal-dir, which we cannot guard. Move the log into the data directory first"
     );
+    ensure!(
+        container.user.iter().chain(&container.group).all(|id| id == "root" || id.parse::<u32>().is_ok()),
+        "it runs as a user that only its image knows by name, so we could not give it its files. Start it with --user <uid>:<gid> first"
+    );
     let inside = flag("data-dir").map(|path| path.trim_end_matches('/')).unwrap_or_default();
     let inside = inside.strip_suffix(data_path).unwrap_or(inside);
     let (data_dir, _) = container

@@ -14,8 +14,9 @@ use crate::container::fleet::{Placed, Seen};
 use crate::container::{Docker, Engines, Files, Found, Helper};
 use crate::host::{Hosts, Pool, Route, Ssh};
 use crate::pki::PrivateKey;
-use crate::support::{Problem, all_ok, join};
+use crate::support::{Problem, all_ok, join, json, stamp};
 use anyhow::{Context, Result, bail, ensure};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 /// A host, and perhaps a container on it.
@@ -71,7 +72,10 @@ pub async fn cluster(pool: &Arc<Pool>, origin: Origin) -> Result<Imported> {
     .await?;
 
     let record = all.iter().filter_map(|one| one.record.clone()).max_by_key(Record::age);
-    let incarnation = record.as_ref().map_or(format!("{cluster_id:016x}"), |record| record.incarnation.clone());
+    // Not by the cluster's ID alone: the same data may have been taken over, and destroyed, before.
+    let containers: BTreeSet<_> = all.iter().map(|one| &one.found.id).collect();
+    let fresh = stamp(json(&(cluster_id, containers)))[..16].to_owned();
+    let incarnation = record.as_ref().map_or(fresh, |record| record.incarnation.clone());
     let token_key = all.iter().find_map(|one| one.token_key.clone());
     let mut spec = assemble(incarnation, all.into_iter().map(|one| (one.member, one.settings)).collect());
     ensure!(spec.members.len() == roster.len(), "two members have the same name. Rename one first");

@@ -1,7 +1,14 @@
 //! What a member's log says of its data.
 
 /// In a fatal log line, these blame the data and not the settings.
-const DAMAGE: [&str; 12] = [
+const DAMAGE: [&str; 19] = [
+    "freepages",
+    "freelist",
+    "page expected to be",
+    "unexpected type/flags",
+    "invalid page",
+    "invalid meta pages",
+    "already freed",
     "tocommit",
     "crc mismatch",
     "wal: ",
@@ -48,6 +55,7 @@ mod tests {
     fn only_a_death_by_data_counts_as_damage() {
         assert!(blames_data(r#"{"level":"panic","msg":"tocommit(9) is out of range [lastIndex(0)]"}"#));
         assert!(blames_data(r#"{"level":"fatal","msg":"failed to open database","error":"invalid database"}"#));
+        assert!(blames_data("panic: freepages: failed to get all reachable pages\n\ngoroutine 9 [running]:"));
         assert!(!blames_data(
             r#"{"level":"fatal","msg":"discovery failed","error":"bind: address already in use","stacktrace":"backend"}"#
         ));

@@ -14,8 +14,8 @@ use super::Actor;
 use super::etcd::{Etcd, Url};
 use super::observation::quorum;
 use super::record::{Entry, Phase, Record};
-use super::spec::{Seat, Spec};
-use crate::container::{Docker, Engines, File, Item, Status};
+use super::spec::{HOMES, Seat, Spec, labels};
+use crate::container::{Docker, Engines, File, Files, Item, Listed, Status};
 use crate::host::{Hosts, Pool};
 use crate::support::{Problem, boxed, lock, now};
 use anyhow::{Result, anyhow};
@@ -121,11 +121,20 @@ impl Observer {
             held.unwrap_or(&assumed).entries.iter().chain(&self.leads).map(|entry| (entry.clone(), true)).collect();
         let attempted = actor.attempted.iter().filter(|_| held.is_none());
         queue.extend(actor.wanted.iter().chain(attempted).map(|member| (Entry::new(member, &actor.owner), false)));
+        let mut searched = false;
         loop {
             for (entry, recorded) in queue.drain(..).filter(|(entry, _)| started.insert(entry.seat.clone())) {
                 pending.push(self.visit(entry, recorded));
             }
-            let Some(visit) = pending.next().await else { break };
+            let Some(visit) = pending.next().await else {
+                if newest.is_some() || std::mem::replace(&mut searched, true) {
+                    break;
+                }
+                // Members of other resources may still have the record.
+                let lead = self.record_of_a_neighbour(&visits).await.or(actor.remembered.clone());
+                queue.extend(lead.into_iter().flat_map(|record| record.entries).map(|entry| (entry, true)));
+                continue;
+            };
             let record = visit.look.as_ref().ok().map(Look::record).transpose()?.flatten();
             if let Some(record) = record.filter(|record| held.is_none() && record.incarnation == actor.spec.incarnation)
                 && newest.as_ref().is_none_or(|newest| newest.age() < record.age())
@@ -136,7 +145,8 @@ impl Observer {
             visits.insert(visit.entry.seat.clone(), visit);
         }
         let recorded = newest.is_some();
-        let mut record = newest.unwrap_or(assumed);
+        let mut record = newest.or(actor.remembered.clone()).unwrap_or(assumed);
+        let just_restored = record.is_just_restored();
         survey::enter_unrecorded(actor, &mut record, &mut visits);
         // What cannot be reached and is neither wanted nor in the record is of no more concern.
         visits.retain(|seat, visit| {
@@ -147,7 +157,23 @@ impl Observer {
         self.compare_survivors(&record, &mut visits).await;
         let mut survey = Survey::new(actor, record, recorded, visits, now());
         self.ask_the_rest(&mut survey).await;
+        // Without a member list, only a restore is sure that what its record lacks does not vote.
+        if just_restored || survey.serving_looks().next().is_some() {
+            survey.find_strays(actor);
+        }
         Ok(survey)
+    }
+
+    /// From the home of any member that shares a host with one of the seats.
+    async fn record_of_a_neighbour(&self, visits: &BTreeMap<Seat, Visit>) -> Option<Record> {
+        let is_ours = |listed: &&Listed| listed.labels.get(labels::INCARNATION) == Some(&self.actor.spec.incarnation);
+        let (entry, name) = visits.values().find_map(|visit| {
+            let neighbour = visit.look.as_ref().ok()?.listed.iter().find(is_ours)?;
+            Some((&visit.entry, neighbour.labels.get(labels::MEMBER)?))
+        })?;
+        let (docker, home) = (self.docker(entry), format!("{HOMES}/{name}"));
+        let files = Files { docker: &docker, helper: self.actor.helper(&entry.seat), through: None };
+        Record::read(&timeout(PATIENCE, files.read_directory(&home)).await.ok()?.ok()?).ok()?
     }
 
     /// For those who look only once, and must not take an election for a lost quorum.
@@ -201,7 +227,6 @@ impl Observer {
         {
             survey.seen.auth_enabled = timeout(PATIENCE, etcd.auth_is_on()).await.ok().and_then(Result::ok);
         }
-        survey.find_strays(&self.actor);
     }
 }
 

@@ -247,10 +247,15 @@ impl Survey {
         known: impl Iterator<Item = &'a Certificate>,
     ) -> impl Iterator<Item = &Certificate> {
         let known = Trust::new(known, None, 0);
-        let members = self.seen.places.iter().filter(|place| self.seen.peer_at(place).is_some());
-        let badges = members.filter_map(|place| place.site.as_ref().ok()?.badge.as_ref());
-        let signers = badges.filter(move |badge| !known.knows_signer_of(badge)).flat_map(|badge| &badge.signers);
-        signers.filter_map(|ca| self.cas.get(&ca.fingerprint))
+        let unknown = self.seen.badges_in_use().filter(move |badge| !known.knows_signer_of(badge));
+        unknown.flat_map(|badge| &badge.signers).filter_map(|ca| self.cas.get(&ca.fingerprint))
+    }
+
+    /// The homes that had our record have another cluster's now.
+    pub fn is_usurped(&self, actor: &Actor) -> bool {
+        let mut homes = self.looks.values().filter(|(entry, _)| self.record.entry(&entry.seat).is_some());
+        let has_a_record = |(_, look): &(Entry, Look)| look.record().is_ok_and(|record| record.is_some());
+        !self.recorded && actor.remembered.is_some() && homes.any(has_a_record)
     }
 
     pub fn generation(&self) -> u64 {

@@ -117,7 +117,7 @@ impl Situation<'_> {
                 None => {
                     let outdated = self.wanted.get(&seat).is_some_and(|target| target.hash != process.hash);
                     let stuck = outdated && self.claimed() <= 2 && self.seen.pulse_at(place).is_none();
-                    let rejects_a_peer = self.badges_in_use().any(|badge| !process.trust.knows_signer_of(badge));
+                    let rejects_a_peer = self.seen.badges_in_use().any(|badge| !process.trust.knows_signer_of(badge));
                     launch.filter(|_| (stuck || rejects_a_peer) && self.is_overdue(&Wait::Quorum { likely: true }))
                 }
             },

@@ -81,26 +81,6 @@ impl<'a> Situation<'a> {
         if self.is_overdue(&wait) { Verdict::Refuse(refusal) } else { Verdict::Wait(wait) }
     }
 
-    /// Everything in the record that is, or for all we know is, a member.
-    fn members(&self) -> impl Iterator<Item = &'a Place> + use<'a> {
-        let seen = self.seen;
-        seen.places.iter().filter(move |place| {
-            place.claim != Claim::Vacant && (seen.roster.is_none() || seen.peer_at(place).is_some())
-        })
-    }
-
-    fn badge_of(place: &Place) -> Option<&Badge> {
-        place
-            .site
-            .as_ref()
-            .map_or(place.last_badge.as_ref(), |site| site.badge.as_ref())
-            .filter(|badge| badge.is_valid())
-    }
-
-    pub fn badges_in_use(&self) -> impl Iterator<Item = &'a Badge> + use<'a> {
-        self.members().filter_map(Self::badge_of)
-    }
-
     pub fn wanted_badges(&self) -> impl Iterator<Item = &Badge> {
         self.wanted.values().filter_map(|target| target.badge.as_ref()).filter(|badge| badge.is_valid())
     }
@@ -118,10 +98,10 @@ impl<'a> Situation<'a> {
             .or_else(former)
             .unwrap_or_default();
         // A member whose certificate we have never seen may need any CA that is trusted now.
-        if self.members().any(|other| other.site.is_err() && other.last_badge.is_none()) {
+        if self.seen.members().any(|other| other.site.is_err() && other.last_badge.is_none()) {
             own.cas.extend(loaded().into_iter().flat_map(|loaded| loaded.cas));
         }
-        let in_use = self.badges_in_use().filter(|_| self.holds(Rule::TrustWhatIsInUse));
+        let in_use = self.seen.badges_in_use().filter(|_| self.holds(Rule::TrustWhatIsInUse));
         own.widened(in_use.chain(self.wanted_badges()))
     }
 
@@ -131,8 +111,8 @@ impl<'a> Situation<'a> {
         // Of a member that we know nothing about, we assume that it trusts the CAs in use and no others.
         let votes =
             |place: &&Place| self.seen.peer_at(place).is_none_or(|peer| !peer.learner && self.seen.serves(peer));
-        let in_use = Trust::default().widened(self.members().filter(votes).filter_map(Self::badge_of));
-        let stranger_admits = self.badges_in_use().next().is_none() || in_use.admits(badge);
+        let in_use = Trust::default().widened(self.seen.members().filter(votes).filter_map(Place::badge));
+        let stranger_admits = self.seen.badges_in_use().next().is_none() || in_use.admits(badge);
         let rejects = |place: &&Place| match (&place.site, place.process(), &place.last_trust) {
             (_, Some(process), _) if place.seat == *seat => !process.trust.knows_signer_of(badge),
             (_, Some(process), _) => !process.trust.admits(badge),
@@ -141,7 +121,12 @@ impl<'a> Situation<'a> {
             (Err(_), _, None) => !stranger_admits,
         };
         let strangers = self.seen.peers().filter(|peer| self.seen.place_of(peer).is_none() && !stranger_admits);
-        self.members().filter(rejects).map(|place| place.seat.name.clone()).chain(strangers.map(Peer::label)).collect()
+        self.seen
+            .members()
+            .filter(rejects)
+            .map(|place| place.seat.name.clone())
+            .chain(strangers.map(Peer::label))
+            .collect()
     }
 
     /// The newest certificates that the member's peers would admit.
@@ -192,8 +177,9 @@ impl<'a> Situation<'a> {
                 awaited.extend(self.rejecters(&place.seat, target.badge.as_ref()));
             }
             let behind = self
+                .seen
                 .members()
-                .filter(|other| Self::badge_of(other).is_some_and(|badge| !target.trust.knows_signer_of(badge)));
+                .filter(|other| other.badge().is_some_and(|badge| !target.trust.knows_signer_of(badge)));
             awaited.extend(behind.map(|other| other.seat.name.clone()));
         }
         awaited.retain(out_of_reach);

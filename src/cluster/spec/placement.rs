@@ -17,18 +17,33 @@ pub struct Hints {
     pub unrecorded: BTreeMap<String, String>,
     /// The first client port of a new cluster that shares its hosts with others.
     pub base_port: Option<u16>,
+    /// How the members of a cluster that was emptied or destroyed sat, by name. Their data fits nothing else.
+    pub former: BTreeMap<String, Former>,
     /// Other clusters' ports on the hosts of new members, by address. Only an apply finds them.
     #[serde(skip)]
     pub ports_in_use: BTreeSet<(String, u16)>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Former {
+    pub client_port: u16,
+    pub peer_port: u16,
+    pub data_dir: String,
 }
 
 impl Hints {
     /// Brings back the same members, and so their data, when a cluster that was emptied gets a size again.
     pub fn to_resume(spec: &Spec) -> Self {
         let members = || spec.members.values();
-        let kept = members().filter(|_| !spec.purge_data);
+        let kept = || members().filter(|_| !spec.purge_data);
+        let former = |member: &Member| Former {
+            client_port: member.server.port,
+            peer_port: member.peer.port,
+            data_dir: member.data_dir.clone(),
+        };
         Self {
-            unrecorded: kept.map(|member| (member.name.clone(), member.peer.address.clone())).collect(),
+            former: kept().map(|member| (member.name.clone(), former(member))).collect(),
+            unrecorded: kept().map(|member| (member.name.clone(), member.peer.address.clone())).collect(),
             base_port: members().map(|member| member.server.port).min(),
             ..Self::default()
         }
@@ -102,8 +117,10 @@ pub(super) fn place(
     let peer_base = base(|member| member.peer.port, spec.defaults.peer_port, first + 1);
     while members.len() < size {
         let resumed = |host: &String| {
-            let unplaced =
-                |name: &&String| members.iter().all(|(_, member)| member.name != **name) && index_in(name).is_some();
+            let unplaced = |name: &&String| {
+                members.iter().all(|(_, member)| member.name != **name)
+                    && (index_in(name).is_some() || hints.former.contains_key(*name))
+            };
             hints
                 .unrecorded
                 .iter()
@@ -128,9 +145,14 @@ pub(super) fn place(
         let ports = (0..1000).map(|slot| (client_base.saturating_add(2 * slot), peer_base.saturating_add(2 * slot)));
         let (client_port, peer_port) =
             ports.into_iter().find(|(client, peer)| !taken.contains(client) && !taken.contains(peer)).unzip();
+        let former = hints.former.get(&name);
+        let had = |pick: fn(&Former) -> u16, stated: Option<u16>| former.filter(|_| stated.is_none()).map(pick);
+        let client_port = had(|former| former.client_port, spec.defaults.client_port).or(client_port);
+        let peer_port = had(|former| former.peer_port, spec.defaults.peer_port).or(peer_port);
         let shared = Shared { client_port, peer_port, ..Shared::default() };
         let wish = MemberWish {
             name,
+            data_dir: former.map(|former| former.data_dir.clone()),
             peer_address: host.clone(),
             server_address: host.clone(),
             host: reach(host),

@@ -8,7 +8,7 @@ pub mod words;
 use super::node::{Reader, Tell};
 use super::value::{Edit, carried_over, list, object, without_go_blanks};
 use super::{Flexkube, schema, ssh};
-use crate::cluster::engine::{Engine, free_base_port, ports_of_others};
+use crate::cluster::engine::{Engine, first_ports, ports_of_others, reserve_ports};
 use crate::cluster::memory::Memory;
 use crate::cluster::observe::Observer;
 use crate::cluster::record::Phase;
@@ -41,6 +41,7 @@ fn actor(spec: &Spec, old: &Spec, memory: &Memory) -> Actor {
         Some(old),
         memory.attempt.as_deref().and_then(|access| Spec::from_access(access).ok()).as_ref(),
     )
+    .remembering(memory.record.as_ref())
 }
 
 /// Validation has given its own warnings, and the plan gives these.
@@ -254,7 +255,9 @@ impl Resource for Cluster {
                 "It has no members left, so all of its containers are removed.",
             );
         } else if let Some(restore) = restore {
-            refuse_if_protected(diags, &config, "replace its data")?;
+            if memory.restoring.as_ref() != Some(&restore.id) {
+                refuse_if_protected(diags, &config, "replace its data")?;
+            }
             warn_of_restore(diags, &spec.name, restore);
         } else if let Some(forecast) = &forecast {
             words::tell_forecast(diags, &format!("the cluster {}", spec.name), forecast, known == Known::All);
@@ -317,11 +320,10 @@ impl Resource for Cluster {
     ) -> Option<(ValueAny, Memory)> {
         let warnings = diags.warnings.len();
         let (wish, mut spec) = resolve(diags, &config, None, &Hints::default(), now())?;
-        let chosen = self.0.unless_stopped(free_base_port(&self.0.pool, &spec, !picks_its_ports(&wish))).await;
-        let base_port = diags.check("The cluster cannot be created", chosen)?;
-        if base_port != Spec::CLIENT_PORT {
-            (_, spec) =
-                resolve(diags, &config, None, &Hints { base_port: Some(base_port), ..Hints::default() }, now())?;
+        let chosen = self.0.unless_stopped(first_ports(&self.0.pool, &spec, !picks_its_ports(&wish))).await;
+        let hints = diags.check("The cluster cannot be created", chosen)?;
+        if hints != Hints::default() {
+            (_, spec) = resolve(diags, &config, None, &hints, now())?;
         }
         diags.warnings.truncate(warnings);
         self.found(diags, &planned, &wish, spec).await
@@ -341,9 +343,17 @@ impl Resource for Cluster {
         let at = if *planned.field("access") == ValueAny::Unknown { now() } else { memory.now.unwrap_or(0) };
         let (wish, mut spec) = resolve(diags, &config, Some(&old), &memory.hints, at)?;
         let joiners = joiners_to_fit_in(&wish, &spec, &old);
-        let ports_in_use = self.0.stop.run_until_cancelled(ports_of_others(&self.0.pool, &spec, &joiners)).await;
-        if let Some(ports_in_use) = ports_in_use.filter(|ports| !ports.is_empty()) {
-            (_, spec) = resolve(diags, &config, Some(&old), &Hints { ports_in_use, ..memory.hints.clone() }, at)?;
+        let in_use = self.0.stop.run_until_cancelled(ports_of_others(&self.0.pool, &spec, &joiners)).await;
+        let (mut in_use, mut fitted) = (in_use.unwrap_or_default(), memory.hints.clone());
+        loop {
+            if !in_use.is_subset(&fitted.ports_in_use) {
+                fitted.ports_in_use.extend(in_use);
+                (_, spec) = resolve(diags, &config, Some(&old), &fitted, at)?;
+            }
+            in_use = reserve_ports(&joiners_to_fit_in(&wish, &spec, &old));
+            if in_use.is_subset(&fitted.ports_in_use) {
+                break;
+            }
         }
         diags.warnings.clear();
         if spec.members.is_empty() {

@@ -162,7 +162,8 @@ impl Resource for Containers {
         let id = holders.into_iter().flatten().find(|id| receipt::vouches_for(id, 0)).unwrap_or_else(random_id);
         receipt::write(&id, 0);
         if self.reconcile(diags, (&engines, &id), &mut fleet, &wanted).await.is_none() {
-            self.reconcile(&mut Diagnostics::default(), (&engines, &id), &mut fleet, &Fleet::new()).await;
+            let patience = std::time::Duration::from_secs(if self.0.stop.is_cancelled() { 6 } else { 600 });
+            tokio::time::timeout(patience, fleet::reconcile(&engines, &id, &mut fleet, &Fleet::new())).await.ok();
             return None;
         }
         Some((
