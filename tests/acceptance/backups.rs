@@ -386,7 +386,7 @@ fn a_host_may_get_a_new_address_and_a_new_system() {
     tf.etcdctl(1, "put state old");
     lab.on(1, "ip addr del 10.77.0.11/24 dev eth0; ip addr add 10.77.0.19/24 dev eth0");
     tf.set(&config(9, "restore {\nid = \"1\"\nfrom_member = \"m1\"\n}"));
-    tf.run("apply -auto-approve -refresh=false").exits(0);
+    tf.run("apply -auto-approve -refresh=false").exits(0).never_says("were left on its host");
     assert_eq!(value(&tf, 9, "state"), "old");
 
     // Only the data disk is left, and it also holds the data from before the restore.

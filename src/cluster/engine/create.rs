@@ -102,7 +102,7 @@ impl Engine {
             .flat_map(|survey| survey.seen.pulses.values())
             .map(|pulse| pulse.revision)
             .max()
-            .unwrap_or(0);
+            .unwrap_or(i64::MAX);
         // A new cluster's founders only start. Whatever else is wanted follows once it is live.
         if survey.record.phase != Phase::Live && self.actor().spec.auth_enabled == Some(true) {
             let last = self.last.clone().context("nothing was observed")?;

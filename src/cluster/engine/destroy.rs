@@ -52,6 +52,12 @@ impl Engine {
         while survey.seen.roster.is_none() && !self.take_turn(&survey).await? {
             survey = self.look().await?;
         }
+        let mut successors =
+            survey.looks.values().filter_map(|(_, look)| look.foreign_record(&survey.record.incarnation));
+        if successors.any(|new| new.phase == Phase::Live && new.entries.iter().any(|entry| self.actor().owns(entry))) {
+            let detail = "Its cluster was replaced and has kept it, but this resource still has the old access. Put it back, apply, and then remove it. If the whole cluster is to go, use `terraform state rm`.";
+            bail!(Problem::new("The member cannot leave yet", detail));
+        }
         let own = || survey.record.entries.iter().filter(|entry| self.actor().owns(entry));
         let gone = survey.record.phase == Phase::Destroyed
             || survey.looks.values().all(|(_, look)| look.found.is_none())

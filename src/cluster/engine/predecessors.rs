@@ -201,7 +201,11 @@ impl Engine {
             record.seeded = seeded;
             // Members of other resources are in the data too, and their own applies start them.
             let apart = old.into_iter().flat_map(|old| &old.entries).filter(|entry| entry.owner != Owner::Cluster);
-            record.entries.extend(apart.filter(|_| same_members).cloned());
+            record.entries.extend(apart.filter(|_| same_members).map(|old| Entry {
+                trust: None,
+                badge: None,
+                ..old.clone()
+            }));
             record.restored = old.map(|old| old.restored.clone()).unwrap_or_default();
             None
         } else {

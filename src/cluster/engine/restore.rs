@@ -242,6 +242,8 @@ impl Engine {
                     old.seat, old.route
                 )
             )),
+            // Its host has a new address. The container is swept from there, and the paths are its successor's.
+            None if survey.looks.values().any(|(_, look)| look.hosts(&old.seat)) => Ok(()),
             _ => self.clean_up(survey, &old.seat, false).await,
         });
         all_ok(stops).await?;

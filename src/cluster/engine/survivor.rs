@@ -7,8 +7,8 @@ use crate::cluster::etcd::{Etcd, Url};
 use crate::cluster::observe::{Door, Look, PATIENCE, Survey};
 use crate::cluster::plan::Leaves;
 use crate::cluster::record::{ANNEX, Entry};
-use crate::cluster::spec::{Endpoint, Launch, Member, flags, labels};
-use crate::container::{Container, Files, Listed, Mount, Status};
+use crate::cluster::spec::{Endpoint, Launch, Member, flags};
+use crate::container::{Container, Files, Mount, Status};
 use crate::snapshot::{self, Verified};
 use crate::support::{Problem, now};
 use anyhow::{Context, Result, bail, ensure};
@@ -113,11 +113,9 @@ impl Engine {
     async fn readdressed(&self, survey: &Survey, name: &str) -> Option<(Entry, Look)> {
         let old = survey.record.entries.iter().find(|old| old.seat.name == name)?;
         let (entry, look) = survey.looks.values().find(|(entry, look)| {
-            let stamp = old.seat.stamp();
-            let is_it = |listed: &Listed| listed.labels.get(labels::SEAT) == Some(&stamp);
             (&entry.seat.name, &entry.seat.data_dir) == (&old.seat.name, &old.seat.data_dir)
                 && entry.seat != old.seat
-                && look.listed.iter().any(is_it)
+                && look.hosts(&old.seat)
         })?;
         let found = self.observer.docker(entry).inspect(&old.paths.container).await.ok()?;
         Some((Entry { data_path: old.data_path.clone(), ..entry.clone() }, Look { found, ..look.clone() }))

@@ -209,7 +209,11 @@ impl Engine {
     async fn publish(&self, survey: &Survey, entries: &[Entry], items: &[(String, Item)]) -> Result<()> {
         let reachable =
             entries.iter().filter(|entry| survey.seen.place(&entry.seat).is_none_or(|place| place.site.is_ok()));
-        let writes = reachable.map(async |entry| {
+        let is_anothers = |entry: &Entry| {
+            let look = survey.looks.get(&entry.seat).map(|(_, look)| look);
+            look.is_some_and(|look| look.squatted && look.foreign_record(&survey.record.incarnation).is_some())
+        };
+        let writes = reachable.filter(|entry| !is_anothers(entry)).map(async |entry| {
             let docker = self.observer.docker(entry);
             let through = survey.looks.get(&entry.seat).and_then(|(_, look)| look.found.as_ref());
             let (files, home) =

@@ -5,7 +5,7 @@ use crate::cluster::Actor;
 use crate::cluster::observation::{Process, Reload, Site};
 use crate::cluster::plan::Target;
 use crate::cluster::record::{Entry, Fence, Record};
-use crate::cluster::spec::{Launch, Member, flags, labels};
+use crate::cluster::spec::{Launch, Member, Seat, flags, labels};
 use crate::cluster::trust::{Badge, Ca, Trust};
 use crate::container::{Docker, File, Files, Found, Listed, Status, within};
 use crate::pki::{Certificate, Chain, Identity};
@@ -148,6 +148,16 @@ impl Look {
     /// Whether that container is on this machine, under whatever address it was found.
     pub fn lists(&self, found: &Found) -> bool {
         self.listed.iter().any(|listed| listed.id == found.id)
+    }
+
+    /// Whether the container of that seat is on this machine, which may have had another address then.
+    pub fn hosts(&self, seat: &Seat) -> bool {
+        self.listed.iter().any(|listed| listed.labels.get(labels::SEAT) == Some(&seat.stamp()))
+    }
+
+    /// The record in this home, if it is not the one of `incarnation`.
+    pub fn foreign_record(&self, incarnation: &str) -> Option<Record> {
+        self.record().ok()?.filter(|record| record.incarnation != incarnation)
     }
 
     pub fn runs(&self) -> bool {

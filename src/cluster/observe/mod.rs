@@ -13,7 +13,7 @@ pub use survey::Survey;
 use super::Actor;
 use super::etcd::{Etcd, Url};
 use super::observation::quorum;
-use super::record::{Entry, Phase, Record};
+use super::record::{Entry, Owner, Phase, Record};
 use super::spec::{HOMES, Seat, Spec, labels};
 use crate::container::{Docker, Engines, File, Files, Item, Listed, Status};
 use crate::host::{Hosts, Pool};
@@ -146,6 +146,9 @@ impl Observer {
         }
         let recorded = newest.is_some();
         let mut record = newest.or(actor.remembered.clone()).unwrap_or(assumed);
+        // What only the state knows of, and is away, must not hold up a restore for good.
+        let answers = |entry: &Entry| visits.get(&entry.seat).is_some_and(|visit| visit.look.is_ok());
+        record.entries.retain(|entry| recorded || entry.owner == Owner::Cluster || actor.owns(entry) || answers(entry));
         let just_restored = record.is_just_restored();
         survey::enter_unrecorded(actor, &mut record, &mut visits);
         // What cannot be reached and is neither wanted nor in the record is of no more concern.
@@ -223,7 +226,7 @@ impl Observer {
         }
         if let Some(etcd) = survey
             .any_serving()
-            .filter(|_| self.actor.spec.auth_enabled.is_some() && self.actor.owner == super::record::Owner::Cluster)
+            .filter(|_| self.actor.spec.auth_enabled.is_some() && self.actor.owner == Owner::Cluster)
         {
             survey.seen.auth_enabled = timeout(PATIENCE, etcd.auth_is_on()).await.ok().and_then(Result::ok);
         }

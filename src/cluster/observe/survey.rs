@@ -254,8 +254,9 @@ impl Survey {
     /// The homes that had our record have another cluster's now.
     pub fn is_usurped(&self, actor: &Actor) -> bool {
         let mut homes = self.looks.values().filter(|(entry, _)| self.record.entry(&entry.seat).is_some());
-        let has_a_record = |(_, look): &(Entry, Look)| look.record().is_ok_and(|record| record.is_some());
-        !self.recorded && actor.remembered.is_some() && homes.any(has_a_record)
+        let taken =
+            |(_, look): &(Entry, Look)| look.found.is_none() && look.foreign_record(&self.record.incarnation).is_some();
+        !self.recorded && actor.remembered.is_some() && homes.any(taken)
     }
 
     pub fn generation(&self) -> u64 {

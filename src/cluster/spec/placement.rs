@@ -146,7 +146,9 @@ pub(super) fn place(
         let (client_port, peer_port) =
             ports.into_iter().find(|(client, peer)| !taken.contains(client) && !taken.contains(peer)).unzip();
         let former = hints.former.get(&name);
-        let had = |pick: fn(&Former) -> u16, stated: Option<u16>| former.filter(|_| stated.is_none()).map(pick);
+        let had = |pick: fn(&Former) -> u16, stated: Option<u16>| {
+            former.map(pick).filter(|port| stated.is_none() && !taken.contains(port))
+        };
         let client_port = had(|former| former.client_port, spec.defaults.client_port).or(client_port);
         let peer_port = had(|former| former.peer_port, spec.defaults.peer_port).or(peer_port);
         let shared = Shared { client_port, peer_port, ..Shared::default() };

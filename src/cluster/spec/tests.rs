@@ -255,3 +255,17 @@ fn ports_that_were_picked_stay_when_size_becomes_blocks() {
         assert_eq!(spec.members["etcd-0000"].peer.url(), "https://10.0.0.1:2480");
     }
 }
+
+#[test]
+fn former_ports_give_way_on_a_shared_host() {
+    let sized = |hosts: &[&str]| {
+        let hosts = hosts.iter().map(|host| host.to_string()).collect();
+        Wish {
+            sizing: Some(Sizing { size: 2, hosts, zones: BTreeMap::new(), anti_affinity: false }),
+            ..Wish::default()
+        }
+    };
+    let hints = Hints::to_resume(&resolve(&sized(&["a", "b"]), None, &Hints::default(), NOW));
+    let together = resolve(&sized(&["a"]), None, &Hints { unrecorded: BTreeMap::new(), ..hints }, NOW);
+    assert_eq!(together.endpoints(), ["https://a:2379", "https://a:2381"]);
+}
