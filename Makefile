@@ -26,7 +26,7 @@ test:
 
 bench:
 	scripts/tools.sh test
-	cargo bench --locked --bench lab $(AS_ROOT) -- $(ONLY)
+	LAB_DOCKER=$(or $(LAB_DOCKER),recent) cargo bench --locked --bench lab $(AS_ROOT) -- $(ONLY)
 
 soak:
 	$(MAKE) bench ONLY=soak

@@ -2,7 +2,7 @@
 
 use crate::floor::Floor;
 use crate::lab::load::{Credentials, Load, block_on};
-use crate::lab::terraform::Terraform;
+use crate::lab::terraform::{SSH, Terraform, member_resource};
 use crate::lab::{Lab, PROJECT, image, ip, read};
 use crate::{median, median_of_five, quiet, timed};
 use std::collections::BTreeMap;
@@ -125,7 +125,7 @@ async fn distant(host: usize, round_trip: Duration) {
 }
 
 pub fn with_latency() {
-    let lab = Lab::new(3);
+    let lab = Lab::new(4);
     let tf = with(&workspace(&lab), &[1, 2, 3], 2);
     tf.apply_only();
     let near = median_of_five(|| timed(|| tf.has_no_changes()));
@@ -139,6 +139,14 @@ pub fn with_latency() {
         "Plan: {near:.2} s, and {far:.2} s with a round trip of 50 ms, which is {:.0} round trips",
         (far - near) / 0.05
     );
-    lab.unplug(3);
-    println!("Plan with a dead host: {:.1} s", timed(|| tf.has_no_changes().says(&["cannot be reached"])));
+    let with_a_dead_host = || {
+        lab.unplug(3);
+        let took = timed(|| tf.has_no_changes().says(&["cannot be reached"]));
+        lab.plug(3);
+        took
+    };
+    println!("Plan with a dead host: {:.1} s", with_a_dead_host());
+    let apart = member_resource(4).replace(".main.", ".etcd.").replace('}', &format!("host {{\n{SSH}\n}}\n}}"));
+    tf.set(&(read(tf.directory.join("main.tf")) + &apart)).apply_only();
+    println!("And with a member resource: {:.1} s", with_a_dead_host());
 }
