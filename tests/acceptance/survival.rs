@@ -393,16 +393,22 @@ fn member_resources_outlive_their_cluster_and_its_host() {
     };
     tf.set(&config(&members(&[1]), &[2, 3])).apply_only();
     tf.etcdctl(1, "put kept yes");
+    // The cluster's state is older than the member resources, so it finds them only by sharing a host with one.
+    let lose = |host| lab.on(host, "kill $(cat /run/sshd.pid); docker rm -f $(docker ps -aq)");
+    let own = member("own", 2, "client_port = 3379\npeer_port = 3380");
+    lose(1);
+    tf.set(&config(&own, &[2, 3])).apply_only();
     tf.run("apply -auto-approve -replace=flexkube_etcd_cluster.main").exits(0).says(&["resumed earlier data"]);
     // Each resource takes on the member of the next.
-    tf.set(&config(&members(&[1]), &[3, 4])).run("apply -auto-approve -parallelism=1").exits(0);
-    assert_eq!(tf.roster(3), ["m1", "m3", "m4"]);
+    tf.set(&config(&own, &[3, 4])).run("apply -auto-approve -parallelism=1").exits(0);
+    assert_eq!(tf.roster(3), ["m3", "m4", "own"]);
 
-    // The cluster's state knows m3 from its last refresh, and nothing else that is left.
-    lab.on(1, "kill $(cat /run/sshd.pid); docker rm -f etcd-m1");
-    tf.set(&config(&members(&[2]), &[3, 4]).replace("\"m2\"", "\"own\"")).apply();
+    // Now the state knows of m3.
+    lose(2);
+    lab.on(1, "/usr/sbin/sshd -f /run/lab/sshd_config");
+    tf.set(&config(&member("new", 1, ""), &[3, 4])).apply();
     assert_eq!(
-        (tf.roster(2).join(" "), tf.etcdctl(2, "get kept --print-value-only")),
-        ("m3 m4 own".into(), "yes".into())
+        (tf.roster(1).join(" "), tf.etcdctl(1, "get kept --print-value-only")),
+        ("m3 m4 new".into(), "yes".into())
     );
 }

@@ -4,14 +4,12 @@ use super::wish::{MemberWish, Wish};
 use super::{Fault, Member, Spec, flags};
 use crate::cluster::auth::ROOT;
 use crate::pki::tree::{Slot, Tree};
-use crate::pki::{Algorithm, Certificate, Chain, Identity, Lifetime, PrivateKey, Profile, Usage, issue};
-use crate::support::{Timestamp, is_unspecified, rfc3339};
+use crate::pki::{Algorithm, Chain, Identity, Lifetime, PrivateKey, Profile, Usage, issue};
+use crate::support::{Timestamp, is_unspecified};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
 const OWN_CA_VALIDITY: i64 = 10 * Lifetime::YEAR;
-/// In seconds, for the clock of whoever issued a certificate.
-const CLOCK_SLACK: i64 = 60;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -152,7 +150,7 @@ impl Authority {
         self.root = listed(Slot::Client(ROOT.into()));
     }
 
-    fn lifetime(&self) -> Lifetime {
+    pub(super) fn lifetime(&self) -> Lifetime {
         self.lifetime.unwrap_or(Lifetime::new(None, None))
     }
 
@@ -277,81 +275,6 @@ impl Authority {
             );
             faults.push(Fault::new("server_certificate", message).of(&name));
         }
-    }
-
-    fn check(
-        &self,
-        name: &str,
-        attribute: &'static str,
-        identity: &Identity,
-        address: &str,
-        trusted: Option<&Chain>,
-        now: Timestamp,
-    ) -> Vec<Fault> {
-        let (certificate, what) = (identity.certificate(), format!("The {} of {name}", attribute.replace('_', " ")));
-        let fault = |message: String| Fault::new(attribute, message).of(name);
-        let mut faults = vec![];
-        if !certificate.covers(address) {
-            faults.push(fault(format!(
-                "{what} is not valid for its address {address}. Issue it with that among its subject alternative names."
-            )));
-        }
-        if !trusted.into_iter().flat_map(Chain::iter).any(|ca| identity.chain.leads_to(ca)) {
-            faults.push(fault(format!("{what} is not signed by a trusted CA. Give its CA in ca_certificate, and any intermediates after the certificate.")));
-        }
-        if !certificate.allows(Usage::SERVER) {
-            faults.push(fault(format!("{what} lacks the usage serverAuth. Issue it with serverAuth and clientAuth.")));
-        }
-        if !certificate.allows(Usage::CLIENT) {
-            let lack = |effect: &str| {
-                fault(format!(
-                    "{what} lacks the usage clientAuth, so {effect}. Issue it with serverAuth and clientAuth."
-                ))
-            };
-            faults.push(if attribute == "peer_certificate" {
-                lack("its peers would reject it")
-            } else {
-                lack("etcd's JSON gateway will not work").warning()
-            });
-        }
-        let cas = || trusted.into_iter().flat_map(Chain::iter).filter(|ca| identity.chain.leads_to(ca));
-        if cas().next().is_some() && !cas().any(|ca| ca.may_sign || ca == certificate) {
-            faults.push(fault(format!("{what} was signed by a certificate that is not a CA, so etcd would reject it. Issue it from one with CA:TRUE.")));
-        }
-        // A plan goes by the time of its refresh, which may lie before the certificate was made.
-        if certificate.not_before > now.max(crate::support::now()) + CLOCK_SLACK {
-            let start = rfc3339(certificate.not_before);
-            faults.push(
-                fault(format!("{what} is not valid before {start}. Apply it then, or issue one that is valid now."))
-                    .for_the_plan(),
-            );
-        }
-        for intermediate in identity.chain.iter().skip(1) {
-            let rest = Chain::of(identity.chain.iter().filter(|other| *other != intermediate).cloned());
-            let needed = cas().next().is_some() && !cas().any(|ca| rest.iter().any(|rest| rest.leads_to(ca)));
-            let what = format!("The intermediate {:?} of {name}", intermediate.profile.common_name);
-            let ending = self.ending(&what, intermediate, now).filter(|_| needed);
-            faults.extend(
-                ending.map(|message| Fault { fatal: intermediate.expired(now), ..fault(message).for_the_plan() }),
-            );
-        }
-        faults.extend(
-            self.ending(&what, certificate, now)
-                .map(|message| Fault { fatal: certificate.expired(now), ..fault(message).for_the_plan() }),
-        );
-        faults
-    }
-
-    /// For a certificate that somebody else must renew.
-    fn ending(&self, what: &str, certificate: &Certificate, now: Timestamp) -> Option<String> {
-        let threshold = self.lifetime().renew_threshold.min((certificate.not_after - certificate.not_before) / 3);
-        let verb = if certificate.expired(now) { "expired" } else { "expires" };
-        (certificate.not_after - threshold <= now).then(|| {
-            format!(
-                "{what} {verb} on {}, and the cluster cannot reissue it. Supply a renewed one.",
-                rfc3339(certificate.not_after)
-            )
-        })
     }
 }
 

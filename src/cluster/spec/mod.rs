@@ -5,6 +5,7 @@ pub mod flags;
 mod launch;
 pub mod placement;
 mod resolve;
+mod scrutiny;
 #[cfg(test)]
 mod tests;
 pub mod wish;

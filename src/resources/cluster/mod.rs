@@ -3,17 +3,18 @@
 pub mod config;
 pub mod layout;
 pub mod outputs;
+mod ports;
 pub mod words;
 
 use super::node::{Reader, Tell};
 use super::value::{Edit, carried_over, list, object, without_go_blanks};
 use super::{Flexkube, schema, ssh};
-use crate::cluster::engine::{Engine, first_ports, ports_of_others, reserve_ports};
+use crate::cluster::engine::{Engine, first_ports};
 use crate::cluster::memory::Memory;
 use crate::cluster::observe::Observer;
 use crate::cluster::record::Phase;
 use crate::cluster::spec::placement::Hints;
-use crate::cluster::spec::wish::{Restore, Source, Wish};
+use crate::cluster::spec::wish::{Restore, Wish};
 use crate::cluster::spec::{Member, Spec, flags};
 use crate::cluster::{Actor, import};
 use crate::container::libflexkube;
@@ -24,6 +25,7 @@ use async_trait::async_trait;
 use config::Known;
 use layout::BLOCK;
 use outputs::Expected;
+use ports::{joiners_to_fit_in, picks_its_ports};
 use tf_provider::schema::Schema;
 use tf_provider::value::ValueAny;
 use tf_provider::{AttributePath, Diagnostics, Resource};
@@ -60,18 +62,6 @@ fn resolve(
     Some((wish, spec))
 }
 
-/// Clusters by size that have names of their own are taken to share their hosts.
-fn picks_its_ports(wish: &Wish) -> bool {
-    let named = wish.name.as_ref().is_some_and(|name| name != Spec::DEFAULT_NAME);
-    named && wish.sizing.is_some() && wish.shared.client_port.is_none() && wish.shared.peer_port.is_none()
-}
-
-/// The new members of a cluster that picks its ports, whose hosts may have other clusters on them.
-fn joiners_to_fit_in<'a>(wish: &Wish, spec: &'a Spec, old: &Spec) -> Vec<&'a Member> {
-    let grows = picks_its_ports(wish) && !old.members.is_empty();
-    spec.members.values().filter(|member| grows && !old.members.contains_key(&member.name)).collect()
-}
-
 fn pending_restore<'a>(wish: &'a Wish, old: &Spec) -> Option<&'a Restore> {
     wish.restore.as_ref().filter(|restore| old.restore_id.as_ref() != Some(&restore.id))
 }
@@ -89,26 +79,6 @@ fn refuse_if_protected(diags: &mut Diagnostics, state: &ValueAny, deed: &str) ->
         return None;
     }
     Some(())
-}
-
-fn warn_of_restore(diags: &mut Diagnostics, name: &str, restore: &Restore) {
-    let detail = match &restore.source {
-        Source::Snapshot(location) => format!(
-            "Every member stops, and starts again from {location}. All writes since that snapshot are lost. The old data stays on disk."
-        ),
-        Source::Survivor(survivor) => format!(
-            "The cluster is rebuilt from {survivor}, under a new cluster ID. Writes that {survivor} missed are lost. Members that \
-             cannot be reached cannot be stopped, so their hosts must stay off until their containers are removed."
-        ),
-    };
-    diags.warn(format!("The data of the cluster {name} will be replaced"), detail);
-}
-
-fn warn_of_plain_text(diags: &mut Diagnostics, spec: &Spec) {
-    if spec.defaults.heritage.plain_clients || spec.defaults.heritage.plain_peers {
-        let detail = "It was taken over that way, and stays so: anyone who reaches its ports can read and write its data. To get TLS, restore a snapshot into a new cluster.";
-        diags.warn(format!("The cluster {} talks plain HTTP", spec.name), detail);
-    }
 }
 
 impl Cluster {
@@ -258,23 +228,19 @@ impl Resource for Cluster {
             if memory.restoring.as_ref() != Some(&restore.id) {
                 refuse_if_protected(diags, &config, "replace its data")?;
             }
-            warn_of_restore(diags, &spec.name, restore);
+            words::warn_of_restore(diags, &spec.name, restore);
         } else if let Some(forecast) = &forecast {
             words::tell_forecast(diags, &format!("the cluster {}", spec.name), forecast, known == Known::All);
         }
         if let Some(id) = memory.restoring.as_ref().filter(|id| !emptied && restore.is_none_or(|own| own.id != **id)) {
-            let detail = format!(
-                "The restore {id:?} was cut off after it began to stop members, so any apply finishes it. Later writes are lost. The old data stays on disk."
-            );
-            diags.warn(format!("The data of the cluster {} will be replaced", spec.name), detail);
+            words::warn_of_unfinished_restore(diags, &spec.name, id);
         }
         let restore_id = config.field("restore").only().field("id").as_text();
         let done_before = restore_id.is_some() && restore_id == old.restore_id.as_deref();
         if wish.restore.is_none() && config.field("restore").has_unknown() && !done_before {
-            let detail = "The restore block is not known until the apply. If its id is new, every member stops and starts again from it, and later writes are lost.";
-            diags.warn(format!("The data of the cluster {} may be replaced", spec.name), detail);
+            words::warn_of_unknown_restore(diags, &spec.name);
         }
-        warn_of_plain_text(diags, &spec);
+        words::warn_of_plain_text(diags, &spec);
         let idle = !memory.unfinished && forecast.as_ref().is_none_or(|forecast| forecast.is_idle());
         if idle && spec == old && carried_over(&config, &prior, &BLOCK) == prior {
             return Some((prior, memory, vec![]));
@@ -341,20 +307,9 @@ impl Resource for Cluster {
         let old = stored_spec(diags, &prior)?;
         // A plan that has promised the same credentials is carried out as of its own time.
         let at = if *planned.field("access") == ValueAny::Unknown { now() } else { memory.now.unwrap_or(0) };
-        let (wish, mut spec) = resolve(diags, &config, Some(&old), &memory.hints, at)?;
-        let joiners = joiners_to_fit_in(&wish, &spec, &old);
-        let in_use = self.0.stop.run_until_cancelled(ports_of_others(&self.0.pool, &spec, &joiners)).await;
-        let (mut in_use, mut fitted) = (in_use.unwrap_or_default(), memory.hints.clone());
-        loop {
-            if !in_use.is_subset(&fitted.ports_in_use) {
-                fitted.ports_in_use.extend(in_use);
-                (_, spec) = resolve(diags, &config, Some(&old), &fitted, at)?;
-            }
-            in_use = reserve_ports(&joiners_to_fit_in(&wish, &spec, &old));
-            if in_use.is_subset(&fitted.ports_in_use) {
-                break;
-            }
-        }
+        let (wish, spec) = resolve(diags, &config, Some(&old), &memory.hints, at)?;
+        let with_hints = |hints: &Hints| Some(resolve(diags, &config, Some(&old), hints, at)?.1);
+        let mut spec = ports::fit_in(&self.0, (&wish, &old), spec, &memory.hints, with_hints).await?;
         diags.warnings.clear();
         if spec.members.is_empty() {
             let emptied = Spec { purge_data: spec.purge_data, ..old };
@@ -395,7 +350,7 @@ impl Resource for Cluster {
     async fn import<'a>(&self, diags: &mut Diagnostics, id: String) -> Option<(ValueAny, Memory)> {
         let imported = self.0.unless_stopped(import::import(&self.0.pool, &id)).await;
         let spec = diags.check("The cluster cannot be taken over", imported)?.spec;
-        warn_of_plain_text(diags, &spec);
+        words::warn_of_plain_text(diags, &spec);
         let state = object! {
             id: &spec.incarnation,
             name: Some(&spec.name).filter(|name| *name != Spec::DEFAULT_NAME),

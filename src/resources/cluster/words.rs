@@ -1,10 +1,12 @@
-//! Puts forecasts and notes before the user.
+//! Puts forecasts, notes and warnings before the user.
 
 use crate::cluster::Actor;
 use crate::cluster::engine::Engine;
 use crate::cluster::memory::Memory;
 use crate::cluster::observe::Survey;
 use crate::cluster::plan::{self, Forecast, Note};
+use crate::cluster::spec::Spec;
+use crate::cluster::spec::wish::{Restore, Source};
 use crate::resources::node::Tell;
 use crate::support::now;
 use tf_provider::Diagnostics;
@@ -29,6 +31,38 @@ pub fn tell_forecast(diags: &mut Diagnostics, subject: &str, forecast: &Forecast
         .iter()
         .filter(|note| matches!(note, Note::Deferred { .. }))
         .for_each(|note| diags.warn(note.summary(), note));
+}
+
+pub fn warn_of_restore(diags: &mut Diagnostics, name: &str, restore: &Restore) {
+    let detail = match &restore.source {
+        Source::Snapshot(location) => format!(
+            "Every member stops, and starts again from {location}. All writes since that snapshot are lost. The old data stays on disk."
+        ),
+        Source::Survivor(survivor) => format!(
+            "The cluster is rebuilt from {survivor}, under a new cluster ID. Writes that {survivor} missed are lost. Members that \
+             cannot be reached cannot be stopped, so their hosts must stay off until their containers are removed."
+        ),
+    };
+    diags.warn(format!("The data of the cluster {name} will be replaced"), detail);
+}
+
+pub fn warn_of_unfinished_restore(diags: &mut Diagnostics, name: &str, id: &str) {
+    let detail = format!(
+        "The restore {id:?} was cut off after it began to stop members, so any apply finishes it. Later writes are lost. The old data stays on disk."
+    );
+    diags.warn(format!("The data of the cluster {name} will be replaced"), detail);
+}
+
+pub fn warn_of_unknown_restore(diags: &mut Diagnostics, name: &str) {
+    let detail = "The restore block is not known until the apply. If its id is new, every member stops and starts again from it, and later writes are lost.";
+    diags.warn(format!("The data of the cluster {name} may be replaced"), detail);
+}
+
+pub fn warn_of_plain_text(diags: &mut Diagnostics, spec: &Spec) {
+    if spec.defaults.heritage.plain_clients || spec.defaults.heritage.plain_peers {
+        let detail = "It was taken over that way, and stays so: anyone who reaches its ports can read and write its data. To get TLS, restore a snapshot into a new cluster.";
+        diags.warn(format!("The cluster {} talks plain HTTP", spec.name), detail);
+    }
 }
 
 /// Notes what a refresh has seen. A state that the hosts match stands for their generation, whoever raised it.

@@ -1,0 +1,42 @@
+//! Which clusters pick their own ports, and how their new members step aside for other clusters.
+
+use crate::cluster::engine::{ports_of_others, reserve_ports};
+use crate::cluster::spec::placement::Hints;
+use crate::cluster::spec::wish::Wish;
+use crate::cluster::spec::{Member, Spec};
+use crate::resources::Flexkube;
+
+/// Clusters by size that have names of their own are taken to share their hosts.
+pub fn picks_its_ports(wish: &Wish) -> bool {
+    let named = wish.name.as_ref().is_some_and(|name| name != Spec::DEFAULT_NAME);
+    named && wish.sizing.is_some() && wish.shared.client_port.is_none() && wish.shared.peer_port.is_none()
+}
+
+/// The new members of a cluster that picks its ports, whose hosts may have other clusters on them.
+pub fn joiners_to_fit_in<'a>(wish: &Wish, spec: &'a Spec, old: &Spec) -> Vec<&'a Member> {
+    let grows = picks_its_ports(wish) && !old.members.is_empty();
+    spec.members.values().filter(|member| grows && !old.members.contains_key(&member.name)).collect()
+}
+
+/// Resolves `spec` again until its new members have ports that no other cluster has, on the hosts or in this apply.
+pub async fn fit_in(
+    provider: &Flexkube,
+    (wish, old): (&Wish, &Spec),
+    mut spec: Spec,
+    hints: &Hints,
+    mut resolve: impl FnMut(&Hints) -> Option<Spec>,
+) -> Option<Spec> {
+    let joiners = joiners_to_fit_in(wish, &spec, old);
+    let found = provider.stop.run_until_cancelled(ports_of_others(&provider.pool, &spec, &joiners)).await;
+    let (mut in_use, mut hints) = (found.unwrap_or_default(), hints.clone());
+    loop {
+        if !in_use.is_empty() {
+            hints.ports_in_use.extend(in_use);
+            spec = resolve(&hints)?;
+        }
+        in_use = reserve_ports(&joiners_to_fit_in(wish, &spec, old));
+        if in_use.is_subset(&hints.ports_in_use) {
+            return Some(spec);
+        }
+    }
+}
