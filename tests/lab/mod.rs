@@ -36,8 +36,8 @@ fn search_path(host: usize) -> String {
     let recent = match std::env::var("LAB_DOCKER").unwrap_or_default().as_str() {
         "recent" => true,
         "own" => false,
-        "" => host % 2 == 1,
-        other => panic!("LAB_DOCKER is {other:?}, and must be recent or own"),
+        "" | "both" => host % 2 == 1,
+        other => panic!("LAB_DOCKER is {other:?}, and must be recent, own or both"),
     };
     let (own, programs) = (std::env::var("PATH").unwrap(), format!("{PROJECT}/.tools/docker/bin"));
     assert!(Path::new(&programs).exists(), "{programs} is missing: run scripts/tools.sh test");
