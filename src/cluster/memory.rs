@@ -26,8 +26,6 @@ pub struct Memory {
     pub hints: Hints,
     /// The hosts show a restore, a destroy or a join that was cut off.
     pub unfinished: bool,
-    /// The `id` of a restore that was cut off after its point of no return.
-    pub restoring: Option<String>,
     /// The `access` of an apply that failed, whose members and credentials may be in use.
     pub attempt: Option<String>,
     /// A member resource's member, and its host's key.
@@ -60,10 +58,14 @@ impl Memory {
         if survey.recorded {
             self.record = Some(record.clone());
         }
-        self.restoring = record.restoring.as_ref().map(|restoring| restoring.id.clone());
         self.unfinished =
             record.restoring.is_some() || record.phase != Phase::Live || own_entries().any(|entry| entry.joining);
         (self.now, self.seen) = (Some(now()), Some(seen.clone()));
+    }
+
+    /// The `id` of a restore that was cut off after its point of no return.
+    pub fn restoring(&self) -> Option<&String> {
+        Some(&self.record.as_ref()?.restoring.as_ref()?.id)
     }
 
     /// The hosts that the last look could not reach.

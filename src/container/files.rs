@@ -148,7 +148,8 @@ impl Files<'_> {
     pub async fn write_stream(
         &self,
         path: &str,
-        (size, owner): (u64, (u64, u64)),
+        size: u64,
+        owner: (u64, u64),
         content: impl Stream<Item = std::io::Result<Bytes>> + Send + 'static,
     ) -> Result<()> {
         let (directory, name) = parent_and_name(path);

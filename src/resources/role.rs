@@ -70,11 +70,16 @@ fn refuse_repeats(config: &Node) {
 
 fn settings(config: Node) -> Option<(Spec, String, BTreeSet<Permission>)> {
     let permissions = permissions(&config).into_iter().map(|(_, permission)| permission).collect();
+    subject(&config).map(|(spec, name)| (spec, name, permissions))
+}
+
+/// The cluster, and the role's name.
+fn subject(config: &Node) -> Option<(Spec, String)> {
     let name = config.get("name").required(|name| match name {
         ROOT => Err("The role root is built in, and the provider depends on it. Grant it to a user instead.".into()),
         name => word(name),
     });
-    Some((read_access(&config)?, name?, permissions))
+    Some((read_access(config)?, name?))
 }
 
 fn permission_block(permission: &Permission) -> ValueAny {
@@ -110,8 +115,10 @@ impl Resource for Role {
     }
 
     async fn validate<'a>(&self, diags: &mut Diagnostics, config: ValueAny) -> Option<()> {
-        Reader::run(diags, &config, |config| settings(config).map(drop))?;
-        Reader::run(diags, &config, |config| refuse_repeats(&config))
+        Reader::run(diags, &config, |config| {
+            refuse_repeats(&config);
+            subject(&config);
+        })
     }
 
     async fn read<'a>(&self, diags: &mut Diagnostics, mut state: ValueAny, _: (), _: ()) -> Option<(ValueAny, ())> {

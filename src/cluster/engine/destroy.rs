@@ -2,7 +2,7 @@
 
 use super::Engine;
 use crate::cluster::observe::{Look, Survey};
-use crate::cluster::record::{ANNEX, Entry, Phase, Record};
+use crate::cluster::record::{ANNEX, Entry, Phase};
 use crate::cluster::spec::{HOMES, Seat, default_data_dir, flags};
 use crate::container::{File, Files, Item, parent_and_name, within};
 use crate::support::Problem;
@@ -142,9 +142,8 @@ impl Engine {
             for id in look.found.iter().map(|found| &found.id).chain(&look.leftovers) {
                 docker.remove(id).await?;
             }
-            let usurped = Record::read(&look.home)?.is_some_and(|record| {
-                record.incarnation != survey.record.incarnation && record.phase != Phase::Destroyed
-            });
+            let usurped =
+                look.foreign_record(&survey.record.incarnation).is_some_and(|record| record.phase != Phase::Destroyed);
             if look.blind || look.squatted || usurped && look.found.is_none() {
                 return Ok(());
             }

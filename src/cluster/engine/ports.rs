@@ -21,20 +21,8 @@ static CHOSEN: Mutex<BTreeSet<(String, u16)>> = Mutex::new(BTreeSet::new());
 /// The first of 2379, 2479, 2579… from which a new cluster's ports are free on all of its hosts. One whose members
 /// left a record there gets the ports that it had, since its data fits no others. With `fixed`, only notes the choice.
 pub async fn first_ports(pool: &Arc<Pool>, spec: &Spec, fixed: bool) -> Result<Hints> {
-    let wanted = |shift: u16| -> Vec<_> {
-        let ports = |member: &'_ Member| {
-            [member.server.port, member.peer.port]
-                .map(|port| (member.route.host_id(), member.peer.address.clone(), port.saturating_add(shift)))
-        };
-        spec.members.values().flat_map(ports).collect()
-    };
-    let choose = |shift: u16| {
-        let (mut chosen, ports) =
-            (lock(&CHOSEN), wanted(shift).into_iter().map(|(host, _, port)| (host, port)).collect::<BTreeSet<_>>());
-        let free = chosen.is_disjoint(&ports);
-        chosen.extend(ports.into_iter().filter(|_| free));
-        free
-    };
+    let members: Vec<_> = spec.members.values().collect();
+    let choose = |shift: u16| reserve_ports(&members, shift).is_empty();
     if fixed {
         choose(0);
         return Ok(Hints::default());
@@ -56,8 +44,9 @@ pub async fn first_ports(pool: &Arc<Pool>, spec: &Spec, fixed: bool) -> Result<H
         return Ok(Hints { base_port: Some(base), former, ..Hints::default() });
     }
     let labelled: BTreeSet<_> = survey.looks.values().flat_map(|(_, look)| &look.listed).flat_map(ports_of).collect();
-    for shift in
-        (0..250).map(|step| step * 100).filter(|shift| wanted(*shift).iter().all(|(.., port)| !labelled.contains(port)))
+    for shift in (0..250)
+        .map(|step| step * 100)
+        .filter(|shift| ports_wanted(&members, *shift).iter().all(|(_, port)| !labelled.contains(port)))
     {
         let asked =
             spec.members.values().flat_map(|member| [&member.server, &member.peer].map(|endpoint| (member, endpoint)));
@@ -84,14 +73,21 @@ pub async fn ports_of_others(pool: &Arc<Pool>, spec: &Spec, joiners: &[&Member])
     join_all(asked).await.into_iter().flatten().collect()
 }
 
-/// Takes the ports of `joiners` for this apply, or gives those that another cluster has just taken, by address.
-pub fn reserve_ports(joiners: &[&Member]) -> BTreeSet<(String, u16)> {
-    let wanted = || joiners.iter().flat_map(|member| [member.server.port, member.peer.port].map(|port| (member, port)));
-    let mut chosen = lock(&CHOSEN);
-    let lost = wanted().filter(|(member, port)| chosen.contains(&(member.route.host_id(), *port)));
-    let lost: BTreeSet<_> = lost.map(|(member, port)| (member.peer.address.clone(), port)).collect();
-    chosen.extend(wanted().filter(|_| lost.is_empty()).map(|(member, port)| (member.route.host_id(), port)));
+/// Takes the members' ports, raised by `shift`, for this apply. Or gives those that another cluster has just taken.
+pub fn reserve_ports(members: &[&Member], shift: u16) -> BTreeSet<(String, u16)> {
+    let (wanted, mut chosen) = (ports_wanted(members, shift), lock(&CHOSEN));
+    let lost = wanted.iter().filter(|(member, port)| chosen.contains(&(member.route.host_id(), *port)));
+    let lost: BTreeSet<_> = lost.map(|(member, port)| (member.peer.address.clone(), *port)).collect();
+    if lost.is_empty() {
+        chosen.extend(wanted.iter().map(|(member, port)| (member.route.host_id(), *port)));
+    }
     lost
+}
+
+fn ports_wanted<'a>(members: &[&'a Member], shift: u16) -> Vec<(&'a Member, u16)> {
+    let both =
+        |&member: &&'a Member| [member.server.port, member.peer.port].map(|port| (member, port.saturating_add(shift)));
+    members.iter().flat_map(both).collect()
 }
 
 /// A member that is stopped still has a right to its ports.

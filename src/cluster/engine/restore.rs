@@ -175,7 +175,8 @@ impl Engine {
             files
                 .write_stream(
                     &format!("{}/{ANNEX}/{SCRATCH}/snapshot.db", member.data_dir),
-                    (file.size, member.owner()),
+                    file.size,
+                    member.owner(),
                     file.read().await?,
                 )
                 .await?;

@@ -173,7 +173,7 @@ impl Engine {
         let path = format!("{}/{ANNEX}/before-{}.{}-revision-{}.db", entry.seat.data_dir, to.0, to.1, saved.revision);
         let docker = self.observer.docker(entry);
         let files = Files { docker: &docker, helper: self.actor().helper(&entry.seat), through: None };
-        files.write_stream(&path, (saved.size, (0, 0)), saved.read().await?).await?;
+        files.write_stream(&path, saved.size, (0, 0), saved.read().await?).await?;
         let detail = format!(
             "It is {path} on {}, with SHA-256 {}. Delete it once you trust the upgrade.",
             docker.host.route, saved.sha256

@@ -131,7 +131,7 @@ impl Observer {
                     break;
                 }
                 // Members of other resources may still have the record.
-                let lead = self.record_of_a_neighbour(&visits).await.or(actor.remembered.clone());
+                let lead = self.record_of_a_neighbour(&visits).await.or_else(|| actor.remembered.clone());
                 queue.extend(lead.into_iter().flat_map(|record| record.entries).map(|entry| (entry, true)));
                 continue;
             };
@@ -145,7 +145,7 @@ impl Observer {
             visits.insert(visit.entry.seat.clone(), visit);
         }
         let recorded = newest.is_some();
-        let mut record = newest.or(actor.remembered.clone()).unwrap_or(assumed);
+        let mut record = newest.or_else(|| actor.remembered.clone()).unwrap_or(assumed);
         // What only the state knows of, and is away, must not hold up a restore for good.
         let answers = |entry: &Entry| visits.get(&entry.seat).is_some_and(|visit| visit.look.is_ok());
         record.entries.retain(|entry| recorded || entry.owner == Owner::Cluster || actor.owns(entry) || answers(entry));

@@ -134,7 +134,7 @@ impl Situation<'_> {
         } else if !self.left_to_others().is_empty() {
             return Some(Verdict::Done);
         }
-        let members = || self.seen.places.iter().filter(|place| place.claim != Claim::Vacant);
+        let members = || self.seen.members();
         if members().all(|place| place.site.is_err()) {
             return Some(self.wait_or(Wait::Quorum { likely: false }, Refusal::NoHost));
         }
@@ -188,6 +188,5 @@ fn takes_part(place: &Place) -> bool {
 
 /// A member that rejects its own CA, say because that has expired, can make no new connection.
 fn is_deaf(place: &Place) -> bool {
-    let badge = place.site.as_ref().ok().and_then(|site| site.badge.as_ref()).filter(|badge| badge.is_valid());
-    badge.zip(place.process()).is_some_and(|(badge, process)| !process.trust.knows_signer_of(badge))
+    place.badge().zip(place.process()).is_some_and(|(badge, process)| !process.trust.knows_signer_of(badge))
 }

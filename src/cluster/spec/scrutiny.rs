@@ -25,7 +25,8 @@ impl Authority {
                 "{what} is not valid for its address {address}. Issue it with that among its subject alternative names."
             )));
         }
-        if !trusted.into_iter().flat_map(Chain::iter).any(|ca| identity.chain.leads_to(ca)) {
+        let cas: Vec<_> = trusted.into_iter().flat_map(Chain::iter).filter(|ca| identity.chain.leads_to(ca)).collect();
+        if cas.is_empty() {
             faults.push(fault(format!("{what} is not signed by a trusted CA. Give its CA in ca_certificate, and any intermediates after the certificate.")));
         }
         if !certificate.allows(Usage::SERVER) {
@@ -43,8 +44,7 @@ impl Authority {
                 lack("etcd's JSON gateway will not work").warning()
             });
         }
-        let cas = || trusted.into_iter().flat_map(Chain::iter).filter(|ca| identity.chain.leads_to(ca));
-        if cas().next().is_some() && !cas().any(|ca| ca.may_sign || ca == certificate) {
+        if !cas.is_empty() && !cas.iter().any(|ca| ca.may_sign || *ca == certificate) {
             faults.push(fault(format!("{what} was signed by a certificate that is not a CA, so etcd would reject it. Issue it from one with CA:TRUE.")));
         }
         // A plan goes by the time of its refresh, which may lie before the certificate was made.
@@ -57,7 +57,7 @@ impl Authority {
         }
         for intermediate in identity.chain.iter().skip(1) {
             let rest = Chain::of(identity.chain.iter().filter(|other| *other != intermediate).cloned());
-            let needed = cas().next().is_some() && !cas().any(|ca| rest.iter().any(|rest| rest.leads_to(ca)));
+            let needed = !cas.is_empty() && !cas.iter().any(|ca| rest.iter().any(|rest| rest.leads_to(ca)));
             let what = format!("The intermediate {:?} of {name}", intermediate.profile.common_name);
             let ending = self.ending(&what, intermediate, now).filter(|_| needed);
             faults.extend(

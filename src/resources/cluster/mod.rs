@@ -225,14 +225,14 @@ impl Resource for Cluster {
                 "It has no members left, so all of its containers are removed.",
             );
         } else if let Some(restore) = restore {
-            if memory.restoring.as_ref() != Some(&restore.id) {
+            if memory.restoring() != Some(&restore.id) {
                 refuse_if_protected(diags, &config, "replace its data")?;
             }
             words::warn_of_restore(diags, &spec.name, restore);
         } else if let Some(forecast) = &forecast {
             words::tell_forecast(diags, &format!("the cluster {}", spec.name), forecast, known == Known::All);
         }
-        if let Some(id) = memory.restoring.as_ref().filter(|id| !emptied && restore.is_none_or(|own| own.id != **id)) {
+        if let Some(id) = memory.restoring().filter(|id| !emptied && restore.is_none_or(|own| own.id != **id)) {
             words::warn_of_unfinished_restore(diags, &spec.name, id);
         }
         let restore_id = config.field("restore").only().field("id").as_text();

@@ -34,7 +34,7 @@ pub async fn fit_in(
             hints.ports_in_use.extend(in_use);
             spec = resolve(&hints)?;
         }
-        in_use = reserve_ports(&joiners_to_fit_in(wish, &spec, old));
+        in_use = reserve_ports(&joiners_to_fit_in(wish, &spec, old), 0);
         if in_use.is_subset(&hints.ports_in_use) {
             return Some(spec);
         }
