@@ -40,7 +40,7 @@ pub fn read(containers: &serde_json::Value) -> Result<Fleet, String> {
             .and_then(|docker| docker.get("host"))
             .filter(|url| !["", Socket::DEFAULT].contains(&url.as_str()));
         Placed {
-            route: Route { ssh: host.ssh, docker: docker.cloned() },
+            route: Route { ssh: host.ssh, docker: docker.cloned(), recorded_keys: None },
             container: container.config,
             files: config_files,
             status: container.status,
@@ -74,7 +74,7 @@ fn print(root: &str, fleet: &Fleet, with_status: bool) -> String {
                 "runtime": { "docker": { "host": placed.route.docker.as_deref().unwrap_or(Socket::DEFAULT) } },
                 "status": Some(&placed.status).filter(|_| with_status),
             },
-            "host": host(&Route { ssh: placed.route.ssh.clone().map(Ssh::with_defaults), docker: None }),
+            "host": host(&Route { ssh: placed.route.ssh.clone().map(Ssh::with_defaults), ..Route::default() }),
         })
     };
     yaml::print(&json!({ root: fleet.iter().map(|(key, placed)| (key, entry(placed))).collect::<BTreeMap<_, _>>() }))

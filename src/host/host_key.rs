@@ -16,6 +16,7 @@ pub(super) struct Policy {
     revoked: Vec<PublicKey>,
     /// Where `expected` comes from, in words.
     source: String,
+    configured: bool,
 }
 
 impl Policy {
@@ -26,8 +27,15 @@ impl Policy {
             (host, 22) => host,
             (host, port) => format!("[{host}]:{port}"),
         };
-        let mut policy =
-            Self { endpoint: ssh.endpoint(), name, check, expected: vec![], revoked: vec![], source: String::new() };
+        let mut policy = Self {
+            endpoint: ssh.endpoint(),
+            name,
+            check,
+            expected: vec![],
+            revoked: vec![],
+            source: String::new(),
+            configured: true,
+        };
         if check == HostKeyCheck::Off {
             return Ok(policy);
         }
@@ -51,6 +59,7 @@ impl Policy {
             policy.read_known_hosts(&crate::support::decode_text(&bytes));
             sources.push(path);
         }
+        policy.configured = !policy.expected.is_empty();
         if sources.is_empty() && check == HostKeyCheck::AcceptNew {
             policy.expected.extend(first_seen);
             sources.push("the state");
@@ -77,6 +86,11 @@ impl Policy {
                 list.extend(PublicKey::from_openssh(&format!("{kind} {key}")));
             }
         }
+    }
+
+    /// Whether the SSH settings decide which key is right, or say that any is.
+    pub fn has_configured_keys(&self) -> bool {
+        self.configured
     }
 
     /// A host shows only one of its keys, so ask first for a kind that we can check.

@@ -37,7 +37,7 @@ pub fn parse_certificate(text: &str) -> Result<Certificate, String> {
         .map_err(|_| "certificate is not an OpenSSH user certificate. Give the content of the -cert.pub file".into())
 }
 
-pub(super) async fn log_in(handle: &mut Handle<Guard>, ssh: &Ssh) -> Result<(), HostError> {
+pub(super) async fn log_in(handle: &mut Handle<Guard>, ssh: &Ssh, may_send_password: bool) -> Result<(), HostError> {
     let (user, endpoint) = (ssh.login_name(), ssh.endpoint());
     let denied = |cause| HostError::Denied(format!("cannot log in to {endpoint}: {cause}"));
     let lost =
@@ -57,7 +57,7 @@ pub(super) async fn log_in(handle: &mut Handle<Guard>, ssh: &Ssh) -> Result<(), 
             Err(cause) => return Err(denied(cause)),
         }
     }
-    if let Some(password) = &ssh.password {
+    if let Some(password) = ssh.password.as_ref().filter(|_| may_send_password) {
         if with_password(handle, user, &password.0).await.map_err(lost)? {
             return Ok(());
         }
@@ -67,6 +67,12 @@ pub(super) async fn log_in(handle: &mut Handle<Guard>, ssh: &Ssh) -> Result<(), 
         Some(true) => return Ok(()),
         Some(false) => tried.push("the agent's keys".into()),
         None => {}
+    }
+    if ssh.password.is_some() && !may_send_password {
+        return Err(HostError::Denied(format!(
+            "SSH authentication failed for {user}@{endpoint}: the password was withheld because the host's key is not \
+             known. Set host_key or known_hosts_file in the ssh block"
+        )));
     }
     Err(denied(match tried.is_empty() {
         true => {

@@ -3,16 +3,17 @@
 mod host_key;
 mod link;
 pub mod login;
+mod pool;
 mod prompt;
 mod route;
 mod session;
 
 pub use host_key::parse_host_keys;
-pub use link::Pool;
+pub use pool::Pool;
 pub use route::{HostKeyCheck, Route, Ssh};
 
 use crate::support::{authority, lock};
-use link::Link;
+use link::{Link, Trusted};
 use session::Session;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -55,31 +56,36 @@ impl Hosts {
     }
 
     pub fn get(&self, route: &Route) -> Host {
-        let link = route.ssh.as_ref().map(|ssh| self.pool.link(ssh, &lock(&self.keys)));
-        Host { route: route.clone(), link, keys: self.keys.clone() }
+        Host { route: route.clone(), hosts: self.clone() }
     }
 
     /// Those that were known, and those met since.
     pub fn keys(&self) -> HostKeys {
         lock(&self.keys).clone()
     }
+
+    /// The known keys that this route may need. The resource's own win over those from the cluster's record.
+    pub fn keys_for(&self, route: &Route) -> HostKeys {
+        let own = lock(&self.keys);
+        let known = route.recorded_keys.iter().flatten().chain(own.iter());
+        known.filter(|(name, _)| route.may_need_key(name)).map(|(name, key)| (name.clone(), key.clone())).collect()
+    }
 }
 
 #[derive(Clone)]
 pub struct Host {
     pub route: Route,
-    link: Option<Arc<Link>>,
-    keys: Arc<Mutex<HostKeys>>,
+    hosts: Hosts,
 }
 
 impl Host {
     /// Logs in, trying as long as the retry settings say.
     pub async fn reach(&self) -> Result<(), HostError> {
-        let Some(link) = &self.link else { return Ok(()) };
+        let Some((link, _)) = self.link() else { return Ok(()) };
         let (patience, interval) = link.retries();
         let deadline = Instant::now() + patience;
         loop {
-            match self.session(link).await {
+            match self.session().await {
                 Err(HostError::Silent(_)) if Instant::now() + interval < deadline => tokio::time::sleep(interval).await,
                 outcome => return outcome.map(drop),
             }
@@ -88,33 +94,48 @@ impl Host {
 
     /// For how long this process has been trying in vain to log in.
     pub fn silent_for(&self) -> Duration {
-        self.link.as_ref().and_then(|link| *lock(&link.trying_since)).map_or(Duration::ZERO, |since| since.elapsed())
+        self.link().and_then(|(link, _)| *lock(&link.trying_since)).map_or(Duration::ZERO, |since| since.elapsed())
     }
 
     pub fn patience(&self) -> Duration {
-        self.link.as_ref().map_or(Duration::ZERO, |link| link.retries().0)
+        self.link().map_or(Duration::ZERO, |(link, _)| link.retries().0)
     }
 
     /// Whether a connection stands right now. If not, one is tried in the background.
     pub fn is_connected(&self) -> bool {
-        self.link.as_ref().is_none_or(|link| link.attempt().peek().is_some_and(Result::is_ok))
+        self.link().is_none_or(|(link, trusted)| link.attempt(trusted).peek().is_some_and(Result::is_ok))
     }
 
     /// Drops a connection that has stopped answering.
     pub fn hang_up(&self) {
-        self.link.iter().for_each(|link| link.hang_up());
+        self.link().iter().for_each(|(link, _)| link.hang_up());
     }
 
-    async fn session(&self, link: &Arc<Link>) -> Result<Arc<dyn Session>, HostError> {
-        let session = link.attempt().await?;
-        lock(&self.keys).extend(session.keys());
-        Ok(session)
+    /// Looked up at each use, because the resource may have learned the host's key through another login since.
+    fn link(&self) -> Option<(Arc<Link>, Trusted)> {
+        let ssh = self.route.ssh.as_ref()?;
+        Some(self.hosts.pool.link(ssh, &self.hosts.keys_for(&self.route), self.route.recorded_keys.is_none()))
+    }
+
+    /// None for this machine.
+    async fn session(&self) -> Result<Option<Arc<dyn Session>>, HostError> {
+        while let Some((link, trusted)) = self.link() {
+            let session = link.session(trusted).await.map_err(|failure| failure.error)?;
+            // Another login may have shown a different key while this one was under way.
+            if self.link().is_some_and(|(current, _)| Arc::ptr_eq(&current, &link)) {
+                if self.route.recorded_keys.is_none() {
+                    lock(&self.hosts.keys).extend(session.keys());
+                }
+                return Ok(Some(session));
+            }
+        }
+        Ok(None)
     }
 
     /// Connects from the host, so that only hosts need reach etcd's ports.
     pub async fn tcp(&self, address: &str, port: u16) -> Result<Box<dyn Stream>, HostError> {
-        match &self.link {
-            Some(link) => self.session(link).await?.tcp(address, port).await,
+        match self.session().await? {
+            Some(session) => session.tcp(address, port).await,
             None => match TcpStream::connect((address, port)).await {
                 Ok(stream) => {
                     stream.set_nodelay(true).ok();
@@ -126,8 +147,8 @@ impl Host {
     }
 
     pub async fn unix(&self, path: &str) -> Result<Box<dyn Stream>, HostError> {
-        match &self.link {
-            Some(link) => self.session(link).await?.unix(path).await,
+        match self.session().await? {
+            Some(session) => session.unix(path).await,
             None => match UnixStream::connect(path).await {
                 Ok(stream) => Ok(Box::new(stream)),
                 Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => Err(HostError::Denied(format!(

@@ -1,5 +1,6 @@
 //! How a host is reached.
 
+use super::HostKeys;
 use crate::support::{Secret, authority, split_authority};
 use serde::{Deserialize, Serialize};
 use std::fmt;
@@ -117,11 +118,16 @@ pub struct Route {
     pub ssh: Option<Ssh>,
     /// Where Docker listens, as the host sees it.
     pub docker: Option<String>,
+    /// None where a configuration names this host. Otherwise the route was only read from the cluster's record, and
+    /// these keys count as first seen where the resource knows none. Such a route sends no password to a host or
+    /// bastion whose key cannot be checked, and adds nothing to the keys that the resource knows.
+    #[serde(skip)]
+    pub recorded_keys: Option<HostKeys>,
 }
 
 impl Route {
     pub fn over(ssh: Ssh) -> Self {
-        Self { ssh: Some(ssh), docker: None }
+        Self { ssh: Some(ssh), ..Self::default() }
     }
 
     pub fn address(&self) -> &str {
@@ -145,13 +151,13 @@ impl Route {
     }
 
     pub fn without_secrets(&self) -> Self {
-        Self { ssh: self.ssh.as_ref().map(Ssh::without_secrets), docker: self.docker.clone() }
+        Self { ssh: self.ssh.as_ref().map(Ssh::without_secrets), ..self.clone() }
     }
 
     /// Fills what this route lacks, unless it is local.
     pub fn inheriting(&self, weaker: Option<&Ssh>) -> Self {
         let ssh = self.ssh.clone().map(|own| own.or(weaker.unwrap_or(&Ssh::default())));
-        Self { ssh, docker: self.docker.clone() }
+        Self { ssh, ..self.clone() }
     }
 }
 

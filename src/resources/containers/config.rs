@@ -103,7 +103,7 @@ pub fn read_fleet(config: &Node) -> Fleet {
                 file.fault(cause);
             }
         }
-        let route = Route { ssh, docker: docker.filter(|url| url != Socket::DEFAULT) };
+        let route = Route { ssh, docker: docker.filter(|url| url != Socket::DEFAULT), recorded_keys: None };
         let placed = Placed {
             route,
             container: read_container(&settings),
