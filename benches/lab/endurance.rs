@@ -3,7 +3,6 @@
 use crate::lab::terraform::{addresses, cluster, members};
 use crate::lab::{Daemon, Lab, eventually, read};
 use crate::{median, memory, quiet, timed};
-use nix::sys::signal::Signal;
 use std::time::{Duration, Instant};
 
 pub fn supervisor() {
@@ -76,11 +75,11 @@ pub fn killed_applies() {
         edit(&mut wanted, &mut random);
         let mut running = tf.set(&config(&wanted)).start("apply -auto-approve");
         std::thread::sleep(Duration::from_millis(random.u64(100..2500)));
-        if running.child.try_wait().unwrap().is_some() {
-            running.finish().exits(0);
+        if running.has_ended() {
+            running.resume().exits(0);
             continue;
         }
-        running.signal(Signal::SIGKILL);
+        running.kill();
         killed += 1;
         if random.bool() {
             edit(&mut wanted, &mut random);
@@ -96,5 +95,7 @@ pub fn killed_applies() {
         );
         load.verify(&tf.credentials(), &wanted.0);
     }
-    println!("{killed} killed applies all converged on the next, and no acknowledged write was lost");
+    println!(
+        "{killed} killed applies all converged on the next, no acknowledged write was lost, and no two voters were down at once"
+    );
 }

@@ -11,6 +11,7 @@ mod speed;
 use std::time::{Duration, Instant};
 
 fn main() {
+    lab::wrapper::run_if_started_as_provider();
     let parts: [(&str, fn()); 6] = [
         ("speed", speed::against_the_floor),
         ("latency", speed::with_latency),
@@ -57,14 +58,14 @@ fn memory(pid: u32, field: &str) -> Option<f64> {
 /// Runs a command, and gives the most memory that any provider process under it had, in MiB.
 fn peak_memory(tf: &lab::terraform::Terraform, arguments: &str) -> f64 {
     let (mut running, mut peak) = (tf.start(arguments), 0.0_f64);
-    while running.child.try_wait().unwrap().is_none() {
+    while !running.has_ended() {
         let tasks = std::fs::read_dir(format!("/proc/{}/task", running.child.id())).into_iter().flatten().flatten();
         let children: String =
             tasks.filter_map(|task| std::fs::read_to_string(task.path().join("children")).ok()).collect();
         peak = children.split_whitespace().filter_map(|pid| memory(pid.parse().ok()?, "VmHWM")).fold(peak, f64::max);
         std::thread::sleep(Duration::from_millis(10));
     }
-    running.finish().exits(0);
+    running.resume().exits(0);
     peak
 }
 

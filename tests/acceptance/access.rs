@@ -138,10 +138,9 @@ fn one_connection_crosses_the_bastion() {
 
     // Every connection drops in the middle of a roll.
     let load = tf.load(&[1, 2, 3]);
-    let mut running = tf.set(&config.replace(&image(2), &image(1))).start("apply -auto-approve");
-    running.await_log("restart m");
+    let running = tf.set(&config.replace(&image(2), &image(1))).apply_until(&["restart m", "/stop took"]);
     lab.on(4, "kill $(cat /proc/$(cat /run/sshd.pid)/task/*/children)");
-    running.finish().exits(0);
+    running.resume().exits(0);
     tf.has_no_changes();
     load.verify(&tf.credentials(), &[1, 2, 3]);
     lab.configure_sshd(4, "AllowTcpForwarding no");

@@ -3,7 +3,6 @@
 use crate::lab::load::block_on;
 use crate::lab::terraform::{Said, Terraform, addresses, cluster, member, member_resource, members};
 use crate::lab::{Daemon, Lab, PROJECT, etcd_tool, eventually, read, run, shell, write};
-use nix::sys::signal::Signal;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
@@ -148,7 +147,7 @@ fn snapshots_in_s3_survive_its_death_and_seed_a_new_cluster() {
     let (before, running) = (stored(), tf.set(&config(2)).start("apply -auto-approve"));
     eventually("the upload to begin", || stored() > before + 4);
     drop(server);
-    running.finish().exits(1).says(&["The snapshot failed", "no older snapshot was deleted"]);
+    running.resume().exits(1).says(&["The snapshot failed", "no older snapshot was deleted"]);
     let _server = seaweed(&lab);
     tf.set(&config(1)).has_no_changes().never_says("could not be checked");
     let old_state = read(tf.directory.join("terraform.tfstate"));
@@ -193,16 +192,14 @@ fn a_restore_changes_nothing_until_it_is_staged_and_survives_kills() {
     lab.on(2, &format!("mkdir -p {annex}; mount -t tmpfs -o size=1m tmpfs {annex}"));
     tf.set(&config("1", "good.db", "")).refuses(&["Cannot stage the snapshot for m2", "no space left"]);
     lab.on(2, &format!("umount -l {annex}"));
-    let mut running = tf.start("apply -auto-approve");
-    running.await_log("stage the snapshot");
-    running.signal(Signal::SIGINT).exits(1).says(&["Interrupted"]);
+    tf.apply_until(&["stage the snapshot"]).interrupt().exits(1).says(&["Interrupted"]);
     let staged = || lab.on(1, "ls -d /var/lib/etcd/m1.etcd/flexkube/*/member || true").lines().count();
-    let mut running = tf.start("apply -auto-approve");
-    running.await_log("stage the snapshot");
+    let mut running = tf.apply_until(&["stage the snapshot"]);
     // With one host frozen, the other's copy is whole and the restore cannot go on.
     lab.on(2, "kill -STOP $(cat /run/docker.pid)");
+    running.thaw();
     eventually("a staged copy", || staged() > 0);
-    running.signal(Signal::SIGKILL);
+    running.kill();
     lab.on(2, "kill -CONT $(cat /run/docker.pid)");
     assert_eq!((lab.runs(&THREE), value(&tf, 3, "state")), (runs, "new".into()));
 
@@ -214,8 +211,8 @@ fn a_restore_changes_nothing_until_it_is_staged_and_survives_kills() {
     tf.set(&(cluster(&members(&[1, 2])) + apart)).has_changes().says(&["will be replaced", "any apply finishes it"]);
     write(&path, whole);
 
-    tf.set(&config("1", "good.db", "")).kill_at("stop every member");
-    tf.kill_at("start m");
+    tf.set(&config("1", "good.db", "")).apply_until(&["stop every member", "DELETE "]).kill();
+    tf.apply_until(&["start m", "/start took"]).kill();
     tf.apply();
     assert!(
         tf.roster(3) == ["m1", "m2", "m3"]
@@ -269,11 +266,9 @@ fn a_lost_quorum_is_rebuilt_from_a_survivor() {
     tf.etcdctl(4, "put last yes");
     lab.power_off(1);
     lab.power_off(5);
-    let mut running = tf
-        .set(&cluster("size = 1\nhosts = [\"10.77.0.14\"]\nrestore {\nid = \"again\"\nfrom_member = \"etcd-0003\"\n}"))
-        .start("apply -auto-approve -refresh=false");
-    running.await_log("stop every member");
-    running.signal(Signal::SIGKILL);
+    tf.set(&cluster("size = 1\nhosts = [\"10.77.0.14\"]\nrestore {\nid = \"again\"\nfrom_member = \"etcd-0003\"\n}"))
+        .run_until("apply -auto-approve -refresh=false", &["stop every member", "DELETE "])
+        .kill();
     tf.run("apply -auto-approve -refresh=false").exits(0);
     tf.has_no_changes();
     assert_eq!(value(&tf, 4, "last"), "yes");
@@ -297,10 +292,9 @@ fn the_survivor_that_is_furthest_ahead_is_named() {
         "docker kill etcd-etcd-0001; docker rm -f etcd-etcd-000{2,3,4}; rm -r /var/lib/etcd/etcd-000{2,3,4}.etcd",
     );
     tf.refuses(&["rebuild from etcd-0001, the survivor that is furthest ahead"]);
-    let mut running =
-        tf.set(&config(2, "restore {\nid = \"1\"\nfrom_member = \"etcd-0001\"\n}")).start("apply -auto-approve");
-    running.await_log("by itself");
-    running.signal(Signal::SIGKILL);
+    tf.set(&config(2, "restore {\nid = \"1\"\nfrom_member = \"etcd-0001\"\n}"))
+        .apply_until(&["by itself", "/start took"])
+        .kill();
     tf.apply();
     assert_eq!((value(&tf, 1, "late"), lab.containers(1).len()), ("yes".into(), 2));
 }
@@ -320,13 +314,11 @@ fn a_killed_restore_is_finished_on_the_hosts_that_are_left() {
     Said::of(&mut tf.cli("snapshot --to s.db")).exits(0);
     tf.destroy();
     tf.set(&config(&[1, 4], "1")).kill_at("stop every member");
-    tf.kill_at("start etcd-");
+    tf.apply_until(&["start etcd-", "/start took"]).kill();
     tf.set(&config(&[1], "1")).apply_only();
 
     // The new members' names are in no state, and the host of one never comes back.
-    let mut running = tf.set(&config(&THREE, "2")).start("apply -auto-approve");
-    running.await_log("stop every member");
-    running.signal(Signal::SIGKILL);
+    tf.set(&config(&THREE, "2")).apply_until(&["stop every member", "DELETE "]).kill();
     lab.on(3, "kill $(cat /run/sshd.pid); docker ps -aq | xargs -r docker rm -f");
     tf.set(&config(&[1, 2], "2")).apply();
     assert_eq!((tf.roster(2).join(" "), value(&tf, 2, "kept")), ("etcd-0000 etcd-0001".into(), "yes".into()));

@@ -125,8 +125,10 @@ fn one_apply_revives_a_cluster_whose_certificates_all_expired() {
         is_refused(&lab, &old_own, 4) && THREE.iter().all(|&host| is_refused(&lab, &old, host))
     });
     // Connections that stand outlive their certificates.
-    (1..=6).for_each(|host| drop(lab.on(host, "docker restart -t 0 $(docker ps -q)")));
-    tf.set(&config("")).apply();
+    load.allowing_down(3, || {
+        (1..=6).for_each(|host| drop(lab.on(host, "docker restart -t 0 $(docker ps -q)")));
+        tf.set(&config("")).apply();
+    });
     load.verify(&tf.credentials(), &THREE);
     apart.set(&halves("")).apply().says(&["which their own resources start"]);
     apart.etcdctl(6, "put a b");
@@ -153,8 +155,8 @@ fn a_new_ca_comes_in_three_passes_and_survives_kills() {
         "write the certificates of m1",
         "Fewest failures tolerated on the way: 0.",
     ]);
-    for pass in ["trusting 2 CAs", "write the certificates", "restart m"] {
-        tf.kill_at(pass);
+    for pass in [["trusting 2 CAs", "/stop took"], ["write the certificates", "PUT "], ["restart m", "/start took"]] {
+        tf.apply_until(&pass).kill();
         load.await_a_write();
     }
     tf.apply();

@@ -2,7 +2,7 @@
 
 use crate::go_state::{configure, filled, fixture};
 use crate::lab::terraform::{Said, cluster, member, members};
-use crate::lab::{Daemon, Lab, PROJECT, PROVIDER, eventually, read, shell, write};
+use crate::lab::{Daemon, Lab, PROJECT, eventually, provider, read, shell, write};
 use serde_json::Value;
 use std::process::Command;
 
@@ -253,7 +253,7 @@ fn the_socket_admits_only_terraform() {
     let lab = Lab::new(0);
     let make = "for name in terraform stranger; do openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-521 -noenc -keyout $name.key -subj /CN=localhost >$name.crt; done";
     shell(&format!("cd '{}'; {make}", lab.file("").display()));
-    let mut command = Command::new(PROVIDER);
+    let mut command = Command::new(provider());
     command
         .env("TF_PLUGIN_MAGIC_COOKIE", "d602bf8f470bc67ca7faa0386276bbdd4330efaf76d1a219cb4d6991ca9872b2")
         .env("PLUGIN_CLIENT_CERT", read(lab.file("terraform.crt")));
@@ -272,5 +272,5 @@ fn the_socket_admits_only_terraform() {
         [true, false, false]
     );
     std::fs::remove_dir_all(std::path::Path::new(&socket).parent().unwrap()).unwrap();
-    Said::of(Command::new(PROVIDER).arg("--version")).exits(0).says(&[env!("CARGO_PKG_VERSION")]);
+    Said::of(Command::new(provider()).arg("--version")).exits(0).says(&[env!("CARGO_PKG_VERSION")]);
 }

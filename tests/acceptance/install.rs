@@ -1,7 +1,7 @@
 //! Both ways to install, each ending in a real `init` and `apply` outside the checkout.
 
 use crate::lab::terraform::{Said, cluster, members};
-use crate::lab::{Lab, PROJECT, PROVIDER, run, shell};
+use crate::lab::{BUILT_PROVIDER, Lab, PROJECT, provider, run, shell};
 use std::process::Command;
 
 crate::tests![the_zip_works_from_a_local_mirror, cargo_installs_from_git];
@@ -21,7 +21,7 @@ fn the_zip_works_from_a_local_mirror() {
     let lab = Lab::new(1);
     let mirror = lab.file("home/.terraform.d/plugins/terraform.local/flexkube/flexkube");
     run(Command::new(format!("{PROJECT}/scripts/package.sh"))
-        .args([PROVIDER, &shell("echo linux_$(dpkg --print-architecture)")])
+        .args([provider(), &shell("echo linux_$(dpkg --print-architecture)")])
         .arg(lab.file("dist")));
     let checked = shell(&format!(
         "cd '{}'; sha256sum -c *_SHA256SUMS; mkdir -p '{1}'; cp *.zip '{1}'",
@@ -41,7 +41,7 @@ fn cargo_installs_from_git() {
          git add .; git -c user.name=lab -c user.email=lab@lab.invalid commit -qm 'The working tree'",
         clone.display()
     ));
-    let (built, target) = (std::path::Path::new(PROVIDER).parent().unwrap(), lab.file("target"));
+    let (built, target) = (std::path::Path::new(BUILT_PROVIDER).parent().unwrap(), lab.file("target"));
     shell(&format!(
         "mkdir -p '{1}/debug'; tar -C '{0}' -c --format=posix .fingerprint build deps | tar -x -C '{1}/debug'",
         built.display(),

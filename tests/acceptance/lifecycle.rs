@@ -282,7 +282,7 @@ fn clusters_by_size_are_sticky_and_share_hosts() {
     assert_eq!(lab.runs(&[1, 3, 4]), runs);
     assert_eq!(lab.containers(2), ["etcd-other-0001"]);
 
-    tf.set(&config(0, &[1, 3, 4])).apply();
+    load.allowing_down(3, || tf.set(&config(0, &[1, 3, 4])).apply());
     tf.set(&config(3, &[1, 3, 4])).apply().says(&["resumed earlier data"]);
     load.verify(&tf.credentials(), &[1, 3, 4]);
     // Created anew, its members would have other names.

@@ -9,6 +9,7 @@ mod certificates;
 mod configuration;
 mod go_state;
 mod install;
+mod lab_checks;
 mod lifecycle;
 mod operator;
 mod survival;
@@ -27,6 +28,7 @@ macro_rules! tests {
 }
 
 fn main() -> std::process::ExitCode {
+    lab::wrapper::run_if_started_as_provider();
     let (arguments, enabled) = (Arguments::from_args(), std::env::var("TF_ACC").is_ok_and(|value| value == "1"));
     if enabled && !arguments.list {
         lab::prepare();
@@ -41,6 +43,7 @@ fn main() -> std::process::ExitCode {
         takeover::TESTS,
         access::TESTS,
         configuration::TESTS,
+        lab_checks::TESTS,
     ];
     let trial = |&(name, test): &Test| {
         let run = move || {

@@ -224,7 +224,7 @@ fn status_and_watch_follow_a_changing_cluster() {
     lab.docker(2, "kill etcd-m2");
     let state = format!("cat '{}'", tf.directory.join("terraform.tfstate").display());
     let report: Value = serde_json::from_str(
-        &Said::of(tf.tool(crate::lab::PROVIDER).args(["status", "--json", "--state-command", &state])).exits(1).text,
+        &Said::of(tf.tool(crate::lab::provider()).args(["status", "--json", "--state-command", &state])).exits(1).text,
     )
     .unwrap();
     assert_eq!((&report["healthy"], &report["members"][1]["status"]), (&json!(false), &json!("stopped")));

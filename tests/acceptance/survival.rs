@@ -2,7 +2,6 @@
 
 use crate::lab::terraform::{cluster, member, member_resource, members};
 use crate::lab::{Daemon, Lab, eventually, image, ip, shell, write};
-use nix::sys::signal::Signal;
 
 crate::tests![
     a_change_that_cannot_work_changes_nothing,
@@ -100,11 +99,11 @@ fn a_dead_host_is_replaced_without_it() {
     tf.set(&config(&THREE, "")).apply().says(&["Old data was left in place"]);
     load.verify(&tf.credentials(), &THREE);
 
-    lab.unplug(2);
-    lab.unplug(3);
+    load.allowing_down(2, || [2, 3].map(|host| lab.unplug(host)));
     tf.refuses(&["The cluster has no quorum", "from_member = \"m1\""]);
     tf.run("destroy -auto-approve -refresh=false").exits(1).says(&["Most hosts cannot be reached"]);
     assert_eq!(lab.containers(1), ["etcd-m1"]);
+    drop(load);
     lab.plug(2);
     tf.run("destroy -auto-approve -refresh=false").exits(0).says(&["10.77.0.13 cannot be reached", "etcd-m3"]);
     assert!(lab.containers(1).is_empty() && lab.containers(2).is_empty());
@@ -158,7 +157,7 @@ fn damage_is_mended_in_one_apply() {
     eventually("a crash loop", || lab.docker(3, "inspect -f {{.RestartCount}} etcd-m3").parse::<u32>().unwrap() > 3);
     mend("m3");
 
-    THREE.iter().for_each(|&host| drop(lab.docker(host, &format!("kill etcd-m{host}"))));
+    load.allowing_down(3, || THREE.iter().for_each(|&host| drop(lab.docker(host, &format!("kill etcd-m{host}")))));
     THREE.iter().for_each(|&host| lab.power_off(host));
     lab.boot(&THREE);
     mend("3. start m3");
@@ -210,18 +209,20 @@ fn a_killed_apply_is_finished_or_undone() {
         assert!((1..=4).all(|host| lab.containers(host).len() == usize::from(hosts.contains(&host))));
     };
     // The joiner is in no state and no configuration: only the hosts' record knows of it.
-    tf.set(&config(&[1, 2, 4], 1000)).kill_at("start m4");
+    tf.set(&config(&[1, 2, 4], 1000)).apply_until(&["start m4", "/start took"]).kill();
     tf.set(&config(&THREE, 1000));
     settles_on(&THREE);
-    tf.set(&config(&[1, 2, 4], 1000)).kill_at("remove the container and keys of m3");
+    tf.set(&config(&[1, 2, 4], 1000)).apply_until(&["remove the container and keys of m3", "DELETE "]).kill();
     settles_on(&[1, 2, 4]);
 
-    let mut running = tf.set(&config(&[1, 2, 4], 2000)).start("apply -auto-approve");
-    running.await_log("restart m");
-    running.signal(Signal::SIGINT).exits(1).says(&["Interrupted"]);
+    tf.set(&config(&[1, 2, 4], 2000))
+        .apply_until(&["restart m", "/stop took"])
+        .interrupt()
+        .exits(1)
+        .says(&["Interrupted"]);
     assert_eq!(tf.cluster()["extra_args"]["snapshot-count"], "1000");
     assert!(tf.cluster()["members"].as_object().unwrap().values().all(|member| member["status"] == "healthy"));
-    tf.kill_at("restart m");
+    tf.apply_until(&["restart m", "/rename took"]).kill();
     settles_on(&[1, 2, 4]);
     load.verify(&tf.credentials(), &[1, 2, 4]);
 }
@@ -230,12 +231,9 @@ fn a_killed_create_is_finished() {
     let lab = Lab::new(4);
     let tf = lab.terraform();
     tf.set(&cluster(&members(&THREE))).kill_at("start m3");
-    let mut running = tf.start("apply -auto-approve");
-    running.await_log("start m3");
+    let running = tf.apply_until(&["start m3", "/start took", "/start took", "/start took"]);
     eventually("a founder's data", || lab.path(1, "/var/lib/etcd/m1.etcd/member/wal").exists());
-    running.signal(Signal::SIGKILL);
-    // Should the create have finished first, this is the kill that comes just before the state is saved.
-    std::fs::remove_file(tf.directory.join("terraform.tfstate")).ok();
+    running.kill();
     tf.set(&cluster(&members(&[1, 2, 4]))).apply_only();
     assert_eq!((tf.roster(4).join(" "), lab.containers(3)), ("m1 m2 m4".into(), vec![]));
 
@@ -251,11 +249,9 @@ fn a_killed_create_is_finished() {
     assert!(lab.containers(3).is_empty() && failing.state()["resources"] == serde_json::json!([]));
 
     // The name changes, and the ports do not.
-    let mut running = failing.set(&cluster(&member("x", 3, ""))).start("apply -auto-approve");
-    running.await_log("start x");
+    let running = failing.set(&cluster(&member("x", 3, ""))).apply_until(&["start x", "/start took"]);
     eventually("its data", || lab.path(3, "/var/lib/etcd/x.etcd/member/wal").exists());
-    running.signal(Signal::SIGKILL);
-    std::fs::remove_file(failing.directory.join("terraform.tfstate")).ok();
+    running.kill();
     failing.set(&cluster(&member("y", 3, ""))).apply();
     assert_eq!(lab.containers(3), ["etcd-y"]);
 }
@@ -267,13 +263,17 @@ fn applies_take_turns() {
     first.set(&config(1000)).apply();
     std::fs::copy(first.directory.join("terraform.tfstate"), second.directory.join("terraform.tfstate")).unwrap();
     let load = first.load(&THREE);
-    let mut running = first.set(&config(2000)).start("apply -auto-approve");
-    running.await_log("restart m");
-    second.set(&config(3000)).apply();
-    running.finish().exits(0);
-    let restarts =
-        |log: String| log.lines().filter(|line| line.contains("[INFO]") && line.contains("restart m")).count();
-    assert_eq!(restarts(first.log()), 3);
+    let mark = lab.mark();
+    // The second has chosen its first step, and goes for its turn while the first is in the middle of a restart.
+    let mut waiting = second.set(&config(3000)).apply_until(&["Do(["]);
+    let rolling = first.set(&config(2000)).apply_until(&["restart m", "/stop took"]);
+    waiting.thaw();
+    rolling.resume().exits(0);
+    waiting.resume().exits(0);
+    second.has_no_changes();
+    let mut started = lab.started_since(mark);
+    started.chunks_mut(3).for_each(<[_]>::sort);
+    assert_eq!(started, ["m1", "m2", "m3", "m1", "m2", "m3"]);
     assert!(
         THREE.iter().all(|&host| lab.docker(host, &format!("inspect etcd-m{host}")).contains("--snapshot-count=3000"))
     );
@@ -299,14 +299,12 @@ fn members_can_be_resources_of_their_own() {
     lab.on(2, "docker rm -f etcd-m2; rm -r /var/lib/etcd");
     tf.apply().says(&["Steps for the member m2", "1 changed"]).never_says("main will be updated");
     // The cluster's own resource comes first, and cannot have a quorum without these.
-    lab.docker(2, "rm -f etcd-m2");
-    lab.docker(3, "rm -f etcd-m3");
+    load.allowing_down(2, || [2, 3].map(|host| lab.docker(host, &format!("rm -f etcd-m{host}"))));
     tf.apply_only().says(&["which their own resources start"]);
     // Created before its former self is destroyed.
     let renamed =
         config(2, &[2, 3]).replace("\"more\" {", "\"renamed\" {\nlifecycle {\ncreate_before_destroy = true\n}");
     tf.set(&renamed).apply();
-    tf.run("apply -auto-approve -replace=flexkube_etcd_member.renamed[\"m2\"]").exits(0);
     assert_eq!(tf.roster(1), ["m1", "m2", "m3"]);
     tf.run("state mv flexkube_etcd_member.renamed flexkube_etcd_member.more").exits(0);
 

@@ -1,5 +1,8 @@
 //! A client that shares no code with the provider: it writes steadily, and later looks for every acknowledged write.
+//! It also samples the member list, and fails the test if too many voters were down at once.
 
+use super::events::{self, Events};
+use super::quorum::Quorum;
 use super::terraform::{Said, Terraform};
 use super::{etcd_tool, eventually, ip, write};
 use etcd_client::{Certificate, Client, ConnectOptions, GetOptions, Identity, TlsOptions};
@@ -7,7 +10,7 @@ use serde_json::Value;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 use tokio_util::sync::CancellationToken;
 
 /// Empty for plain HTTP.
@@ -94,8 +97,41 @@ impl Terraform {
     }
 }
 
+/// The member list is sampled after a write, and at most this often.
+const SAMPLE_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+struct Findings {
+    acknowledged: Mutex<Vec<(String, Instant)>>,
+    quorum: Mutex<Quorum>,
+    sampled: Mutex<Option<Instant>>,
+}
+
+impl Findings {
+    async fn write(&self, mut client: Client, key: String) -> Result<(), etcd_client::Error> {
+        let began = SystemTime::now();
+        client.put(&*key, "x", None).await?;
+        self.acknowledged.lock().unwrap().push((key, Instant::now()));
+        if self.sampled.lock().unwrap().is_none_or(|last| last.elapsed() > SAMPLE_INTERVAL) {
+            self.sample(&mut client, began).await?;
+        }
+        Ok(())
+    }
+
+    /// A member answers from its own copy of the list. That is no older than `began` if the member has served a write
+    /// or a linearizable read that began then.
+    async fn sample(&self, client: &mut Client, began: SystemTime) -> Result<(), etcd_client::Error> {
+        let list = client.member_list().await?;
+        self.quorum.lock().unwrap().sample(&list, began..SystemTime::now());
+        *self.sampled.lock().unwrap() = Some(Instant::now());
+        Ok(())
+    }
+}
+
 pub struct Load {
-    acknowledged: Arc<Mutex<Vec<(String, Instant)>>>,
+    findings: Arc<Findings>,
+    events: Arc<Events>,
+    ended: Option<SystemTime>,
     stop: CancellationToken,
     writer: Option<std::thread::JoinHandle<()>>,
 }
@@ -108,45 +144,43 @@ impl Load {
 
     /// Writes to each host with each of `logins`, and goes on past failures.
     pub fn every(interval: Duration, logins: &[Credentials], hosts: &[usize]) -> Self {
-        let (acknowledged, stop) = (Arc::new(Mutex::new(vec![])), CancellationToken::new());
+        let events = events::CURRENT.with_borrow(Clone::clone).expect("a load starts on the thread of its lab");
+        let (findings, stop) = (Arc::<Findings>::default(), CancellationToken::new());
         let targets: Vec<_> =
             logins.iter().flat_map(|login| hosts.iter().map(|&host| (login.clone(), login.url(host)))).collect();
-        let (log, stopped, run) = (acknowledged.clone(), stop.clone(), fastrand::u32(..));
+        let (shared, stopped, run) = (findings.clone(), stop.clone(), fastrand::u32(..));
         let writer = std::thread::spawn(move || {
             let writers = targets.iter().enumerate().map(async |(writer, (login, url))| {
                 let client = login.connect(url).await.unwrap();
                 let mut in_flight = tokio::task::JoinSet::new();
                 // A write that a handover drops hangs for seconds, so the next does not wait for it.
                 for count in 0.. {
-                    let (mut client, log, key) = (client.clone(), log.clone(), format!("load/{run}/{writer}/{count}"));
+                    let (client, findings, key) =
+                        (client.clone(), shared.clone(), format!("load/{run}/{writer}/{count}"));
                     while in_flight.try_join_next().is_some() {}
                     in_flight.spawn(async move {
-                        if let Ok(Ok(_)) =
-                            tokio::time::timeout(Duration::from_secs(1), client.put(&*key, "x", None)).await
-                        {
-                            log.lock().unwrap().push((key, Instant::now()));
-                        }
+                        tokio::time::timeout(Duration::from_secs(1), findings.write(client, key)).await.ok();
                     });
                     tokio::time::sleep(interval).await;
                 }
             });
             block_on(stopped.run_until_cancelled(futures::future::join_all(writers)));
         });
-        let load = Self { acknowledged, stop, writer: Some(writer) };
-        load.await_a_write();
+        let load = Self { findings, events, ended: None, stop, writer: Some(writer) };
+        eventually("a write and a member list", || load.findings.sampled.lock().unwrap().is_some());
         load
     }
 
     #[track_caller]
     pub fn await_a_write(&self) {
-        let before = self.acknowledged.lock().unwrap().len();
-        eventually("a write", || self.acknowledged.lock().unwrap().len() > before);
+        let before = self.findings.acknowledged.lock().unwrap().len();
+        eventually("a write", || self.findings.acknowledged.lock().unwrap().len() > before);
     }
 
     /// The longest time without an acknowledged write since `start`.
     pub fn longest_pause(&self, start: Instant) -> Duration {
         self.await_a_write();
-        let acknowledged = self.acknowledged.lock().unwrap();
+        let acknowledged = self.findings.acknowledged.lock().unwrap();
         acknowledged
             .windows(2)
             .filter(|pair| pair[1].1 > start)
@@ -155,22 +189,47 @@ impl Load {
             .unwrap_or_default()
     }
 
+    /// Lets up to `voters` be down at once during `work`, in place of one. They may stay down afterwards, but no further
+    /// voter may then go down.
+    pub fn allowing_down<T>(&self, voters: usize, work: impl FnOnce() -> T) -> T {
+        let start = self.events.catch_up();
+        let allowance = self.findings.quorum.lock().unwrap().allow(voters, start);
+        let outcome = work();
+        let end = self.events.catch_up();
+        self.findings.quorum.lock().unwrap().end_allowance(allowance, end);
+        outcome
+    }
+
+    #[track_caller]
+    fn check_quorum(&self) {
+        let (end, events) = (self.ended.unwrap_or_else(SystemTime::now), self.events.all());
+        let violation = self.findings.quorum.lock().unwrap().violation(&events, end);
+        if let Some(violation) = violation {
+            panic!("{violation}");
+        }
+    }
+
+    /// What happens to the voters after this is not judged.
     pub fn end(&mut self) {
+        self.ended.get_or_insert_with(SystemTime::now);
         self.stop.cancel();
         self.writer.take().map(|writer| writer.join());
     }
 
-    /// Fails unless each of the hosts' members has every write that was acknowledged so far.
+    /// Fails unless each of the hosts' members has every write that was acknowledged so far, and no more voters
+    /// have been down at once than allowed.
     #[track_caller]
     pub fn verify(&self, login: &Credentials, hosts: &[usize]) {
-        let acknowledged: Vec<_> = self.acknowledged.lock().unwrap().iter().map(|(key, _)| key.clone()).collect();
+        let acknowledged: Vec<_> =
+            self.findings.acknowledged.lock().unwrap().iter().map(|(key, _)| key.clone()).collect();
         for &host in hosts {
             let mut stored = BTreeSet::new();
             eventually(&format!("a read from host {host}"), || {
                 let read = block_on(async {
-                    let mut client =
-                        login.connect(&login.url(host)).await?.kv_client().max_decoding_message_size(usize::MAX);
-                    client.get("load/", Some(GetOptions::new().with_prefix().with_keys_only())).await
+                    let (began, mut client) = (SystemTime::now(), login.connect(&login.url(host)).await?);
+                    let mut keys = client.kv_client().max_decoding_message_size(usize::MAX);
+                    let read = keys.get("load/", Some(GetOptions::new().with_prefix().with_keys_only())).await?;
+                    self.findings.sample(&mut client, began).await.map(|()| read)
                 });
                 read.map(|read| stored.extend(read.kvs().iter().map(|pair| pair.key_str().unwrap().to_owned()))).is_ok()
             });
@@ -183,11 +242,15 @@ impl Load {
                 lost[0]
             );
         }
+        self.check_quorum();
     }
 }
 
 impl Drop for Load {
     fn drop(&mut self) {
         self.end();
+        if !std::thread::panicking() {
+            self.check_quorum();
+        }
     }
 }

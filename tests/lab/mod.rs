@@ -3,23 +3,39 @@
 //! A lab moves the thread that makes it into a new network namespace, so every lab has the same addresses, several
 //! run side by side, and nothing that a test starts can reach beyond its lab.
 
+pub mod events;
 pub mod load;
+mod quorum;
+pub mod running;
 pub mod terraform;
+pub mod wrapper;
 
+use events::{Action, Events};
 use nix::sched::{CloneFlags, unshare};
 use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::sync::{LazyLock, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::{Duration, Instant};
 
 pub const PROJECT: &str = env!("CARGO_MANIFEST_DIR");
-pub const PROVIDER: &str = env!("CARGO_BIN_EXE_terraform-provider-flexkube");
+pub const BUILT_PROVIDER: &str = env!("CARGO_BIN_EXE_terraform-provider-flexkube");
+const PROVIDER_NAME: &str = "terraform-provider-flexkube";
 const SUITES: [&str; 3] = ["bookworm", "trixie", "forky"];
 
 /// Debian's three builds of etcd, oldest first: a 3.4, and two of 3.5.
 pub static VERSIONS: LazyLock<[String; 3]> =
     LazyLock::new(|| SUITES.map(|suite| read(format!("{PROJECT}/.tools/etcd/{suite}/version")).trim().to_owned()));
+
+/// The provider under test: the one that was just built, unless `LAB_PROVIDER` names another.
+pub fn provider() -> &'static str {
+    static PATH: LazyLock<String> = LazyLock::new(|| {
+        let path = std::env::var("LAB_PROVIDER").ok().filter(|path| !path.is_empty()).unwrap_or(BUILT_PROVIDER.into());
+        let path = std::fs::canonicalize(&path).unwrap_or_else(|error| panic!("the provider {path}: {error}"));
+        path.display().to_string()
+    });
+    &PATH
+}
 
 pub fn image(index: usize) -> String {
     format!("lab/etcd:v{}", VERSIONS[index])
@@ -116,7 +132,9 @@ static GROUND: OnceLock<PathBuf> = OnceLock::new();
 static OUTSIDE: OnceLock<std::fs::File> = OnceLock::new();
 
 fn in_network<T: Send>(network: &std::fs::File, work: impl FnOnce() -> T + Send) -> T {
+    let events = events::CURRENT.with_borrow(Clone::clone);
     let entered = || {
+        events::CURRENT.set(events);
         nix::sched::setns(network, CloneFlags::CLONE_NEWNET).unwrap();
         work()
     };
@@ -154,6 +172,7 @@ pub fn prepare() {
 pub struct Lab {
     /// Each host's `unshare`, and its init as we see it. Hosts count from 1.
     hosts: RefCell<Vec<Option<(Daemon, u32)>>>,
+    events: Arc<Events>,
     name: String,
     directory: tempfile::TempDir,
 }
@@ -164,7 +183,9 @@ impl Lab {
         let directory =
             tempfile::Builder::new().prefix("").tempdir_in(GROUND.get().expect("prepare() comes first")).unwrap();
         let name = directory.path().file_name().unwrap().to_string_lossy().to_lowercase();
-        let lab = Self { hosts: RefCell::new((0..hosts).map(|_| None).collect()), name, directory };
+        let events = Arc::<Events>::default();
+        events::CURRENT.set(Some(events.clone()));
+        let lab = Self { hosts: RefCell::new((0..hosts).map(|_| None).collect()), events, name, directory };
         shell(
             "ip link set lo up; ip link add lab type bridge; ip addr add 10.77.0.1/24 dev lab; ip addr add fd77::1/64 dev lab nodad; ip link set lab up",
         );
@@ -218,6 +239,7 @@ impl Lab {
 
     pub fn boot(&self, hosts: &[usize]) {
         for &host in hosts {
+            self.events.note(host, Action::Boot);
             let mut command = Command::new("unshare");
             command
                 .args(["-n", "-m", "-p", "-u", "-f", "--mount-proc", "--kill-child"])
@@ -247,23 +269,29 @@ impl Lab {
                 self.path(host, "/run/lab").exists() && std::os::unix::net::UnixStream::connect(&socket).is_ok()
             });
             self.docker(host, "version");
+            self.events.follow(host, socket);
         }
     }
 
     /// Pulls the plug.
     pub fn power_off(&self, host: usize) {
+        self.events.catch_up();
         shell(&format!("ip link del h{host}"));
+        self.events.note(host, Action::Unplug);
         let (daemon, init) = self.hosts.borrow_mut()[host - 1].take().unwrap();
         drop(daemon);
         eventually("a host to die", || !Path::new(&format!("/proc/{init}/root/run")).exists());
+        self.events.note(host, Action::PowerOff);
     }
 
     /// It runs on, but nothing reaches it.
     pub fn unplug(&self, host: usize) {
         shell(&format!("ip link set h{host} down"));
+        self.events.note(host, Action::Unplug);
     }
 
     pub fn plug(&self, host: usize) {
+        self.events.note(host, Action::Plug);
         shell(&format!("ip link set h{host} up; ip neigh flush all"));
     }
 
@@ -332,6 +360,7 @@ impl Lab {
 
 impl Drop for Lab {
     fn drop(&mut self) {
+        (1..=self.hosts.borrow().len()).for_each(|host| self.events.note(host, Action::PowerOff));
         let inits: Vec<_> = self.hosts.take().into_iter().flatten().map(|(_, init)| init).collect();
         let deadline = Instant::now() + Duration::from_secs(10);
         while inits.iter().any(|init| Path::new(&format!("/proc/{init}/root/run")).exists())

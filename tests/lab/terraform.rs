@@ -1,11 +1,9 @@
-//! A Terraform working directory that uses the provider which was just built.
+//! A Terraform working directory that uses the provider under test.
 
-use super::{Lab, PROJECT, PROVIDER, eventually, ip, read, write};
-use nix::sys::signal::{Signal, killpg};
+use super::{Lab, PROJECT, PROVIDER_NAME, ip, provider, read, write};
 use serde_json::Value;
-use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 
 pub const SOURCE: &str = "terraform.local/flexkube/flexkube";
 
@@ -57,6 +55,15 @@ impl Said {
     }
 }
 
+/// Makes Terraform take the provider from `plugins`.
+pub(super) fn cli_configuration(plugins: &Path) -> String {
+    let overrides = [SOURCE, "registry.terraform.io/flexkube/flexkube"]
+        .map(|source| format!("{source:?} = {plugins:?}\n"))
+        .concat();
+    let tls = format!("\"hashicorp/tls\" = \"{PROJECT}/.tools/tls\"\n");
+    format!("provider_installation {{\ndev_overrides {{\n{overrides}{tls}}}\n}}\n")
+}
+
 impl Lab {
     pub fn terraform(&self) -> Terraform {
         self.workspace("main")
@@ -65,15 +72,8 @@ impl Lab {
     pub fn workspace(&self, name: &str) -> Terraform {
         let (directory, plugins) = (self.file(name), self.file("plugins"));
         std::fs::create_dir_all(&plugins).unwrap();
-        std::os::unix::fs::symlink(PROVIDER, plugins.join("terraform-provider-flexkube")).ok();
-        let overrides = [SOURCE, "registry.terraform.io/flexkube/flexkube"]
-            .map(|source| format!("{source:?} = {plugins:?}\n"))
-            .concat();
-        let tls = format!("\"hashicorp/tls\" = \"{PROJECT}/.tools/tls\"\n");
-        write(
-            self.file("terraformrc"),
-            format!("provider_installation {{\ndev_overrides {{\n{overrides}{tls}}}\n}}\n"),
-        );
+        std::os::unix::fs::symlink(provider(), plugins.join(PROVIDER_NAME)).ok();
+        write(self.file("terraformrc"), cli_configuration(&plugins));
         write(
             directory.join("versions.tf"),
             format!("terraform {{\nrequired_providers {{\nflexkube = {{ source = {SOURCE:?} }}\n}}\n}}\n"),
@@ -148,7 +148,7 @@ impl Terraform {
 
     /// One of the provider's own commands, on this state.
     pub fn cli(&self, arguments: &str) -> Command {
-        let mut command = self.tool(PROVIDER);
+        let mut command = self.tool(provider());
         command.args(arguments.split_whitespace()).args(["--state", "terraform.tfstate"]);
         command
     }
@@ -227,70 +227,5 @@ impl Terraform {
     #[track_caller]
     pub fn cluster(&self) -> Value {
         self.resource("flexkube_etcd_cluster.main")
-    }
-
-    /// Starts a command in a process group of its own, as a terminal would.
-    pub fn start(&self, arguments: &str) -> Running {
-        std::fs::remove_file(self.directory.join("log")).ok();
-        let output = std::fs::File::create(self.directory.join("output")).unwrap();
-        let child = self
-            .command(arguments)
-            .process_group(0)
-            .stdin(Stdio::null())
-            .stdout(output.try_clone().unwrap())
-            .stderr(output)
-            .spawn()
-            .unwrap();
-        Running { child, terraform: self.clone() }
-    }
-
-    /// Applies until the provider logs `words`, then kills Terraform and the provider at once.
-    #[track_caller]
-    pub fn kill_at(&self, words: &str) {
-        let mut running = self.start("apply -auto-approve");
-        running.await_log(words);
-        running.signal(Signal::SIGKILL);
-    }
-}
-
-pub struct Running {
-    pub child: Child,
-    terraform: Terraform,
-}
-
-impl Running {
-    #[track_caller]
-    pub fn await_log(&mut self, words: &str) {
-        eventually(words, || {
-            let ended = self.child.try_wait().unwrap().is_some();
-            let logged = self.terraform.log().lines().any(|line| line.contains("[INFO]") && line.contains(words));
-            assert!(
-                logged || !ended,
-                "the run ended before {words:?}:\n{}",
-                read(self.terraform.directory.join("output"))
-            );
-            logged
-        });
-    }
-
-    pub fn signal(self, signal: Signal) -> Said {
-        killpg(nix::unistd::Pid::from_raw(self.child.id() as i32), signal).ok();
-        self.finish()
-    }
-
-    pub fn finish(mut self) -> Said {
-        Said {
-            code: self.child.wait().unwrap().code().unwrap_or(-1),
-            text: read(self.terraform.directory.join("output")),
-        }
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        if self.child.try_wait().is_ok_and(|status| status.is_none()) {
-            killpg(nix::unistd::Pid::from_raw(self.child.id() as i32), Signal::SIGKILL).ok();
-            self.child.wait().ok();
-        }
     }
 }
