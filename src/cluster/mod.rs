@@ -12,6 +12,8 @@ pub mod plan;
 pub mod record;
 pub mod report;
 pub mod spec;
+#[cfg(test)]
+mod stored_formats;
 pub mod trust;
 pub mod version;
 
