@@ -6,6 +6,7 @@ pub mod lab;
 mod access;
 mod backups;
 mod certificates;
+mod compatibility;
 mod configuration;
 mod go_state;
 mod install;
@@ -44,6 +45,7 @@ fn main() -> std::process::ExitCode {
         access::TESTS,
         configuration::TESTS,
         lab_checks::TESTS,
+        compatibility::TESTS,
     ];
     let trial = |&(name, test): &Test| {
         let run = move || {
