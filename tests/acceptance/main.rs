@@ -8,11 +8,17 @@ mod backups;
 mod certificates;
 mod compatibility;
 mod configuration;
+mod container_failures;
 mod go_state;
+mod imported_containers;
 mod install;
 mod lab_checks;
 mod lifecycle;
+mod lost_sites;
 mod operator;
+mod replaced_clusters;
+mod sized_clusters;
+mod snapshot_uploads;
 mod survival;
 mod takeover;
 
@@ -42,6 +48,12 @@ fn main() -> std::process::ExitCode {
         backups::TESTS,
         operator::TESTS,
         takeover::TESTS,
+        container_failures::TESTS,
+        imported_containers::TESTS,
+        lost_sites::TESTS,
+        replaced_clusters::TESTS,
+        sized_clusters::TESTS,
+        snapshot_uploads::TESTS,
         access::TESTS,
         configuration::TESTS,
         lab_checks::TESTS,
