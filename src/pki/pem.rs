@@ -25,6 +25,11 @@ pub enum PemError {
     Encrypted,
     #[error("is a private key, where a certificate belongs. Are the key and the certificate swapped?")]
     KeyForCertificate,
+    #[error(
+        "holds a private key, which Terraform would print in the plan because this attribute is not sensitive. Remove \
+         the key from it. A file with both key and certificate may still be given where the key belongs."
+    )]
+    ExposedKey,
     #[error("is a certificate, where a private key belongs. Are the key and the certificate swapped?")]
     CertificateForKey,
     #[error("holds a {found}, where a {wanted} belongs.")]
@@ -60,6 +65,11 @@ pub fn decode(text: &str) -> Result<Vec<Block>, PemError> {
         true => Err(PemError::NotPem),
         false => Ok(blocks),
     }
+}
+
+/// In PEM, in OpenSSH's form or in PuTTY's, whether whole or damaged.
+pub fn holds_private_key(text: &str) -> bool {
+    text.contains("PRIVATE KEY-----") || text.contains("PuTTY-User-Key-File-")
 }
 
 pub fn looks_like_path(text: &str) -> bool {

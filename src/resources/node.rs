@@ -1,7 +1,8 @@
 //! Reads a configuration, and reports every fault on the attribute that has it.
 
 use super::value::Edit;
-use crate::pki::pem::PemError;
+use crate::pki::pem::{self, PemError};
+use crate::pki::{Chain, PrivateKey};
 use crate::support::{Problem, Secret, duration};
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -125,7 +126,20 @@ impl<'a> Node<'a> {
             .collect()
     }
 
-    pub fn pem<T>(&self, parse: impl FnOnce(&str) -> Result<T, PemError>) -> Option<T> {
+    /// Like `parse`, for a certificate or a public key. Plans show those, so no private key may come along.
+    pub fn public<T>(&self, parse: impl FnOnce(&str) -> Result<T, String>) -> Option<T> {
+        self.parse(|text| match pem::holds_private_key(text) {
+            true => Err(format!("This value {}", PemError::ExposedKey)),
+            false => parse(text),
+        })
+    }
+
+    pub fn pem<T: FromPem>(&self, parse: impl FnOnce(&str) -> Result<T, PemError>) -> Option<T> {
+        let parse = |text: &str| match parse(text) {
+            Err(swapped @ PemError::KeyForCertificate) => Err(swapped),
+            _ if !T::SENSITIVE && pem::holds_private_key(text) => Err(PemError::ExposedKey),
+            parsed => parsed,
+        };
         self.parse(|text| parse(text).map_err(|error| format!("This value {error}")))
     }
 
@@ -197,6 +211,20 @@ impl<'a> Node<'a> {
     fn diagnostic(&self, summary: String, detail: String) -> Diagnostic {
         Diagnostic { summary: summary.into(), detail: detail.into(), attribute: self.path.clone() }
     }
+}
+
+/// What an attribute in PEM holds.
+pub trait FromPem {
+    /// Whether Terraform hides such attributes in plans.
+    const SENSITIVE: bool;
+}
+
+impl FromPem for Chain {
+    const SENSITIVE: bool = false;
+}
+
+impl FromPem for PrivateKey {
+    const SENSITIVE: bool = true;
 }
 
 pub fn word(text: &str) -> Result<String, String> {

@@ -97,7 +97,7 @@ fn settings(block: &Node) -> Settings {
         dns_names: each("dns_names", san),
         // In one spelling, so that a file saved another way changes nothing.
         x509_certificate: identity.flatten().map(|identity| identity.chain).or(chain).map(|chain| chain.pem()),
-        public_key: block.get("public_key").text(),
+        public_key: block.get("public_key").public(|_| Ok(())).and(block.get("public_key").text()),
         private_key: key.map(|key| crate::support::Secret(key.pem())),
     }
 }

@@ -6,6 +6,7 @@ mod layout;
 use super::node::{Reader, Tell};
 use super::schema;
 use super::value::{self, Edit, UNKNOWN, carried_over, object, without_go_blanks};
+use crate::pki::pem;
 use crate::pki::renewal::Renewal;
 use crate::pki::tree::{Settings, Slot, Tree};
 use crate::plugin::Upgrade;
@@ -196,13 +197,20 @@ fn read_file(path: &str) -> anyhow::Result<Tree> {
     use std::io::Read;
     let mut bytes = vec![];
     std::fs::File::open(path)?.take(crate::support::yaml::LARGEST as u64 + 1).read_to_end(&mut bytes)?;
-    let tree = Tree::from_yaml(&crate::support::decode_text(&bytes)).map_err(anyhow::Error::msg)?;
+    let mut tree = Tree::from_yaml(&crate::support::decode_text(&bytes)).map_err(anyhow::Error::msg)?;
     anyhow::ensure!(
         tree.slots.values().any(|node| node.x509_certificate.is_some()),
         "it holds no certificates. Give a state_yaml, or libflexkube's state.yaml"
     );
     for (slot, node) in tree.slots.iter().filter(|(_, node)| node.x509_certificate.is_some()) {
         anyhow::ensure!(node.identity().is_some(), "the certificate and key of {slot} are damaged, or not a pair");
+    }
+    // `state` shows certificates and public keys, so a private key that was saved beside one is left out.
+    for node in tree.slots.values_mut() {
+        if node.x509_certificate.as_deref().is_some_and(pem::holds_private_key) {
+            node.x509_certificate = node.identity().map(|identity| identity.chain.pem());
+        }
+        node.public_key.take_if(|text| pem::holds_private_key(text));
     }
     Ok(tree)
 }
