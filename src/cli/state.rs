@@ -4,7 +4,7 @@ use crate::cluster::Actor;
 use crate::cluster::memory::Memory;
 use crate::cluster::record::Record;
 use crate::cluster::spec::Spec;
-use crate::host::{Pool, Ssh, login};
+use crate::host::{Pool, Ssh, parse_private_key};
 use crate::support::{Secret, decode_text, join};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::Engine;
@@ -97,7 +97,7 @@ impl Source {
     pub fn pool(&self) -> Result<Arc<Pool>> {
         let read = |path: &PathBuf| {
             let text = decode_text(&std::fs::read(path)?);
-            login::parse_private_key(&text, None).map(|_| Secret(text)).map_err(anyhow::Error::msg)
+            parse_private_key(&text, None).map(|_| Secret(text)).map_err(anyhow::Error::msg)
         };
         let private_key = self
             .ssh_key

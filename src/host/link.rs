@@ -1,17 +1,19 @@
 //! One SSH connection to a host, reopened on demand.
 
-use super::host_key::Policy;
+use super::handshake::{self, Handler};
+use super::host_key::{Accepted, Policy};
+use super::login::Login;
 use super::prompt::Prompt;
 use super::session::{LoggedIn, Session};
-use super::{BASTION, HostError, HostKeys, Ssh, Stream, login};
+use super::{BASTION, HostError, HostKeys, Ssh, Stream};
 use crate::support::{boxed, duration, lock};
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
-use russh::client;
-use russh::keys::{PublicKey, PublicKeyOrCertificate};
+use russh::client::Handle;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 /// Hosts lock out a client that keeps sending a wrong password.
 const PAUSE_AFTER_DENIAL: Duration = Duration::from_secs(60);
@@ -55,6 +57,7 @@ pub(super) struct Link {
     pub presented: OnceLock<String>,
     pub bastion: Option<Arc<Link>>,
     logins_behind: Semaphore,
+    password_refused: AtomicBool,
     attempt: Mutex<Option<(Attempt, Instant)>>,
     /// When we began trying, if no login has succeeded since.
     pub trying_since: Mutex<Option<Instant>>,
@@ -68,6 +71,7 @@ impl Link {
             presented: OnceLock::new(),
             bastion,
             logins_behind: Semaphore::new(LOGINS_AT_ONCE),
+            password_refused: AtomicBool::new(false),
             attempt: Mutex::default(),
             trying_since: Mutex::default(),
         }
@@ -90,7 +94,10 @@ impl Link {
                 None => true,
                 Some(Ok(session)) => !session.is_closed(),
                 Some(Err(failure @ Failure { error: HostError::Denied(_), .. })) => {
-                    failure.applies_to(trusted) && started.elapsed() < PAUSE_AFTER_DENIAL
+                    let pausing = started.elapsed() < PAUSE_AFTER_DENIAL;
+                    // With no other way in, the password gets another chance: it may have been set on the host since.
+                    self.password_refused.fetch_and(pausing, Ordering::Relaxed);
+                    pausing && failure.applies_to(trusted)
                 }
                 Some(Err(_)) => false,
             };
@@ -124,79 +131,85 @@ impl Link {
 
     #[boxed]
     async fn log_in(&self, trusted: Trusted) -> Outcome {
-        let endpoint = self.ssh.endpoint();
-        let silent =
-            |error: &dyn std::fmt::Display| HostError::Silent(format!("{endpoint} does not answer SSH: {error}"));
         let policy = Policy::new(&self.ssh, self.presented.get().or(self.first_seen.as_ref()))?;
-        let may_send_password = trusted.host || self.first_seen.is_some() || policy.has_configured_keys();
-        let (host, port) = (self.ssh.host(), self.ssh.port.unwrap_or(22));
-        let mut keys = HostKeys::new();
-        let (stream, _turn): (Box<dyn Stream>, _) = match &self.bastion {
+        let bastion = match &self.bastion {
             Some(bastion) => {
                 let session = bastion.session(Trusted { host: trusted.bastion, bastion: false }).await;
-                let session =
-                    session.map_err(|failure| Failure { only_for: failure.only_for.map(|_| trusted), ..failure })?;
-                keys.extend(session.keys().into_iter().map(|(name, key)| (format!("{BASTION}{name}"), key)));
-                let stream = session.tcp(host, port).await.map_err(|error| match error {
-                    HostError::Closed(_) => {
-                        silent(&format!("the bastion {} cannot connect to it", bastion.ssh.endpoint()))
-                    }
-                    other => other,
-                })?;
-                (stream, bastion.logins_behind.acquire().await.ok())
+                Some(session.map_err(|failure| Failure { only_for: failure.only_for.map(|_| trusted), ..failure })?)
             }
-            None => {
-                let stream = tokio::net::TcpStream::connect((host, port)).await.map_err(|error| silent(&error))?;
-                (Box::new(Prompt::new(stream)), None)
+            None => None,
+        };
+        let mut opened = self.open(bastion.as_deref(), &policy).await?;
+        let may_send_password = trusted.host || self.first_seen.is_some() || opened.accepted.by_settings;
+        let mut login = Login::new(&self.ssh, may_send_password, &self.password_refused).await?;
+        let only_for = login.password_withheld.then_some(trusted);
+        let (handle, key) = loop {
+            let Opened { handle, accepted, permit } = opened;
+            if let Some(handle) = login.continue_on(handle).await.map_err(|error| Failure { error, only_for })? {
+                break (handle, accepted.key);
             }
+            drop(permit);
+            // A key that was new a moment ago is the first seen now.
+            opened = self.open(bastion.as_deref(), &Policy::new(&self.ssh, accepted.key.as_ref())?).await?;
         };
-        let mut config = client::Config {
-            keepalive_interval: Some(Duration::from_secs(3)),
-            keepalive_max: 4,
-            window_size: 4 << 20,
-            ..client::Config::default()
-        };
-        config.preferred.key = policy.prefer(&config.preferred.key).into();
-        let verdict = Arc::new(OnceLock::new());
-        let connected =
-            client::connect_stream(Arc::new(config), stream, Guard { policy, verdict: verdict.clone() }).await;
-        let presented = verdict.get().cloned().transpose()?;
-        let mut handle = connected.map_err(|error| silent(&error))?;
-        let withheld = self.ssh.password.is_some() && !may_send_password;
-        login::log_in(&mut handle, &self.ssh, may_send_password)
-            .await
-            .map_err(|error| Failure { error, only_for: withheld.then_some(trusted) })?;
         *lock(&self.trying_since) = None;
-        tracing::debug!("opened an SSH connection to {endpoint}");
-        if let Some(key) = presented.flatten() {
+        tracing::debug!("opened an SSH connection to {}", self.ssh.endpoint());
+        let of_bastion = bastion.iter().flat_map(|session| session.keys());
+        let mut keys: HostKeys = of_bastion.map(|(name, key)| (format!("{BASTION}{name}"), key)).collect();
+        if let Some(key) = key {
             self.presented.set(key.clone()).ok();
-            keys.insert(endpoint, key);
+            keys.insert(self.ssh.endpoint(), key);
         }
         Ok(Arc::new(LoggedIn { handle, keys, ssh: self.ssh.without_secrets() }) as Arc<dyn Session>)
     }
+
+    /// Asks for a host certificate where a CA is known. A second connection serves the host that has nothing but
+    /// certificates, and the one whose certificate is no good but whose plain key is known.
+    async fn open(&self, bastion: Option<&dyn Session>, policy: &Policy) -> Result<Opened<'_>, HostError> {
+        let (endpoint, mut certificates, mut earlier) = (self.ssh.endpoint(), policy.has_authorities(), None);
+        loop {
+            let stream = self.dial(bastion).await?;
+            let permit = match &self.bastion {
+                Some(bastion) => bastion.logins_behind.acquire().await.ok(),
+                None => None,
+            };
+            match (handshake::run(stream, &endpoint, policy, certificates).await, earlier) {
+                (Ok((handle, accepted)), _) => return Ok(Opened { handle, accepted, permit }),
+                (Err(failed), None) if failed.worth_retrying => earlier = Some(failed.error),
+                // What was wrong with the certificate says more.
+                (Err(handshake::Failed { error: HostError::Denied(_), .. }), Some(error)) if !certificates => {
+                    return Err(error);
+                }
+                (Err(failed), _) => return Err(failed.error),
+            }
+            certificates = !certificates;
+        }
+    }
+
+    async fn dial(&self, bastion: Option<&dyn Session>) -> Result<Box<dyn Stream>, HostError> {
+        let (host, port) = (self.ssh.host(), self.ssh.port.unwrap_or(22));
+        let silent = |cause: String| HostError::Silent(format!("{} does not answer SSH: {cause}", self.ssh.endpoint()));
+        match bastion.zip(self.bastion.as_ref()) {
+            Some((session, link)) => session.tcp(host, port).await.map_err(|error| match error {
+                HostError::Closed(_) => silent(format!("the bastion {} cannot connect to it", link.ssh.endpoint())),
+                other => other,
+            }),
+            None => match tokio::net::TcpStream::connect((host, port)).await {
+                Ok(stream) => Ok(Box::new(Prompt::new(stream))),
+                Err(error) => Err(silent(error.to_string())),
+            },
+        }
+    }
+}
+
+/// A connection whose host key is accepted, before the login.
+struct Opened<'a> {
+    handle: Handle<Handler>,
+    accepted: Accepted,
+    /// One of the bastion's `LOGINS_AT_ONCE`.
+    permit: Option<SemaphorePermit<'a>>,
 }
 
 fn span(setting: &Option<String>) -> Duration {
     setting.as_deref().and_then(|text| duration::parse(text).ok()).unwrap_or_default()
-}
-
-/// Judges the host's key during the key exchange, before any secret is sent.
-pub(super) struct Guard {
-    policy: Policy,
-    verdict: Arc<OnceLock<Result<Option<String>, HostError>>>,
-}
-
-impl client::Handler for Guard {
-    type Error = russh::Error;
-
-    async fn check_server_key(&mut self, presented: &PublicKeyOrCertificate) -> Result<bool, Self::Error> {
-        let key = match presented {
-            PublicKeyOrCertificate::PublicKey { key, .. } => key.clone(),
-            PublicKeyOrCertificate::Certificate(certificate) => PublicKey::from(certificate.public_key().clone()),
-        };
-        let verdict = self.policy.judge(&key);
-        let accepted = verdict.is_ok();
-        self.verdict.set(verdict).ok();
-        Ok(accepted)
-    }
 }

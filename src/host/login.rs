@@ -1,154 +1,202 @@
-//! Proves who we are: with a key, a password or the agent, in that order.
+//! Tries the private key, the password and the agent's keys, in that order.
+//!
+//! sshd closes a connection after `MaxAuthTries` refusals, so one login may take several connections.
 
-use super::link::Guard;
+use super::credential::{Agent, Answer, Credential, parse_certificate};
+use super::handshake::Handler;
+use super::private_key::{KeyError, parse_private_key};
 use super::{HostError, Ssh};
-use crate::support::{Secret, tidy_lines};
-use russh::MethodKind;
-use russh::client::{AuthResult, Handle, KeyboardInteractiveAuthResponse};
+use crate::support::{boxed, join};
+use russh::MethodSet;
+use russh::client::Handle;
+use russh::keys::Certificate;
 use russh::keys::agent::AgentIdentity;
-use russh::keys::agent::client::AgentClient;
-use russh::keys::{Certificate, HashAlg, PrivateKey, PrivateKeyWithHashAlg};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-pub fn parse_private_key(text: &str, passphrase: Option<&Secret>) -> Result<PrivateKey, String> {
-    let text = tidy_lines(text);
-    let decode = |passphrase| russh::keys::decode_secret_key(&text, passphrase);
-    let locked =
-        |error: &russh::keys::Error| matches!(error, russh::keys::Error::KeyIsEncrypted) || text.contains("ENCRYPTED");
-    match (decode(None), passphrase) {
-        (Ok(key), _) => Ok(key),
-        (Err(error), Some(passphrase)) if locked(&error) => decode(Some(&passphrase.0))
-            .map_err(|_| "private_key_passphrase does not unlock private_key. Check the passphrase".into()),
-        (Err(error), None) if locked(&error) => Err(LOCKED.into()),
-        _ if text.starts_with("ssh-") || text.starts_with("ecdsa-") => {
-            Err("private_key is a public key. Give the file without .pub".into())
-        }
-        _ if !text.contains('\n') && text.len() < 256 => {
-            Err("private_key looks like a path. Give the file's content instead, as in file(\"…\")".into())
-        }
-        _ => Err("private_key is cut off, or not an Ed25519, ECDSA or RSA key in OpenSSH or PEM form".into()),
-    }
-}
-
-pub const LOCKED: &str = "private_key is locked. Set private_key_passphrase, or load the key into an SSH agent";
-
-pub fn parse_certificate(text: &str) -> Result<Certificate, String> {
-    Certificate::from_openssh(&tidy_lines(text))
-        .map_err(|_| "certificate is not an OpenSSH user certificate. Give the content of the -cert.pub file".into())
-}
-
-pub(super) async fn log_in(handle: &mut Handle<Guard>, ssh: &Ssh, may_send_password: bool) -> Result<(), HostError> {
-    let (user, endpoint) = (ssh.login_name(), ssh.endpoint());
-    let denied = |cause| HostError::Denied(format!("cannot log in to {endpoint}: {cause}"));
-    let lost =
-        |error: russh::Error| HostError::Silent(format!("{endpoint} closed the connection during the login: {error}"));
-    let certificate = ssh.certificate.as_deref().map(parse_certificate).transpose().map_err(denied)?;
-    let mut tried = vec![];
-    if let Some(text) = ssh.private_key.clone() {
-        let passphrase = ssh.private_key_passphrase.clone();
-        // Unlocking is slow by design.
-        let parsed = tokio::task::spawn_blocking(move || parse_private_key(&text.0, passphrase.as_ref())).await;
-        match parsed.unwrap_or_else(|_| Err("private_key cannot be read".into())) {
-            Ok(key) => match with_key(handle, user, key, certificate.clone()).await.map_err(lost)? {
-                true => return Ok(()),
-                false => tried.push("the private key".to_owned()),
-            },
-            Err(cause) if cause == LOCKED => tried.push(format!("no key ({cause})")),
-            Err(cause) => return Err(denied(cause)),
-        }
-    }
-    if let Some(password) = ssh.password.as_ref().filter(|_| may_send_password) {
-        if with_password(handle, user, &password.0).await.map_err(lost)? {
-            return Ok(());
-        }
-        tried.push("the password".into());
-    }
-    match with_agent(handle, user, certificate).await {
-        Some(true) => return Ok(()),
-        Some(false) => tried.push("the agent's keys".into()),
-        None => {}
-    }
-    if ssh.password.is_some() && !may_send_password {
-        return Err(HostError::Denied(format!(
-            "SSH authentication failed for {user}@{endpoint}: the password was withheld because the host's key is not \
-             known. Set host_key or known_hosts_file in the ssh block"
-        )));
-    }
-    Err(denied(match tried.is_empty() {
-        true => {
-            "there is nothing to log in with. Set private_key or password in an ssh block, or start an SSH agent".into()
-        }
-        false => format!(
-            "it refused the user {user} with {}. Check user and the credentials in the ssh block",
-            tried.join(", ")
-        ),
-    }))
-}
-
-async fn hash_for(handle: &Handle<Guard>, is_rsa: bool) -> Option<HashAlg> {
-    match is_rsa {
-        true => handle.best_supported_rsa_hash().await.ok().flatten().unwrap_or(Some(HashAlg::Sha256)),
-        false => None,
-    }
-}
-
-async fn with_key(
-    handle: &mut Handle<Guard>,
-    user: &str,
-    key: PrivateKey,
+pub(super) struct Login<'a> {
+    ssh: &'a Ssh,
     certificate: Option<Certificate>,
-) -> Result<bool, russh::Error> {
-    let hash = hash_for(handle, key.algorithm().is_rsa()).await;
-    let key = PrivateKeyWithHashAlg::new(Arc::new(key), hash);
-    if let Some(certificate) = certificate
-        && handle.authenticate_openssh_cert(user, key.clone(), certificate).await?.success()
-    {
-        return Ok(true);
-    }
-    // Signing at once saves the round trip of asking whether the key would do.
-    Ok(handle.authenticate_publickey_direct(user, key).await?.success())
+    untried: Vec<Credential>,
+    refused: Vec<Credential>,
+    /// Asked only once the configured credentials have failed.
+    agent: Option<Agent>,
+    agent_asked: bool,
+    key_locked: bool,
+    pub password_withheld: bool,
+    /// Outlives this login, because hosts lock out a client that keeps sending a wrong password.
+    password_refused: &'a AtomicBool,
 }
 
-/// Sends the password once, by whichever of the two methods the host offers.
-async fn with_password(handle: &mut Handle<Guard>, user: &str, password: &str) -> Result<bool, russh::Error> {
-    let AuthResult::Failure { remaining_methods, .. } = handle.authenticate_none(user).await? else { return Ok(true) };
-    if remaining_methods.contains(&MethodKind::Password) {
-        return Ok(handle.authenticate_password(user, password).await?.success());
-    }
-    if !remaining_methods.contains(&MethodKind::KeyboardInteractive) {
-        return Ok(false);
-    }
-    let mut unsent = Some(password.to_owned());
-    let mut reply = handle.authenticate_keyboard_interactive_start(user, None).await?;
-    while let KeyboardInteractiveAuthResponse::InfoRequest { prompts, .. } = &reply {
-        let Some(answers) = prompts.iter().map(|_| unsent.take()).collect() else { return Ok(false) };
-        reply = handle.authenticate_keyboard_interactive_respond(answers).await?;
-    }
-    Ok(matches!(reply, KeyboardInteractiveAuthResponse::Success))
-}
-
-/// None without an agent that holds keys.
-async fn with_agent(handle: &mut Handle<Guard>, user: &str, certificate: Option<Certificate>) -> Option<bool> {
-    let mut agent = AgentClient::connect_env().await.ok()?;
-    let held = agent.request_identities().await.ok().filter(|held| !held.is_empty())?;
-    let configured = certificate.map(|certificate| AgentIdentity::Certificate { certificate, comment: String::new() });
-    for identity in configured.into_iter().chain(held) {
-        let outcome = match identity {
-            AgentIdentity::PublicKey { key, .. } => {
-                let hash = hash_for(handle, key.algorithm().is_rsa()).await;
-                handle.authenticate_publickey_with(user, key, hash, &mut agent).await
-            }
-            AgentIdentity::Certificate { certificate, .. } => {
-                let hash = hash_for(handle, certificate.algorithm().is_rsa()).await;
-                handle.authenticate_certificate_with(user, certificate, hash, &mut agent).await
-            }
+impl<'a> Login<'a> {
+    pub async fn new(
+        ssh: &'a Ssh,
+        may_send_password: bool,
+        password_refused: &'a AtomicBool,
+    ) -> Result<Self, HostError> {
+        let mut login = Self {
+            ssh,
+            certificate: ssh
+                .certificate
+                .as_deref()
+                .map(parse_certificate)
+                .transpose()
+                .map_err(|cause| failed(ssh, cause))?,
+            untried: vec![],
+            refused: vec![],
+            agent: None,
+            agent_asked: false,
+            key_locked: false,
+            password_withheld: ssh.password.is_some() && !may_send_password,
+            password_refused,
         };
-        match outcome {
-            Ok(result) if result.success() => return Some(true),
-            Ok(_) => {}
-            // The connection now waits for a signature that will not come.
-            Err(_) => break,
+        if let Some(text) = ssh.private_key.clone() {
+            let passphrase = ssh.private_key_passphrase.clone();
+            // Unlocking is slow by design.
+            let parsed = tokio::task::spawn_blocking(move || parse_private_key(&text.0, passphrase.as_ref())).await;
+            match parsed.unwrap_or(Err(KeyError::Damaged)).map(Arc::new) {
+                Ok(key) => {
+                    let certified =
+                        login.certificate.clone().map(|own| Credential::Certificate(key.clone(), own.into()));
+                    login.untried.extend(certified.into_iter().chain([Credential::Key(key)]));
+                }
+                Err(KeyError::Locked) => login.key_locked = true,
+                Err(error) => return Err(failed(ssh, error)),
+            }
         }
+        if let Some(password) = ssh.password.clone().filter(|_| may_send_password) {
+            let list = if password_refused.load(Ordering::Relaxed) { &mut login.refused } else { &mut login.untried };
+            list.push(Credential::Password(password));
+        }
+        Ok(login)
     }
-    Some(false)
+
+    /// Gives the connection back once it is logged in, or None to go on over a new one. Each None follows a refusal,
+    /// so that comes to an end.
+    #[boxed]
+    pub async fn continue_on(&mut self, mut handle: Handle<Handler>) -> Result<Option<Handle<Handler>>, HostError> {
+        let (mut methods, mut partly_accepted, refused_before) = (None, vec![], self.refused.len());
+        loop {
+            let Some(credential) = self.next(methods.as_ref()).await else {
+                return Err(self.failure(methods.as_ref(), !partly_accepted.is_empty()));
+            };
+            match credential.offer(&mut handle, self.ssh.login_name(), methods.as_ref(), self.agent.as_mut()).await {
+                Answer::Accepted => return Ok(Some(handle)),
+                Answer::Partial(allowed) => {
+                    methods = Some(allowed);
+                    partly_accepted.push(credential);
+                }
+                Answer::Refused(allowed) => {
+                    methods = Some(allowed);
+                    self.note_refusal(credential);
+                }
+                Answer::Unsigned => self.note_refusal(credential),
+                Answer::Unanswerable => break self.note_refusal(credential),
+                // The last refusal that sshd allows comes as a closed connection, so a password that was sent counts
+                // as refused. A key can safely be offered again, unless it was the first on this connection.
+                Answer::Closed => match credential {
+                    Credential::Password(_) => break self.note_refusal(credential),
+                    Credential::None if self.refused.len() > refused_before => break,
+                    _ if self.refused.len() > refused_before => break self.untried.insert(0, credential),
+                    _ => match (&mut handle).await {
+                        Ok(()) | Err(russh::Error::NoAuthMethod) if !matches!(credential, Credential::None) => {
+                            break self.note_refusal(credential);
+                        }
+                        _ => {
+                            let endpoint = self.ssh.endpoint();
+                            return Err(HostError::Silent(format!(
+                                "{endpoint} closed the SSH connection during the login"
+                            )));
+                        }
+                    },
+                },
+            }
+        }
+        self.ask_agent().await;
+        if self.untried.is_empty() {
+            return Err(self.failure(None, !partly_accepted.is_empty()));
+        }
+        self.untried.splice(..0, partly_accepted);
+        Ok(None)
+    }
+
+    /// The first untried credential of a method that the host allows.
+    async fn next(&mut self, methods: Option<&MethodSet>) -> Option<Credential> {
+        let allowed = |credential: &Credential| methods.is_none_or(|methods| credential.is_among(methods));
+        if !self.untried.iter().any(allowed) {
+            self.ask_agent().await;
+        }
+        let index = self.untried.iter().position(allowed)?;
+        // A password goes by one of two methods, so the host must say first which it allows.
+        let must_ask = methods.is_none() && matches!(self.untried[index], Credential::Password(_));
+        Some(if must_ask { Credential::None } else { self.untried.remove(index) })
+    }
+
+    async fn ask_agent(&mut self) {
+        if std::mem::replace(&mut self.agent_asked, true) {
+            return;
+        }
+        let Ok(mut agent) = Agent::connect_env().await else { return };
+        let held = agent.request_identities().await.unwrap_or_default();
+        let certificate = self.certificate.clone().filter(|_| !held.is_empty());
+        let configured =
+            certificate.map(|certificate| AgentIdentity::Certificate { certificate, comment: String::new() });
+        self.untried.extend(configured.into_iter().chain(held).map(|identity| Credential::AgentKey(identity.into())));
+        self.agent = Some(agent);
+    }
+
+    fn note_refusal(&mut self, credential: Credential) {
+        match credential {
+            Credential::None => return,
+            Credential::Password(_) => self.password_refused.store(true, Ordering::Relaxed),
+            _ => {}
+        }
+        self.refused.push(credential);
+    }
+
+    fn failure(&self, methods: Option<&MethodSet>, partly_accepted: bool) -> HostError {
+        let name = |credential: &Credential| match credential {
+            Credential::None => None,
+            Credential::Certificate(..) => Some("the certificate"),
+            Credential::Key(_) => Some("the private key"),
+            Credential::Password(_) => Some("the password"),
+            Credential::AgentKey(_) => Some("the SSH agent's keys"),
+        };
+        let mut refused: Vec<_> = self.refused.iter().filter_map(name).collect();
+        refused.dedup();
+        let mut causes = vec![];
+        if self.password_withheld {
+            causes.push(
+                "The password was withheld because the host's key is not known. Set host_key or known_hosts_file in the ssh block"
+                    .into(),
+            );
+        }
+        if self.key_locked {
+            causes.push(KeyError::Locked.to_string());
+        }
+        if partly_accepted {
+            causes.push("The host accepted one credential, but its AuthenticationMethods demand another".into());
+        }
+        if let Some(methods) = methods.filter(|_| partly_accepted || !self.untried.is_empty()) {
+            causes
+                .push(format!("The host allows only these methods: {}", join(methods.iter().map(<&str>::from), ", ")));
+        }
+        if !refused.is_empty() {
+            causes.push(format!(
+                "The host refused {}. Check user and the credentials in the ssh block",
+                refused.join(" and ")
+            ));
+        }
+        if causes.is_empty() {
+            causes.push(
+                "There is nothing to log in with. Set private_key or password in an ssh block, or start an SSH agent"
+                    .into(),
+            );
+        }
+        failed(self.ssh, causes.join(". "))
+    }
+}
+
+fn failed(ssh: &Ssh, cause: impl std::fmt::Display) -> HostError {
+    HostError::Denied(format!("SSH authentication failed for {}@{}. {cause}", ssh.login_name(), ssh.endpoint()))
 }

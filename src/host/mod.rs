@@ -1,15 +1,25 @@
 //! Byte streams to a host's sockets and ports: direct, or through one SSH connection a host.
 
+mod algorithms;
+mod credential;
+mod handshake;
+mod host_certificate;
 mod host_key;
+mod known_hosts;
 mod link;
-pub mod login;
+mod login;
 mod pool;
+mod private_key;
 mod prompt;
 mod route;
 mod session;
+#[cfg(test)]
+mod tests;
 
-pub use host_key::parse_host_keys;
+pub use credential::parse_certificate;
+pub use known_hosts::parse_host_keys;
 pub use pool::Pool;
+pub use private_key::{KeyError, parse_private_key};
 pub use route::{HostKeyCheck, Route, Ssh};
 
 use crate::support::{authority, lock};

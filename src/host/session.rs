@@ -1,6 +1,6 @@
 //! The streams that a logged-in SSH connection carries.
 
-use super::link::Guard;
+use super::handshake::Handler;
 use super::{HostError, HostKeys, Ssh, Stream};
 use crate::support::authority;
 use async_trait::async_trait;
@@ -18,7 +18,7 @@ pub(super) trait Session: Send + Sync {
 }
 
 pub(super) struct LoggedIn {
-    pub handle: Handle<Guard>,
+    pub handle: Handle<Handler>,
     pub keys: HostKeys,
     pub ssh: Ssh,
 }

@@ -4,7 +4,7 @@ use super::node::{Node, address};
 use super::schema::{self, Attributes, NUMBER, TEXT, at_most_one, optional, secret};
 use super::value::{list, object};
 use crate::cluster::spec::wish::HostWish;
-use crate::host::{HostKeyCheck, Route, Ssh, login, parse_host_keys};
+use crate::host::{HostKeyCheck, KeyError, Route, Ssh, parse_certificate, parse_host_keys, parse_private_key};
 use crate::support::duration;
 use tf_provider::schema::NestedBlock;
 use tf_provider::value::ValueAny;
@@ -28,10 +28,13 @@ fn hop(address: &str) -> Attributes {
             "host_key",
             optional(
                 TEXT,
-                "The key that the host must present, as `ssh-keyscan` prints it. Several may be given, one a line. A host that no line names may also keep the key first seen.",
+                "The key that the host must present, as `ssh-keyscan` prints it. Several may be given, one a line, and lines may start with `@cert-authority` or `@revoked`. A host that no line names may also keep the key first seen.",
             ),
         ),
-        ("known_hosts_file", optional(TEXT, "The path of a file that must list the host's key.")),
+        (
+            "known_hosts_file",
+            optional(TEXT, "The path of a file that must list the host's key, or the CA of its certificate."),
+        ),
         (
             "host_key_check",
             optional(
@@ -84,8 +87,8 @@ fn read_hop(node: &Node) -> Ssh {
     let sentence = |cause: String| format!("{cause}.");
     let span = |name| node.get(name).parse(|text| duration::parse(text).map(|_| text.to_owned()));
     // The passphrase may come from another block, and unlocking is slow, so that waits for the login.
-    node.get("private_key").parse(|text| match login::parse_private_key(text, None) {
-        Err(cause) if cause != login::LOCKED => Err(sentence(cause)),
+    node.get("private_key").parse(|text| match parse_private_key(text, None) {
+        Err(error) if error != KeyError::Locked => Err(sentence(error.to_string())),
         _ => Ok(()),
     });
     Ssh {
@@ -97,8 +100,8 @@ fn read_hop(node: &Node) -> Ssh {
         private_key_passphrase: node.get("private_key_passphrase").secret(),
         certificate: node
             .get("certificate")
-            .parse(|text| login::parse_certificate(text).map(|_| text.to_owned()).map_err(sentence)),
-        host_key: node.get("host_key").parse(|text| parse_host_keys(text).map(|_| text.to_owned()).map_err(sentence)),
+            .public(|text| parse_certificate(text).map(|_| text.to_owned()).map_err(sentence)),
+        host_key: node.get("host_key").public(|text| parse_host_keys(text).map(|_| text.to_owned()).map_err(sentence)),
         known_hosts_file: node.get("known_hosts_file").word(),
         host_key_check: node.get("host_key_check").one_of(&["accept-new", "strict", "off"]).map(|check| match check {
             "strict" => HostKeyCheck::Strict,
