@@ -5,6 +5,7 @@ use super::value::{Edit, UNKNOWN, in_prior_order, list, map, object};
 use crate::container::fleet::{Fleet, Placed};
 use crate::container::{Socket, libflexkube};
 use crate::host::Ssh;
+use crate::pki::{Chain, pem};
 use crate::support::{Secret, sha256};
 use tf_provider::value::ValueAny;
 
@@ -32,11 +33,24 @@ pub fn attributes() -> Attributes {
     let host = block(&[], vec![("direct", block(&[], vec![])), ("ssh", ssh)]);
     let state = block(&["name"], vec![("config_files", map_of(TEXT)), ("container", container), ("host", host)]);
     vec![
-        ("state", computed(state.clone(), "The containers as last seen, with a SHA-256 in place of each secret.")),
+        (
+            "state",
+            computed(
+                state.clone(),
+                "The containers as last seen. A SHA-256 stands in place of each private key and certificate, and `(sensitive value)` in place of other files, passwords and environment variables.",
+            ),
+        ),
         ("state_sensitive", secret(computed(state, "The same, with the secrets."))),
         ("state_yaml", yaml_output("`state_sensitive` in libflexkube's YAML.")),
         ("config_yaml", yaml_output("The configuration in libflexkube's YAML.")),
     ]
+}
+
+/// What `state`, which is not sensitive, shows of a secret. A digest would let anyone test guesses at a password, so
+/// only what cannot be guessed or is public gets one.
+fn redact(text: &str) -> String {
+    let only_certificates = || Chain::parse(text).is_ok_and(|chain| chain.pem().trim() == text.trim());
+    if pem::holds_private_key(text) || only_certificates() { sha256(text) } else { "(sensitive value)".into() }
 }
 
 /// `order` is the list whose order to keep.
@@ -44,7 +58,7 @@ pub fn outputs(fleet: &Fleet, order: &ValueAny) -> ValueAny {
     let state = |hide: fn(&str) -> String| {
         in_prior_order(fleet.iter().map(|(key, placed)| element(key, placed, hide)).collect(), order, "name")
     };
-    object! { state: state(|text| sha256(text)), state_sensitive: state(str::to_owned), state_yaml: libflexkube::print_state(fleet) }
+    object! { state: state(redact), state_sensitive: state(str::to_owned), state_yaml: libflexkube::print_state(fleet) }
 }
 
 /// Plans only the leaves that may differ as unknown, since Terraform prints all of an unknown value's old content.
@@ -54,7 +68,7 @@ pub fn planned(wanted: &Fleet, prior: &ValueAny, files_known: bool) -> ValueAny 
         if !prior.elements().iter().any(|old| old.field("name").as_text() == Some(key)) {
             return object! { name: key, config_files: UNKNOWN, container: UNKNOWN, host: UNKNOWN };
         }
-        let mut planned = element(key, placed, |text| sha256(text));
+        let mut planned = element(key, placed, redact);
         planned
             .at_mut(&["container", "status"])
             .into_iter()
@@ -65,6 +79,22 @@ pub fn planned(wanted: &Fleet, prior: &ValueAny, files_known: bool) -> ValueAny 
         planned
     };
     in_prior_order(wanted.iter().map(plan).collect(), prior, "name")
+}
+
+/// Makes the files and environment variables that will change unknown, since redacted ones look the same before and after.
+pub fn show_changed_secrets(planned: &mut ValueAny, wanted: &Fleet, seen: &Fleet) {
+    let ValueAny::List(elements) = planned else { return };
+    for element in elements {
+        let key = element.field("name").as_text().unwrap_or_default();
+        let Some((wanted, seen)) = wanted.get(key).zip(seen.get(key)) else { continue };
+        let files = (&["config_files"][..], &wanted.files, &seen.files);
+        let env = (&["container", "config", "env"][..], &wanted.container.env, &seen.container.env);
+        for (path, wanted, seen) in [files, env] {
+            let Some(shown) = element.at_mut(path) else { continue };
+            let changed = wanted.iter().filter(|(name, value)| seen.get(*name) != Some(value));
+            changed.for_each(|(name, _)| shown.set(name, UNKNOWN));
+        }
+    }
 }
 
 fn element(key: &str, placed: &Placed, hide: fn(&str) -> String) -> ValueAny {

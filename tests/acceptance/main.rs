@@ -17,6 +17,7 @@ mod lifecycle;
 mod lost_sites;
 mod operator;
 mod replaced_clusters;
+mod secrets;
 mod sized_clusters;
 mod snapshot_uploads;
 mod survival;
@@ -55,6 +56,7 @@ fn main() -> std::process::ExitCode {
         sized_clusters::TESTS,
         snapshot_uploads::TESTS,
         access::TESTS,
+        secrets::TESTS,
         configuration::TESTS,
         lab_checks::TESTS,
         compatibility::TESTS,

@@ -131,8 +131,9 @@ impl Resource for Containers {
         if settled && carried_over(&config, &prior, &BLOCK) == prior {
             return Some((prior, (), vec![]));
         }
-        let state =
+        let mut state =
             if config.has_unknown() { UNKNOWN } else { container_state::planned(&wanted, prior.field("state"), true) };
+        container_state::show_changed_secrets(&mut state, &wanted, &fleet);
         Some((
             config.with(value::outputs(&BLOCK, |_| UNKNOWN)).with(object! { id: prior.field("id"), state: state }),
             (),
