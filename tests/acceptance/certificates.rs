@@ -43,8 +43,14 @@ fn served(host: usize, field: &str) -> String {
     ))
 }
 
-fn is_refused(lab: &Lab, login: &Credentials, host: usize) -> bool {
-    login.etcdctl(lab.file(""), &login.url(host), "--command-timeout=1s get a").code != 0
+/// Applies, and kills the run at the first Docker call with `phrase` after which `has_begun` holds.
+#[track_caller]
+fn kill_once(tf: &Terraform, phrase: &str, has_begun: impl Fn() -> bool) {
+    let mut running = tf.apply_until(&[phrase]);
+    while !has_begun() {
+        running = running.resume_until(&[phrase]);
+    }
+    running.kill();
 }
 
 fn leaves_are_renewed_with_no_restart() {
@@ -71,13 +77,11 @@ fn leaves_are_renewed_with_no_restart() {
     let issued_by = std::time::SystemTime::now();
     eventually("the certificates to age", || issued_by.elapsed().unwrap().as_secs() >= 2);
     let due = "renew_threshold = \"8759h59m59s\"";
-    tf.set(&config(due, due))
-        .apply_only()
-        .says(&["etcd.peerCertificates.m1: it ends on", "write the certificates of own, with no restart"])
-        .never_says("etcd.ca:");
+    tf.set(&config(due, due)).has_changes().says(&["etcd.peerCertificates.m1: it ends on"]).never_says("etcd.ca:");
+    tf.apply_only();
+    assert!(served(2, "serial") != serial && own_leaf() != own);
     tf.set(&config("", "")).apply();
     assert_eq!((lab.runs(&THREE), served(2, "pubkey")), (runs.clone(), key));
-    assert!(served(2, "serial") != serial && own_leaf() != own);
     tf.set(&config("", "extra_sans = [\"etcd.example\"]")).apply();
     assert!(
         lab.on(1, "openssl x509 -noout -ext subjectAltName </etc/flexkube/etcd/own/server.crt")
@@ -86,13 +90,13 @@ fn leaves_are_renewed_with_no_restart() {
     assert_eq!(lab.runs(&THREE), runs);
 
     // A CA is renewed on its key, so the old leaves and clients stay good.
-    let (client, serial) = (client_of(&tf, "main"), served(2, "serial"));
+    let (client, serial, mark) = (client_of(&tf, "main"), served(2, "serial"), lab.mark());
     tf.set(
         &config("", "ca_validity_duration = \"9999h\"")
             .replace("renew_threshold = \"1h\"", "validity_duration = \"20000h\""),
     )
-    .apply()
-    .says(&["restart own"]);
+    .apply();
+    assert!(lab.started_since(mark).contains(&"own".into()), "etcd reads its CA only at its start");
     assert_eq!(
         (read(lab.path(3, "/etc/flexkube/etcd/m3/ca.crt")), served(2, "serial")),
         (client_of(&tf, "main").ca, serial)
@@ -122,7 +126,7 @@ fn one_apply_revives_a_cluster_whose_certificates_all_expired() {
     own.etcdctl(4, "put kept yes");
     let (old, old_own) = (tf.credentials(), own.credentials());
     eventually("the certificates to expire", || {
-        is_refused(&lab, &old_own, 4) && THREE.iter().all(|&host| is_refused(&lab, &old, host))
+        !old_own.is_admitted(&lab, 4) && THREE.iter().all(|&host| !old.is_admitted(&lab, host))
     });
     // Connections that stand outlive their certificates.
     load.allowing_down(3, || {
@@ -133,7 +137,7 @@ fn one_apply_revives_a_cluster_whose_certificates_all_expired() {
     apart.set(&halves("")).apply().says(&["which their own resources start"]);
     apart.etcdctl(6, "put a b");
     own.apply_only();
-    assert!(own.cluster()["members"].as_object().unwrap().values().all(|member| member["status"] == "healthy"));
+    assert_eq!(["etcd-0000", "etcd-0001"].map(|name| own.cluster()["members"][name]["status"].clone()), ["healthy"; 2]);
     own.set(&cluster(pair)).apply();
     assert_eq!(own.etcdctl(4, "get kept --print-value-only"), "yes");
 }
@@ -150,28 +154,29 @@ fn a_new_ca_comes_in_three_passes_and_survives_kills() {
     let (old, new) = (client_of(&tf, "old"), client_of(&tf, "new"));
     let both = |login: &Credentials| Credentials { ca: format!("{}{}", old.ca, new.ca), ..login.clone() };
     let load = Load::start(&[both(&old), both(&new)], &THREE);
-    tf.set(&config("new", "")).has_changes().says(&[
-        "trusting 2 CAs",
-        "write the certificates of m1",
-        "Fewest failures tolerated on the way: 0.",
-    ]);
-    for pass in [["trusting 2 CAs", "/stop took"], ["write the certificates", "PUT "], ["restart m", "/start took"]] {
-        tf.apply_until(&pass).kill();
-        load.await_a_write();
-    }
+    tf.set(&config("new", "")).has_changes().says(&["trusting 2 CAs", "Fewest failures tolerated on the way: 0."]);
+    let files = |name: &str| THREE.map(|host| read(lab.path(host, &format!("/etc/flexkube/etcd/m{host}/{name}"))));
+    let old_leaves = files("peer.crt");
+    // One kill in each pass: the members trust both CAs, get new certificates, and trust only the new CA.
+    tf.apply_until(&["restart m", "/stop took"]).kill();
+    load.await_a_write();
+    kill_once(&tf, "PUT ", || files("peer.crt") != old_leaves);
+    load.await_a_write();
+    kill_once(&tf, "/start took", || files("ca.crt").contains(&new.ca));
+    load.await_a_write();
     tf.apply();
-    assert!(THREE.iter().all(|&host| is_refused(&lab, &both(&old), host) && !is_refused(&lab, &new, host)));
+    assert!(THREE.iter().all(|&host| !both(&old).is_admitted(&lab, host) && new.is_admitted(&lab, host)));
 
     let keep_old = "extra_ca_certificates = [flexkube_pki.old.state[0].etcd[0].ca[0].x509_certificate]";
     tf.set(&config("new", keep_old)).run("apply -auto-approve -replace=flexkube_pki.new").exits(0);
     tf.has_no_changes();
     let newest = client_of(&tf, "new");
     assert!(
-        !is_refused(&lab, &Credentials { ca: newest.ca.clone(), ..old }, 1)
-            && is_refused(&lab, &Credentials { ca: newest.ca.clone(), ..new }, 1)
+        Credentials { ca: newest.ca.clone(), ..old }.is_admitted(&lab, 1)
+            && !Credentials { ca: newest.ca.clone(), ..new }.is_admitted(&lab, 1)
     );
     tf.set(&config("new", "")).apply_only();
-    assert!(is_refused(&lab, &Credentials { ca: newest.ca.clone(), ..client_of(&tf, "old") }, 1));
+    assert!(!Credentials { ca: newest.ca.clone(), ..client_of(&tf, "old") }.is_admitted(&lab, 1));
     load.verify(&newest, &THREE);
 }
 
@@ -188,11 +193,12 @@ fn a_new_ca_waits_for_member_resources() {
     tf.run("apply -auto-approve -replace=flexkube_pki.main")
         .exits(0)
         .says(&["The change of CA is not finished", "waits for m3"]);
-    assert!(THREE.iter().all(|&host| !is_refused(&lab, &tf.credentials(), host)), "the outputs work meanwhile");
-    tf.has_changes().says(&["write the certificates of m1"]);
+    assert!(THREE.iter().all(|&host| tf.credentials().is_admitted(&lab, host)), "the outputs work meanwhile");
+    assert!(old.is_admitted(&lab, 1), "m1 keeps its certificates until m3 trusts the new CA");
+    tf.has_changes().says(&["Steps for"]);
     tf.apply();
     let new = client_of(&tf, "main");
-    assert!(THREE.iter().all(|&host| is_refused(&lab, &Credentials { ca: new.ca.clone(), ..old.clone() }, host)));
+    assert!(THREE.iter().all(|&host| !Credentials { ca: new.ca.clone(), ..old.clone() }.is_admitted(&lab, host)));
     load.verify(&new, &THREE);
 }
 
@@ -236,7 +242,8 @@ fn keys_from_openssl_work_however_they_were_saved() {
         let (path, around) = (tf.directory.join(name), if name == "id" { "" } else { "saved by hand\n" });
         write(&path, format!("\u{feff}{around}  {}", read(&path).trim_end().replace('\n', "\r\n  ")));
     }
-    tf.apply().never_says("Steps for");
+    tf.has_changes().never_says("Steps for");
+    tf.apply();
     assert_eq!(lab.runs(&THREE), runs);
     assert_ne!(tf.cluster()["access"], access, "the SSH key's text is part of it");
     tf.set(&cluster(&format!(

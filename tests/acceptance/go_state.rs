@@ -1,8 +1,9 @@
-//! Fills the Go provider's state templates with fresh keys, made by OpenSSL.
+//! Fills the Go provider's state templates with fresh keys, made by OpenSSL, and starts what they describe.
 
 use crate::lab::terraform::Terraform;
-use crate::lab::{PROJECT, image, read, shell, write};
+use crate::lab::{Lab, PROJECT, image, read, run, shell, write};
 use serde_json::Value;
+use std::process::Command;
 
 pub fn fixture(case: &str, name: &str) -> String {
     read(format!("{PROJECT}/tests/fixtures/go/{case}/{name}"))
@@ -24,6 +25,62 @@ pub fn filled(tf: &Terraform, case: &str) -> Value {
     let mut state = serde_json::from_str(&fixture(case, "state.template.json")).unwrap();
     Filler { tf, specs }.fill(&mut state);
     state
+}
+
+pub fn attributes<'a>(state: &'a Value, kind: &str) -> &'a Value {
+    &state["resources"].as_array().unwrap().iter().find(|resource| resource["type"] == kind).unwrap()["instances"][0]["attributes"]
+}
+
+/// Starts with the Docker CLI what a Go state describes, and writes that state with the new containers' IDs.
+pub fn start_like_go(lab: &Lab, tf: &Terraform, case: &str, kind: &str) -> Value {
+    let state = filled(tf, case);
+    let (mut text, strings) = (state.to_string(), |list: &Value| {
+        list.as_array().unwrap().iter().map(|item| item.as_str().unwrap().to_owned()).collect::<Vec<_>>()
+    });
+    for one in attributes(&state, kind)["state_sensitive"].as_array().unwrap() {
+        let host = one["host"][0]["ssh"][0]["address"].as_str().unwrap()[9..].parse().unwrap();
+        let config = &one["container"][0]["config"][0];
+        let word = |value: &Value| value.as_str().unwrap().to_owned();
+        one["config_files"]
+            .as_object()
+            .unwrap()
+            .iter()
+            .for_each(|(path, content)| write(lab.path(host, path), word(content)));
+        let mut options = vec![format!("--name={}", word(&config["name"])), "--restart=unless-stopped".into()];
+        for mount in config["mount"].as_array().unwrap() {
+            std::fs::create_dir_all(lab.path(host, &word(&mount["source"]))).unwrap();
+            options.push(format!(
+                "--mount=type=bind,source={},target={}",
+                word(&mount["source"]),
+                word(&mount["target"])
+            ));
+        }
+        options.extend(
+            config["port"].as_array().unwrap().iter().map(|port| {
+                format!("--publish={}:{1}:{1}/{2}", word(&port["ip"]), port["port"], word(&port["protocol"]))
+            }),
+        );
+        options.extend(
+            config["env"]
+                .as_object()
+                .into_iter()
+                .flatten()
+                .map(|(name, value)| format!("--env={name}={}", word(value))),
+        );
+        options.extend(strings(&config["entrypoint"]).iter().map(|program| format!("--entrypoint={program}")));
+        options.extend((config["network_mode"] != "").then(|| format!("--network={}", word(&config["network_mode"]))));
+        options.extend(
+            (config["user"] != "").then(|| format!("--user={}:{}", word(&config["user"]), word(&config["group"]))),
+        );
+        let id = run(Command::new("docker")
+            .args(["-H", &lab.docker_host(host), "run", "-d"])
+            .args(options)
+            .arg(word(&config["image"]))
+            .args(strings(&config["args"])));
+        text = text.replace(&word(&one["container"][0]["status"][0]["id"]), &id);
+    }
+    write(tf.directory.join("terraform.tfstate"), &text);
+    serde_json::from_str(&text).unwrap()
 }
 
 struct Filler<'a> {

@@ -5,23 +5,35 @@ pub mod lab;
 
 mod access;
 mod backups;
+mod bad_changes;
 mod certificates;
 mod compatibility;
 mod configuration;
 mod container_failures;
+mod destroying;
 mod go_state;
 mod imported_containers;
 mod install;
+mod interruptions;
 mod lab_checks;
 mod lifecycle;
 mod lost_sites;
+mod member_lifecycle;
 mod operator;
+mod placement;
+mod plain_containers;
+mod rebuilding;
+mod repairs;
 mod replaced_clusters;
+mod restoring;
+mod runbook;
 mod secrets;
 mod sized_clusters;
 mod snapshot_uploads;
+mod supervision;
 mod survival;
 mod takeover;
+mod users_and_roles;
 
 use libtest_mimic::{Arguments, Trial};
 
@@ -44,10 +56,20 @@ fn main() -> std::process::ExitCode {
     let modules = [
         install::TESTS,
         survival::TESTS,
+        bad_changes::TESTS,
+        repairs::TESTS,
+        interruptions::TESTS,
+        member_lifecycle::TESTS,
         lifecycle::TESTS,
+        placement::TESTS,
+        destroying::TESTS,
         certificates::TESTS,
         backups::TESTS,
+        restoring::TESTS,
+        rebuilding::TESTS,
         operator::TESTS,
+        supervision::TESTS,
+        users_and_roles::TESTS,
         takeover::TESTS,
         container_failures::TESTS,
         imported_containers::TESTS,
@@ -55,6 +77,7 @@ fn main() -> std::process::ExitCode {
         replaced_clusters::TESTS,
         sized_clusters::TESTS,
         snapshot_uploads::TESTS,
+        plain_containers::TESTS,
         access::TESTS,
         secrets::TESTS,
         configuration::TESTS,

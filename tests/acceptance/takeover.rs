@@ -1,11 +1,9 @@
-//! Clusters and containers that somebody else started.
+//! Clusters that somebody else started.
 
-use crate::go_state::{configure, filled, fixture};
+use crate::go_state::{attributes, configure, fixture, start_like_go};
 use crate::lab::load::{Credentials, Load};
 use crate::lab::terraform::{SSH, Terraform, cluster, member, members};
-use crate::lab::{Lab, eventually, image, ip, read, run, shell, write};
-use serde_json::Value;
-use std::process::Command;
+use crate::lab::{Lab, VERSIONS, image, ip, read, shell, write};
 
 crate::tests![
     the_go_providers_cluster_is_taken_over_in_place,
@@ -13,67 +11,9 @@ crate::tests![
     a_plain_cluster_from_the_docker_cli_is_imported,
     an_rke_cluster_is_imported_and_supervised_ones_are_refused,
     our_own_cluster_is_imported_after_its_state_is_lost,
-    containers_keep_the_go_providers_meaning,
-    containers_belong_to_one_resource_and_one_docker,
 ];
 
 const THREE: [usize; 3] = [1, 2, 3];
-
-fn attributes<'a>(state: &'a Value, kind: &str) -> &'a Value {
-    &state["resources"].as_array().unwrap().iter().find(|resource| resource["type"] == kind).unwrap()["instances"][0]["attributes"]
-}
-
-/// Starts with the Docker CLI what a Go state describes, and writes that state with the new containers' IDs.
-fn start_like_go(lab: &Lab, tf: &Terraform, case: &str, kind: &str) -> Value {
-    let state = filled(tf, case);
-    let (mut text, strings) = (state.to_string(), |list: &Value| {
-        list.as_array().unwrap().iter().map(|item| item.as_str().unwrap().to_owned()).collect::<Vec<_>>()
-    });
-    for one in attributes(&state, kind)["state_sensitive"].as_array().unwrap() {
-        let host = one["host"][0]["ssh"][0]["address"].as_str().unwrap()[9..].parse().unwrap();
-        let config = &one["container"][0]["config"][0];
-        let word = |value: &Value| value.as_str().unwrap().to_owned();
-        one["config_files"]
-            .as_object()
-            .unwrap()
-            .iter()
-            .for_each(|(path, content)| write(lab.path(host, path), word(content)));
-        let mut options = vec![format!("--name={}", word(&config["name"])), "--restart=unless-stopped".into()];
-        for mount in config["mount"].as_array().unwrap() {
-            std::fs::create_dir_all(lab.path(host, &word(&mount["source"]))).unwrap();
-            options.push(format!(
-                "--mount=type=bind,source={},target={}",
-                word(&mount["source"]),
-                word(&mount["target"])
-            ));
-        }
-        options.extend(
-            config["port"].as_array().unwrap().iter().map(|port| {
-                format!("--publish={}:{1}:{1}/{2}", word(&port["ip"]), port["port"], word(&port["protocol"]))
-            }),
-        );
-        options.extend(
-            config["env"]
-                .as_object()
-                .into_iter()
-                .flatten()
-                .map(|(name, value)| format!("--env={name}={}", word(value))),
-        );
-        options.extend(strings(&config["entrypoint"]).iter().map(|program| format!("--entrypoint={program}")));
-        options.extend((config["network_mode"] != "").then(|| format!("--network={}", word(&config["network_mode"]))));
-        options.extend(
-            (config["user"] != "").then(|| format!("--user={}:{}", word(&config["user"]), word(&config["group"]))),
-        );
-        let id = run(Command::new("docker")
-            .args(["-H", &lab.docker_host(host), "run", "-d"])
-            .args(options)
-            .arg(word(&config["image"]))
-            .args(strings(&config["args"])));
-        text = text.replace(&word(&one["container"][0]["status"][0]["id"]), &id);
-    }
-    write(tf.directory.join("terraform.tfstate"), &text);
-    serde_json::from_str(&text).unwrap()
-}
 
 fn go_client(tf: &Terraform) -> Credentials {
     let file = |name: &str| read(tf.directory.join(name));
@@ -93,11 +33,8 @@ fn the_go_providers_cluster_is_taken_over_in_place() {
     tf.run("state replace-provider -auto-approve flexkube/flexkube terraform.local/flexkube/flexkube").exits(0);
     let config =
         fixture("ssh-three", "main.tf").replace("\"flexkube/flexkube\"", "\"terraform.local/flexkube/flexkube\"");
-    tf.set(&config)
-        .apply()
-        .says(&["0 added", "0 destroyed"])
-        .never_says("Steps for")
-        .never_says("flexkube_pki.pki will");
+    tf.set(&config).run("plan").exits(0).never_says("Steps for").never_says("flexkube_pki.pki will");
+    tf.apply().says(&["0 added", "0 destroyed"]);
     assert_eq!(tf.resource("flexkube_pki.pki")["state_yaml"], attributes(&before, "flexkube_pki")["state_yaml"]);
     let adopted = || {
         tf.resource("flexkube_etcd_cluster.etcd")["members"]
@@ -127,7 +64,8 @@ fn the_go_providers_cluster_is_taken_over_in_place() {
     tf.set(&config.replace(&image(1), &image(2))).apply();
     let rolled = lab.docker(1, "inspect etcd-m1");
     assert!(
-        rolled.contains("--cert-file=/etc/kubernetes/pki/etcd/server.crt")
+        rolled.contains(&image(2))
+            && rolled.contains("--cert-file=/etc/kubernetes/pki/etcd/server.crt")
             && !rolled.contains("auto-compaction")
             && !rolled.contains("RS512")
     );
@@ -254,7 +192,8 @@ fn a_plain_cluster_from_the_docker_cli_is_imported() {
 
     let tf = lab.terraform();
     let (config, runs) = (import_generated(&lab, &tf, "10.77.0.13/store"), lab.runs(&THREE));
-    tf.set(&with_more(&config, FOURTH)).apply().says(&["talks plain HTTP"]);
+    tf.set(&with_more(&config, FOURTH)).has_changes().says(&["talks plain HTTP"]);
+    tf.apply();
     assert_eq!(lab.runs(&THREE), runs);
     assert!(lab.docker(4, "inspect etcd-m4").contains("--snapshot-count=777"), "a joiner gets what all members share");
     tf.set(&with_more(&config, FOURTH).replace(&image(1), &image(2))).apply();
@@ -352,75 +291,6 @@ fn our_own_cluster_is_imported_after_its_state_is_lost() {
     tf.apply();
     assert_eq!((lab.runs(&THREE), &tf.cluster()["id"]), (runs, &old.cluster()["id"]));
     tf.set(&config.replace(&image(2), &image(1))).apply();
+    assert_eq!(old.version(1), VERSIONS[1]);
     load.verify(&old.credentials(), &[1, 2]);
-}
-
-fn containers_keep_the_go_providers_meaning() {
-    let lab = Lab::new(6);
-    let tf = configure(lab.terraform(), "containers");
-    start_like_go(&lab, &tf, "containers", "flexkube_containers");
-    let (config, runs) = (fixture("containers", "main.tf"), lab.runs(&[5, 6]));
-    tf.has_no_changes();
-    tf.set(&config.replace("hello", "goodbye")).apply();
-    assert_eq!(
-        (lab.runs(&[5, 6]), lab.on(5, "stat -c %a /etc/flexkube/alpha/note.txt; cat /etc/flexkube/alpha/note.txt")),
-        (runs.clone(), "600\ngoodbye".into())
-    );
-    tf.set(&config.replace("GOMAXPROCS = \"1\"", "GOMAXPROCS = \"2\"")).apply();
-    assert!(
-        lab.runs(&[5])[0] != runs[0]
-            && lab.runs(&[6])[0] == runs[1]
-            && lab.docker(5, "inspect side-alpha").contains("5353/udp")
-    );
-
-    lab.on(5, "rm /etc/flexkube/alpha/note.txt; docker stop side-alpha");
-    lab.docker(6, "rm -f side-beta");
-    lab.docker(6, &format!("create --name side-beta {}", image(2)));
-    tf.refuses(&["a container that is not ours has the name side-beta"]);
-    lab.docker(6, "rm side-beta");
-    tf.apply();
-    eventually("both to run", || {
-        lab.docker(5, "ps").contains("side-alpha") && lab.docker(6, "ps").contains("side-beta")
-    });
-    assert_eq!(read(lab.path(5, "/etc/flexkube/alpha/note.txt")), "hello\n");
-
-    let (other, runs) = (lab.workspace("other"), lab.runs(&[5, 6]));
-    write(
-        other.directory.join("import.tf"),
-        format!(
-            "provider \"flexkube\" {{\n{SSH}\n}}\nimport {{\nto = flexkube_containers.side\nid = \"10.77.0.15/side-alpha,beta=10.77.0.16/side-beta\"\n}}"
-        ),
-    );
-    lab.docker(6, "update --restart=no side-beta");
-    other.run("plan -generate-config-out=main.tf").exits(0);
-    other.apply();
-    assert_eq!(lab.docker(6, "inspect -f {{.HostConfig.RestartPolicy.Name}} side-beta"), "unless-stopped");
-    lab.on(6, "ip addr add 10.77.0.19/24 dev eth0");
-    other.set(&read(other.directory.join("main.tf")).replace("10.77.0.16", "10.77.0.19")).apply();
-    assert_eq!(lab.runs(&[5, 6]), runs);
-    tf.destroy();
-    lab.on(5, "rm -r /var/lib/flexkube");
-    tf.apply();
-    assert_eq!(lab.on(5, "stat -c %a /var/lib/flexkube/alpha"), "700");
-}
-
-fn containers_belong_to_one_resource_and_one_docker() {
-    let lab = Lab::new(2);
-    let tf = lab.terraform();
-    let config = |host: usize| {
-        let (image, docker) = (image(2), lab.docker_host(host));
-        format!(
-            "resource \"flexkube_containers\" \"main\" {{\nhost_configured_container {{\nname = \"a\"\ncontainer {{\n\
-             config {{\nname = \"one\"\nimage = {image:?}\nnetwork_mode = \"host\"\n}}\nruntime {{\ndocker {{\nhost = {docker:?}\n}}\n}}\n}}\n}}\n}}"
-        )
-    };
-    tf.set(&config(1)).apply_only();
-    let runs = lab.runs(&[1]);
-    lab.workspace("second").set(&config(1)).refuses(&["a container that is not ours"]);
-    // As if killed before the state was saved.
-    std::fs::remove_file(tf.directory.join("terraform.tfstate")).unwrap();
-    tf.apply();
-    assert_eq!(lab.runs(&[1]), runs);
-    tf.set(&config(2)).apply();
-    assert_eq!((lab.containers(1), lab.containers(2)), (vec![], vec!["one".to_owned()]));
 }

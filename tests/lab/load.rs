@@ -4,11 +4,12 @@
 use super::events::{self, Events};
 use super::quorum::Quorum;
 use super::terraform::{Said, Terraform};
-use super::{etcd_tool, eventually, ip, write};
+use super::{Lab, etcd_tool, eventually, ip, write};
 use etcd_client::{Certificate, Client, ConnectOptions, GetOptions, Identity, TlsOptions};
 use serde_json::Value;
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 use tokio_util::sync::CancellationToken;
@@ -44,16 +45,37 @@ impl Credentials {
         Client::connect([url], Some(options)).await
     }
 
+    /// Whether a fresh TLS handshake with the host's member works. A member that does not answer fails the test, so
+    /// that it cannot pass for one that refuses.
+    #[track_caller]
+    pub fn is_admitted(&self, lab: &Lab, host: usize) -> bool {
+        let mut curl = Command::new("curl");
+        curl.args(["-sS", "--http1.1", "--max-time", "60", "--noproxy", "*"]).args(self.flags(&lab.file("")));
+        let said = Said::of(curl.arg(self.url(host) + "/version"));
+        match said.code {
+            0 => true,
+            // The handshake failed, the member hung up after it, or its certificate is not trusted.
+            35 | 52 | 55 | 56 | 60 => false,
+            _ => panic!("{}", said.text),
+        }
+    }
+
+    /// Writes the files to `directory`, and gives the options that name them, which etcdctl and curl share.
+    fn flags(&self, directory: &Path) -> Vec<String> {
+        let mut flags = vec![];
+        for (flag, text) in [("cacert", &self.ca), ("cert", &self.certificate), ("key", &self.key)] {
+            if !text.is_empty() {
+                write(directory.join(flag), text);
+                flags.extend([format!("--{flag}"), directory.join(flag).display().to_string()]);
+            }
+        }
+        flags
+    }
+
     /// The arguments are split at spaces.
     pub fn etcdctl(&self, directory: PathBuf, url: &str, arguments: &str) -> Said {
         let mut command = etcd_tool("etcdctl");
-        for (flag, text) in [("cacert", &self.ca), ("cert", &self.certificate), ("key", &self.key)]
-            .into_iter()
-            .filter(|(_, text)| !text.is_empty())
-        {
-            write(directory.join(flag), text);
-            command.arg(format!("--{flag}={}", directory.join(flag).display()));
-        }
+        command.args(self.flags(&directory));
         Said::of(command.current_dir(directory).args(["--endpoints", url]).args(arguments.split_whitespace()))
     }
 }
@@ -83,6 +105,48 @@ impl Terraform {
         let mut names: Vec<_> = self.etcdctl(host, "member list").lines().map(name).collect();
         names.sort();
         names
+    }
+
+    /// In hexadecimal, as etcd lists it.
+    #[track_caller]
+    pub fn member_id(&self, host: usize, name: &str) -> String {
+        let list = self.etcdctl(host, "member list");
+        let line = list.lines().find(|line| line.split(", ").nth(2) == Some(name));
+        line.unwrap_or_else(|| panic!("{name} is not in:\n{list}")).split(", ").next().unwrap().into()
+    }
+
+    #[track_caller]
+    fn endpoint_status(&self, host: usize) -> Value {
+        let statuses = self.etcdctl(host, "endpoint status -w json");
+        serde_json::from_str::<Value>(statuses.lines().next().unwrap()).unwrap()[0]["Status"].take()
+    }
+
+    /// What the host's member says, whatever the state does.
+    #[track_caller]
+    pub fn cluster_id(&self, host: usize) -> u64 {
+        self.endpoint_status(host)["header"]["cluster_id"].as_u64().unwrap()
+    }
+
+    /// What the host's member says, whatever the state does.
+    #[track_caller]
+    pub fn version(&self, host: usize) -> String {
+        self.endpoint_status(host)["version"].as_str().unwrap().into()
+    }
+
+    #[track_caller]
+    pub fn value(&self, host: usize, key: &str) -> String {
+        self.etcdctl(host, &format!("get {key} --print-value-only"))
+    }
+
+    /// Makes the database larger, through host 1.
+    pub fn fill(&self, mebibytes: usize) {
+        let credentials = self.credentials();
+        block_on(async {
+            let mut client = credentials.connect(&credentials.url(1)).await.unwrap();
+            for index in 0..mebibytes {
+                client.put(format!("bulk/{index}"), vec![index as u8; 1 << 20], None).await.unwrap();
+            }
+        });
     }
 
     pub fn leader(&self, hosts: &[usize]) -> usize {
@@ -213,7 +277,8 @@ impl Load {
     pub fn end(&mut self) {
         self.ended.get_or_insert_with(SystemTime::now);
         self.stop.cancel();
-        self.writer.take().map(|writer| writer.join());
+        let failed = self.writer.take().is_some_and(|writer| writer.join().is_err());
+        assert!(!failed || std::thread::panicking(), "the load stopped writing");
     }
 
     /// Fails unless each of the hosts' members has every write that was acknowledged so far, and no more voters

@@ -213,6 +213,11 @@ impl Lab {
         lab
     }
 
+    /// The number of hosts.
+    pub fn size(&self) -> usize {
+        self.hosts.borrow().len()
+    }
+
     /// A path in the lab's own directory.
     pub fn file(&self, name: &str) -> PathBuf {
         self.directory.path().join(name)
@@ -321,6 +326,11 @@ impl Lab {
         run(Command::new("docker").args(["-H", &self.docker_host(host)]).args(arguments.split_whitespace()))
     }
 
+    #[track_caller]
+    pub fn logs(&self, host: usize, container: &str) -> String {
+        shell(&format!("docker -H {} logs {container} 2>&1", self.docker_host(host)))
+    }
+
     pub fn containers(&self, host: usize) -> Vec<String> {
         let mut names: Vec<_> = self.docker(host, "ps -a --format {{.Names}}").lines().map(String::from).collect();
         names.sort();
@@ -360,7 +370,7 @@ impl Lab {
 
 impl Drop for Lab {
     fn drop(&mut self) {
-        (1..=self.hosts.borrow().len()).for_each(|host| self.events.note(host, Action::PowerOff));
+        (1..=self.size()).for_each(|host| self.events.note(host, Action::PowerOff));
         let inits: Vec<_> = self.hosts.take().into_iter().flatten().map(|(_, init)| init).collect();
         let deadline = Instant::now() + Duration::from_secs(10);
         while inits.iter().any(|init| Path::new(&format!("/proc/{init}/root/run")).exists())
