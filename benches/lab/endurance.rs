@@ -88,7 +88,7 @@ pub fn killed_applies() {
         tf.has_no_changes();
         let expected: Vec<_> =
             ALL.iter().filter(|host| wanted.0.contains(host)).map(|host| format!("m{host}")).collect();
-        assert_eq!(tf.roster(wanted.0[0]), expected);
+        assert_eq!(tf.member_names(wanted.0[0]), expected);
         assert!(
             ALL.iter().all(|&host| lab.containers(host).len() == usize::from(wanted.0.contains(&host))),
             "a stray container"

@@ -27,7 +27,7 @@ fn refuses_each(lab: &Lab, hosts: &[usize], changes: &[(&str, [&str; 2])]) {
         tf.set(&with(change)).refuses(phrases);
         tf.set(&with("")).has_no_changes();
         assert_eq!(lab.runs(hosts), runs, "{change}");
-        assert_eq!(tf.roster(1).len(), hosts.len(), "{change}");
+        assert_eq!(tf.member_names(1).len(), hosts.len(), "{change}");
         assert!((hosts.len() + 1..=lab.size()).all(|spare| lab.containers(spare).is_empty()), "{change}");
     }
     load.verify(&tf.credentials(), hosts);

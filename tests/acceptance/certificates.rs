@@ -236,7 +236,7 @@ fn keys_from_openssl_work_however_they_were_saved() {
     tf.set(&cluster(&format!("ca_certificate = file(\"bundle.crt\")\nca_private_key = file(\"ca.key\")\n{blocks}")))
         .apply()
         .says(&["server certificate of m2 lacks the usage clientAuth"]);
-    assert_eq!(tf.roster(1), ["m1", "m2", "m3"]);
+    assert_eq!(tf.member_names(1), ["m1", "m2", "m3"]);
     let (runs, access) = (lab.runs(&THREE), tf.cluster()["access"].clone());
     for name in ["bundle.crt", "ca.key", "a.crt", "a.key", "b.crt", "b.key", "id"] {
         let (path, around) = (tf.directory.join(name), if name == "id" { "" } else { "saved by hand\n" });
@@ -290,5 +290,5 @@ fn certificates_from_the_tls_provider_work() {
     let ca = "ca_certificate = tls_self_signed_cert.ca.cert_pem\nca_private_key = tls_private_key.all[\"ca\"].private_key_pem_pkcs8\n";
     tf.set(&(cluster(&[ca, &crate::lab::terraform::member("m1", 1, &own.concat()), &members(&[2])].concat()) + tls))
         .apply();
-    assert_eq!(tf.roster(1), ["m1", "m2"]);
+    assert_eq!(tf.member_names(1), ["m1", "m2"]);
 }

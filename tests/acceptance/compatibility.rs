@@ -144,7 +144,7 @@ fn a_cluster_of_the_first_release_rolls_and_grows() {
 
     let runs = lab.runs(&THREE);
     tf.set(&config.replacen("member {", &(member("m4", 4, "") + "member {"), 1)).apply();
-    assert_eq!(tf.roster(4), ["m1", "m2", "m3", "m4"]);
+    assert_eq!(tf.member_names(4), ["m1", "m2", "m3", "m4"]);
     assert_eq!(lab.runs(&THREE), runs);
     load.verify(&tf.credentials(), &[1, 2, 3, 4]);
 }

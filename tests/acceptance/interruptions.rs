@@ -25,7 +25,7 @@ fn config(hosts: &[usize], count: u32) -> String {
 fn settles_on(lab: &Lab, tf: &Terraform, hosts: &[usize], count: u32) {
     tf.set(&config(hosts, count)).apply_only();
     tf.has_no_changes();
-    assert_eq!(tf.roster(hosts[0]), hosts.iter().map(|host| format!("m{host}")).collect::<Vec<_>>());
+    assert_eq!(tf.member_names(hosts[0]), hosts.iter().map(|host| format!("m{host}")).collect::<Vec<_>>());
     assert!((1..=lab.size()).all(|host| lab.containers(host).len() == usize::from(hosts.contains(&host))));
     assert!(hosts.iter().all(|&host| runs_with(lab, host, count)));
 }
@@ -112,7 +112,7 @@ fn a_failed_create_leaves_no_container_and_no_state() {
         .refuses(&["x does not serve", "no-such-flag"]);
     assert!(lab.containers(1).is_empty() && tf.state()["resources"] == serde_json::json!([]));
     tf.set(&cluster(&member("x", 1, ""))).apply_only();
-    assert_eq!(tf.roster(1), ["x"]);
+    assert_eq!(tf.member_names(1), ["x"]);
 }
 
 fn applies_take_turns() {

@@ -35,7 +35,7 @@ fn any_change_of_members_is_one_apply() {
     let (load, first_run) = (tf.load(&[1, 2, 3, 4, 5, 6]), lab.runs(&[1]));
     tf.set(&cluster(&members(&[1, 2, 3, 4, 5]))).apply();
     assert_eq!(lab.logs(1, "etcd-m1").matches("\"promote member\"").count(), 4, "each joins as a learner");
-    assert_eq!((tf.roster(5).join(" "), lab.runs(&[1])), ("m1 m2 m3 m4 m5".into(), first_run));
+    assert_eq!((tf.member_names(5).join(" "), lab.runs(&[1])), ("m1 m2 m3 m4 m5".into(), first_run));
     load.verify(&tf.credentials(), &[1, 2, 3, 4, 5]);
 
     let leader = tf.leader(&[1, 2, 3, 4, 5]);
@@ -45,7 +45,7 @@ fn any_change_of_members_is_one_apply() {
     tf.set(&cluster(&members(&stay))).has_changes().says(&["Fewest failures tolerated on the way: 1."]);
     tf.apply();
     assert!(stay.iter().any(|&host| lab.logs(host, &format!("etcd-m{host}")).contains(&handover)));
-    assert_eq!((tf.roster(stay[0]).len(), lab.runs(&stay)), (3, runs.clone()));
+    assert_eq!((tf.member_names(stay[0]).len(), lab.runs(&stay)), (3, runs.clone()));
     assert!(
         lab.containers(leader).is_empty()
             && !lab.path(leader, &format!("/etc/flexkube/etcd/m{leader}/peer.key")).exists()
@@ -54,13 +54,13 @@ fn any_change_of_members_is_one_apply() {
     stay[2] = 6;
     tf.set(&cluster(&members(&stay))).apply();
     assert_eq!(lab.runs(&stay[..2]), runs[..2]);
-    assert_eq!(tf.roster(6), stay.iter().map(|host| format!("m{host}")).collect::<Vec<_>>());
+    assert_eq!(tf.member_names(6), stay.iter().map(|host| format!("m{host}")).collect::<Vec<_>>());
     load.verify(&tf.credentials(), &stay);
 
     // Two of these return to hosts that hold their old data.
     let others: Vec<_> = (1..=6).filter(|host| !stay.contains(host)).collect();
     tf.set(&cluster(&members(&others))).apply().says(&["Old data was left in place"]);
-    assert_eq!(tf.roster(others[0]), others.iter().map(|host| format!("m{host}")).collect::<Vec<_>>());
+    assert_eq!(tf.member_names(others[0]), others.iter().map(|host| format!("m{host}")).collect::<Vec<_>>());
     load.verify(&tf.credentials(), &others);
     tf.destroy();
     assert!((1..=6).all(|host| lab.containers(host).is_empty()));
@@ -83,7 +83,7 @@ fn the_core_runs_on_opentofu() {
     let load = tf.load(&[1, 2, 3, 4]);
     tf.set(&config(&[2, 3, 4], 2)).has_changes().says(&["Certificates are not known yet"]);
     tf.apply();
-    assert_eq!(tf.roster(4), ["m2", "m3", "m4"]);
+    assert_eq!(tf.member_names(4), ["m2", "m3", "m4"]);
     assert_eq!([2, 3, 4].map(|host| tf.version(host)), [VERSIONS[2].as_str(); 3]);
     load.verify(&tf.credentials(), &[2, 3, 4]);
     tf.destroy();
@@ -100,7 +100,7 @@ fn etcd_3_4_changes_members_and_is_upgraded_after_a_snapshot_with_the_leader_las
     tf.set(&on_version(0, &[1, 2, 4], "")).apply();
     let load = tf.load(&[1, 2, 3]);
     tf.set(&on_version(0, &[1, 2, 3], "")).apply();
-    assert_eq!(tf.roster(3), ["m1", "m2", "m3"]);
+    assert_eq!(tf.member_names(3), ["m1", "m2", "m3"]);
 
     let (leader, mark) = (tf.leader(&[1, 2, 3]), lab.mark());
     let said = tf.set(&on_version(1, &[1, 2, 3], "")).apply().says(&["A snapshot was taken before the upgrade"]);
@@ -144,7 +144,10 @@ fn a_sole_member_moves_to_another_host_and_another_directory() {
     let mark = lab.mark();
     tf.set(&cluster(&member("a", 2, "data_dir = \"/var/lib/else where/\""))).apply();
     assert_eq!(lab.started_since(mark), ["a-stand-in", "a"]);
-    assert_eq!((tf.roster(2), lab.containers(1), lab.containers(2)), (vec!["a".into()], vec![], vec!["etcd-a".into()]));
+    assert_eq!(
+        (tf.member_names(2), lab.containers(1), lab.containers(2)),
+        (vec!["a".into()], vec![], vec!["etcd-a".into()])
+    );
     assert!(lab.path(2, "/var/lib/else where/member/wal").exists());
     load.verify(&tf.credentials(), &[2]);
 }

@@ -19,6 +19,6 @@ fn a_snapshot_is_restored_after_the_hosts_of_member_resources_are_lost_too() {
 
     tf.run("state rm flexkube_etcd_member.m2").exits(0);
     tf.set(&cluster(&(members(&[3]) + "restore {\nid = \"1\"\nfrom = \"backup.db\"\n}"))).apply();
-    assert_eq!(tf.roster(3), ["m3"]);
+    assert_eq!(tf.member_names(3), ["m3"]);
     assert_eq!(tf.etcdctl(3, "get kept --print-value-only"), "yes");
 }

@@ -34,7 +34,7 @@ fn members_can_be_resources_of_their_own() {
     let lab = Lab::new(3);
     let tf = lab.terraform();
     tf.set(&config(1, &[2, 3])).apply().never_says("not managed here");
-    assert_eq!(tf.roster(3), ["m1", "m2", "m3"]);
+    assert_eq!(tf.member_names(3), ["m1", "m2", "m3"]);
     let load = tf.load(&THREE);
     tf.set(&config(2, &[2, 3])).apply();
     assert_eq!(THREE.map(|host| tf.version(host)), [VERSIONS[2].as_str(); 3]);
@@ -50,7 +50,7 @@ fn a_member_resource_mends_its_own_member() {
     lab.on(2, "docker rm -f etcd-m2; rm -r /var/lib/etcd");
     tf.has_changes().says(&["Steps for the member m2"]).never_says("main will be updated");
     tf.apply().says(&["1 changed"]);
-    assert_eq!((tf.roster(2).join(" "), lab.runs(&[1, 3])), ("m1 m2 m3".into(), runs));
+    assert_eq!((tf.member_names(2).join(" "), lab.runs(&[1, 3])), ("m1 m2 m3".into(), runs));
     assert_ne!(tf.member_id(1, "m2"), id);
     load.verify(&tf.credentials(), &THREE);
 }
@@ -72,7 +72,7 @@ fn a_member_resource_may_be_created_before_its_former_self_is_destroyed() {
     let renamed =
         config(2, &[2, 3]).replace("\"more\" {", "\"renamed\" {\nlifecycle {\ncreate_before_destroy = true\n}");
     tf.set(&renamed).apply().says(&["2 added", "2 destroyed"]);
-    assert_eq!(tf.roster(1), ["m1", "m2", "m3"]);
+    assert_eq!(tf.member_names(1), ["m1", "m2", "m3"]);
     load.verify(&tf.credentials(), &THREE);
 }
 
@@ -81,9 +81,9 @@ fn the_learner_of_a_killed_member_resource_is_removed() {
     let tf = create(&lab, &[2, 3]);
     let load = tf.load(&[1, 2, 3, 4]);
     tf.set(&config(2, &[2, 3, 4])).kill_at("promote m4");
-    assert_eq!(tf.roster(1).iter().filter(|name| name.ends_with('?')).count(), 1);
+    assert_eq!(tf.member_names(1).iter().filter(|name| name.ends_with('?')).count(), 1);
     tf.set(&config(2, &[3])).apply();
-    assert_eq!((tf.roster(1).join(" "), lab.containers(2), lab.containers(4)), ("m1 m3".into(), vec![], vec![]));
+    assert_eq!((tf.member_names(1).join(" "), lab.containers(2), lab.containers(4)), ("m1 m3".into(), vec![], vec![]));
     load.verify(&tf.credentials(), &[1, 3]);
 }
 
@@ -122,14 +122,14 @@ fn member_resources_outlive_their_cluster_and_its_host() {
     tf.run("apply -auto-approve -replace=flexkube_etcd_cluster.main").exits(0).says(&["resumed earlier data"]);
     // Each resource takes on the member of the next.
     tf.set(&config(&own, &[3, 4])).run("apply -auto-approve -parallelism=1").exits(0);
-    assert_eq!(tf.roster(3), ["m3", "m4", "own"]);
+    assert_eq!(tf.member_names(3), ["m3", "m4", "own"]);
 
     // Now the state knows of m3.
     lose(2);
     lab.on(1, "/usr/sbin/sshd -f /run/lab/sshd_config");
     tf.set(&config(&member("new", 1, ""), &[3, 4])).apply();
     assert_eq!(
-        (tf.roster(1).join(" "), tf.etcdctl(1, "get kept --print-value-only")),
+        (tf.member_names(1).join(" "), tf.etcdctl(1, "get kept --print-value-only")),
         ("m3 m4 new".into(), "yes".into())
     );
 }

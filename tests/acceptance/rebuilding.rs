@@ -29,7 +29,7 @@ fn a_lost_quorum_is_rebuilt_from_a_survivor() {
     lab.docker(1, "restart -t 1 etcd-etcd-0000");
     tf.run("plan -refresh=false").exits(0).says(&["must stay off", "Writes that etcd-0000 missed are lost"]);
     tf.run("apply -auto-approve -refresh=false").exits(0);
-    assert_eq!(tf.roster(4), ["etcd-0000", "etcd-0003", "etcd-0004"]);
+    assert_eq!(tf.member_names(4), ["etcd-0000", "etcd-0003", "etcd-0004"]);
     assert_ne!(tf.cluster()["cluster_id"], cluster_id);
     lab.plug(2);
     lab.plug(3);
@@ -48,7 +48,7 @@ fn a_killed_rebuild_from_a_survivor_that_runs_on_is_finished() {
     tf.run_until("apply -auto-approve -refresh=false", &["stop every member", "DELETE "]).kill();
     tf.run("apply -auto-approve -refresh=false").exits(0);
     tf.has_no_changes();
-    assert_eq!((tf.roster(2).join(" "), tf.value(2, "last")), ("etcd-0001".into(), "yes".into()));
+    assert_eq!((tf.member_names(2).join(" "), tf.value(2, "last")), ("etcd-0001".into(), "yes".into()));
 }
 
 fn the_survivor_that_is_furthest_ahead_is_named() {
@@ -90,7 +90,7 @@ fn lost_members_that_return_join_the_rebuilt_cluster() {
     lab.plug(2);
     lab.plug(3);
     tf.set(&cluster(&members(&THREE))).apply().says(&["Old data was left in place"]);
-    assert_eq!((tf.roster(3).len(), &tf.cluster()["cluster_id"]), (3, &cluster_id));
+    assert_eq!((tf.member_names(3).len(), &tf.cluster()["cluster_id"]), (3, &cluster_id));
     load.verify(&tf.credentials(), &THREE);
 }
 

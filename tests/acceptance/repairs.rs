@@ -40,7 +40,10 @@ impl Cluster {
         let runs = lab.runs(untouched);
         tf.apply_only().says(&["1 changed"]);
         tf.has_no_changes();
-        assert_eq!((tf.roster(1).join(" "), tf.cluster_id(1), lab.runs(untouched)), ("m1 m2 m3".into(), *id, runs));
+        assert_eq!(
+            (tf.member_names(1).join(" "), tf.cluster_id(1), lab.runs(untouched)),
+            ("m1 m2 m3".into(), *id, runs)
+        );
         assert!(THREE.iter().all(|&host| lab.containers(host) == [format!("etcd-m{host}")]));
         load.verify(&tf.credentials(), &THREE);
     }
@@ -107,7 +110,7 @@ fn a_peer_url_that_was_changed_by_hand_is_refused_until_the_member_is_removed() 
     assert_eq!(lab.runs(&THREE), runs);
     eventually("etcd to remove m2", || {
         login.etcdctl(lab.file(""), &login.url(3), &format!("member remove {id}"));
-        tf.roster(3) == ["m1", "m3"]
+        tf.member_names(3) == ["m1", "m3"]
     });
     cluster.mend(&[1, 3]);
     assert_ne!(tf.member_id(1, "m2"), id);

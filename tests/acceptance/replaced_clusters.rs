@@ -42,11 +42,11 @@ fn a_member_resource_is_not_forgotten_after_an_unfinished_replace() {
     // The old access cannot remove m3 from the new cluster. If the state let go of it, a dead voter would stay for good.
     tf.set(&without_m3).run("apply -auto-approve");
     let is_managed = tf.run("state list").exits(0).text.contains("flexkube_etcd_member.m3");
-    assert_eq!(is_managed, tf.roster(1).contains(&"m3".to_owned()), "the state and etcd disagree about m3");
+    assert_eq!(is_managed, tf.member_names(1).contains(&"m3".to_owned()), "the state and etcd disagree about m3");
 
     tf.set(&with_m3).apply_only();
     tf.set(&without_m3).apply();
-    assert_eq!(tf.roster(1), ["m1", "m2"]);
+    assert_eq!(tf.member_names(1), ["m1", "m2"]);
     assert!(lab.containers(3).is_empty());
 }
 
@@ -62,7 +62,7 @@ fn a_cluster_is_replaced_while_the_host_of_a_member_resource_is_down() {
     tf.run(REPLACE_ONLY_THE_CLUSTER).exits(0);
     assert_ne!(tf.credentials().ca, old_ca);
     assert_eq!(tf.etcdctl(2, "get kept --print-value-only"), "yes");
-    assert_eq!(tf.roster(1), ["m1", "m2", "m3"]);
+    assert_eq!(tf.member_names(1), ["m1", "m2", "m3"]);
 
     // The destroy could not remove the old cluster's container, and has left that to the operator.
     lab.on(3, "docker rm etcd-m3; /usr/sbin/sshd -f /run/lab/sshd_config");

@@ -94,7 +94,7 @@ fn a_restore_survives_kills_and_gives_a_new_cluster_with_later_revisions() {
     tf.apply_until(&["stop every member", "DELETE "]).kill();
     tf.apply_until(&["start m", "/start took"]).kill();
     tf.apply();
-    assert_eq!((tf.roster(3).join(" "), tf.value(3, "state")), ("m1 m2 m3".into(), "old".into()));
+    assert_eq!((tf.member_names(3).join(" "), tf.value(3, "state")), ("m1 m2 m3".into(), "old".into()));
     assert_ne!(tf.cluster_id(3), cluster_id);
     assert_eq!(tf.cluster()["cluster_id"], format!("{:x}", tf.cluster_id(3)));
     assert!(lab.path(1, "/var/lib/etcd/m1.etcd/member/snap/db").exists(), "the old data stays");
@@ -145,7 +145,7 @@ fn a_killed_restore_is_finished_on_the_hosts_that_are_left() {
     tf.set(&config(&THREE, "2")).apply_until(&["stop every member", "DELETE "]).kill();
     lab.on(3, "kill $(cat /run/sshd.pid); docker ps -aq | xargs -r docker rm -f");
     tf.set(&config(&[1, 2], "2")).apply();
-    assert_eq!((tf.roster(2).join(" "), tf.value(2, "kept")), ("etcd-0000 etcd-0001".into(), "yes".into()));
+    assert_eq!((tf.member_names(2).join(" "), tf.value(2, "kept")), ("etcd-0000 etcd-0001".into(), "yes".into()));
 
     tf.destroy();
     tf.set(&config(&[1, 2], "3")).apply_only().says(&["Nothing was restored"]);

@@ -105,7 +105,7 @@ fn supervisors_yield_to_an_apply_and_only_one_with_the_new_state_goes_on() {
     await_metric(9379, &["flexkube_member_healthy", "m4"], |healthy| healthy == 1.0);
     mends(&lab, 4, "docker rm -f etcd-m4");
     assert_eq!([9379, 9380].map(|port| metric(port, &["flexkube_cluster_standing_down"])), [Some(0.0), Some(1.0)]);
-    assert_eq!((tf.roster(4).join(" "), lab.lasting_containers(3)), ("m1 m2 m4".into(), vec![]));
+    assert_eq!((tf.member_names(4).join(" "), lab.lasting_containers(3)), ("m1 m2 m4".into(), vec![]));
     assert_eq!(tf.version(4), VERSIONS[2]);
     tf.has_no_changes();
     load.verify(&tf.credentials(), &[1, 2, 4]);

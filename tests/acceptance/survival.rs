@@ -25,7 +25,7 @@ fn a_dead_host_is_replaced_without_it() {
     tf.set(&config(&THREE, "extra_args = { snapshot-count = 99 }"))
         .refuses(&["The host 10.77.0.13 cannot be reached", "would cost the quorum"]);
     tf.set(&config(&[1, 2, 4], "")).apply().says(&["container and keys were left"]);
-    assert_eq!((tf.roster(4).join(" "), lab.runs(&[1, 2])), ("m1 m2 m4".into(), runs));
+    assert_eq!((tf.member_names(4).join(" "), lab.runs(&[1, 2])), ("m1 m2 m4".into(), runs));
     let log = lab.logs(1, "etcd-m1");
     assert!(log.find("\"removed member\"").unwrap() < log.rfind("\"added member\"").unwrap(), "m3 must leave first");
 
@@ -72,7 +72,7 @@ fn neither_a_space_alarm_nor_a_failed_disk_holds_up_a_replacement() {
     raise_the_space_alarm(&tf);
     lab.on(3, "mount --bind -o ro /etc/flexkube /etc/flexkube");
     tf.set(&with_quota(&[1, 2, 4], 1 << 20)).apply().says(&["raised the alarm NOSPACE", "Cannot clean up after m3"]);
-    assert_eq!((tf.roster(4).join(" "), has_the_space_alarm(&tf)), ("m1 m2 m4".into(), true));
+    assert_eq!((tf.member_names(4).join(" "), has_the_space_alarm(&tf)), ("m1 m2 m4".into(), true));
 }
 
 fn a_larger_quota_clears_the_space_alarm_and_one_too_small_is_refused() {
@@ -108,5 +108,5 @@ fn a_learner_that_somebody_else_added_is_left_alone() {
     tf.etcdctl(1, "member add x --learner --peer-urls=https://10.77.0.12:9380");
     tf.has_no_changes().says(&["https://10.77.0.12:9380 is not managed here"]);
     tf.set(&cluster(&members(&[1, 2]))).refuses(&["which we do not manage, is a learner"]);
-    assert_eq!(tf.roster(1), ["?", "m1"]);
+    assert_eq!(tf.member_names(1), ["?", "m1"]);
 }

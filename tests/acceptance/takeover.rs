@@ -117,7 +117,7 @@ fn a_libflexkube_cluster_imports_from_a_host_or_from_files() {
     write(lab.file("libflexkube/state.yaml"), yaml);
     let files = lab.workspace("files");
     import_generated(&lab, &files, &format!("file:{}", lab.file("libflexkube").display()));
-    assert_eq!(files.roster(1), ["m1", "m2", "m3"]);
+    assert_eq!(files.member_names(1), ["m1", "m2", "m3"]);
 
     let tf = lab.terraform();
     let (config, runs) = (import_generated(&lab, &tf, "root@10.77.0.12:22"), lab.runs(&THREE));

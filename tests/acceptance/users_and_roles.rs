@@ -101,7 +101,7 @@ fn members_are_mended_replaced_and_upgraded_with_auth_on() {
     lab.on(3, "docker rm -f etcd-m3; rm -r /var/lib/etcd");
     // Left out, auth stays on, as if somebody had turned it on by hand.
     tf.set(&config(&[1, 3, 4], "")).apply();
-    assert_eq!((tf.roster(4).join(" "), tf.version(1)), ("m1 m3 m4".into(), VERSIONS[2].clone()));
+    assert_eq!((tf.member_names(4).join(" "), tf.version(1)), ("m1 m3 m4".into(), VERSIONS[2].clone()));
     assert!(may(&tf, "app", "get app/a") && !may(&tf, "nobody", "get app/a"));
     load.verify(&tf.credentials(), &[1, 3, 4]);
 

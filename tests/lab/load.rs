@@ -98,7 +98,7 @@ impl Terraform {
 
     /// The member list, as `name` for a voter and `name?` for a learner.
     #[track_caller]
-    pub fn roster(&self, host: usize) -> Vec<String> {
+    pub fn member_names(&self, host: usize) -> Vec<String> {
         let name = |line: &str| {
             format!("{}{}", line.split(", ").nth(2).unwrap(), if line.ends_with("true") { "?" } else { "" })
         };
