@@ -1,7 +1,7 @@
 //! Every host of a cluster is gone for good.
 
 use crate::lab::Lab;
-use crate::lab::terraform::{Said, cluster, member_resource, members};
+use crate::lab::terraform::{cluster, member_resource, members};
 
 crate::tests![a_snapshot_is_restored_after_the_hosts_of_member_resources_are_lost_too];
 
@@ -12,7 +12,7 @@ fn a_snapshot_is_restored_after_the_hosts_of_member_resources_are_lost_too() {
     // From here on the cluster's own state knows of m2, and could wait for it to stop.
     tf.run("apply -auto-approve -refresh-only").exits(0);
     tf.etcdctl(1, "put kept yes");
-    Said::of(&mut tf.cli("snapshot --to backup.db")).exits(0);
+    tf.save_snapshot("backup.db");
     for host in [1, 2] {
         lab.on(host, &format!("kill $(cat /run/sshd.pid); docker rm -f etcd-m{host}"));
     }

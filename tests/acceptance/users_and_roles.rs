@@ -1,7 +1,7 @@
 //! etcd's users and roles, and a cluster's life with auth on.
 
 use crate::lab::load::{Credentials, block_on};
-use crate::lab::terraform::{SSH, Said, Terraform, cluster, members};
+use crate::lab::terraform::{SSH, Terraform, cluster, members};
 use crate::lab::{Lab, VERSIONS, image, shell, write};
 use serde_json::{Value, json};
 
@@ -133,7 +133,7 @@ fn a_snapshot_is_taken_and_restored_with_auth_on() {
     let lab = Lab::new(2);
     let tf = with_auth_on(&lab, &[1, 2]);
     tf.etcdctl(1, "put app/a b");
-    Said::of(&mut tf.cli("snapshot --to s.db")).exits(0);
+    tf.save_snapshot("s.db");
     tf.etcdctl(1, "del app/a");
     tf.set(&config(&[1, 2], "restore {\nid = \"1\"\nfrom = \"s.db\"\n}")).apply();
     let app = client(&tf, "app");

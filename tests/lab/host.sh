@@ -21,9 +21,13 @@ ip link set lo up
 
 /usr/sbin/sshd -f /run/lab/sshd_config -E /run/lab/sshd.log
 echo '{}' >docker.json
-dockerd --config-file docker.json --bridge=none --iptables=false --ip-forward=false --ip-masq=false \
-  --storage-driver=overlay2 --cgroup-parent="/flexkube-lab-$name" --insecure-registry=10.77.0.0/24 \
-  >>docker.log 2>&1 &
+start_docker() {
+  dockerd --config-file docker.json --bridge=none --iptables=false --ip-forward=false --ip-masq=false \
+    --storage-driver=overlay2 --cgroup-parent="/flexkube-lab-$name" --insecure-registry=10.77.0.0/24 \
+    >>docker.log 2>&1 &
+}
+start_docker
+trap start_docker USR1
 
-# As init, reap orphans until the lab kills this host.
-while true; do sleep 3600 & wait; done
+# As init, reap orphans until the lab kills this host. A signal ends the wait early.
+while true; do sleep 3600 & wait || true; done

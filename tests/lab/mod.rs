@@ -278,6 +278,19 @@ impl Lab {
         }
     }
 
+    /// `settings` is the daemon's new configuration, in JSON.
+    pub fn restart_docker(&self, host: usize, settings: &str) {
+        write(self.home(host).join("docker.json"), settings);
+        self.on(
+            host,
+            "daemon=$(cat /run/docker.pid); kill $daemon; tail --pid=$daemon -s 0.1 -f /dev/null; kill -USR1 1",
+        );
+        eventually("Docker to restart", || {
+            std::os::unix::net::UnixStream::connect(self.path(host, "/run/docker.sock")).is_ok()
+        });
+        self.docker(host, "version");
+    }
+
     /// Pulls the plug.
     pub fn power_off(&self, host: usize) {
         self.events.catch_up();

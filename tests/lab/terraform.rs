@@ -210,6 +210,12 @@ impl Terraform {
         self.run("destroy -auto-approve").exits(0)
     }
 
+    /// Into the working directory.
+    #[track_caller]
+    pub fn save_snapshot(&self, file: &str) {
+        Said::of(&mut self.cli(&format!("snapshot --to {file}"))).exits(0);
+    }
+
     pub fn state(&self) -> Value {
         serde_json::from_str(&read(self.directory.join("terraform.tfstate"))).unwrap()
     }
