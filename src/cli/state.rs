@@ -220,12 +220,7 @@ impl Cluster {
     /// Each with the generation of its last apply, the cluster's own first.
     pub fn actors(&self) -> Vec<(Actor, u64)> {
         let member = |(spec, memory): &(Spec, Memory)| {
-            let member = memory.member.as_ref()?;
-            Some((
-                Actor::for_member(spec, &member.name, Some(member), Some(member), memory.host_keys.clone())
-                    .remembering(memory.record.as_ref()),
-                memory.applied,
-            ))
+            Some((Actor::for_member(spec, memory.member.as_ref(), memory)?, memory.applied))
         };
         [(self.actor(), self.applied)].into_iter().chain(self.members.iter().filter_map(member)).collect()
     }

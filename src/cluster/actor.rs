@@ -1,5 +1,6 @@
 //! Whoever runs the loop: the cluster's resource or a member's, with what it wants and what it knows from before.
 
+use super::memory::Memory;
 use super::plan::Goal;
 use super::record::{Entry, Owner, Phase, Record};
 use super::spec::{Member, Seat, Spec};
@@ -13,6 +14,8 @@ use std::collections::BTreeMap;
 pub struct Actor {
     pub spec: Spec,
     pub owner: Owner,
+    /// Set for a member resource.
+    pub resource_id: Option<String>,
     pub wanted: Vec<Member>,
     /// As of its last finished apply.
     pub settled: Vec<Member>,
@@ -31,6 +34,7 @@ impl Actor {
         let earlier: Vec<Spec> = prior.into_iter().chain(attempt).cloned().collect();
         Self {
             owner: Owner::Cluster,
+            resource_id: None,
             wanted: members(Some(spec)),
             settled: members(prior),
             attempted: members(attempt),
@@ -46,23 +50,22 @@ impl Actor {
         Self::for_cluster(spec, Some(spec), None)
     }
 
-    pub fn for_member(
-        spec: &Spec,
-        name: &str,
-        wanted: Option<&Member>,
-        settled: Option<&Member>,
-        host_keys: HostKeys,
-    ) -> Self {
-        Self {
+    /// None if the resource neither wants nor has a member.
+    pub fn for_member(spec: &Spec, wanted: Option<&Member>, memory: &Memory) -> Option<Self> {
+        let settled = memory.member.as_ref();
+        let actor = Self {
             spec: spec.clone(),
-            owner: Owner::Member(name.into()),
+            owner: Owner::Member(wanted.or(settled)?.name.clone()),
+            // A state from before resources had IDs gets the same one in every run, so that a killed run loses nothing.
+            resource_id: memory.resource_id.clone().or(settled.map(|member| member.seat().stamp())),
             wanted: wanted.into_iter().cloned().collect(),
             settled: settled.into_iter().cloned().collect(),
             attempted: vec![],
             earlier: vec![],
             remembered: None,
-            host_keys: host_keys.into_iter().chain(spec.host_keys.clone()).collect(),
-        }
+            host_keys: memory.host_keys.clone().into_iter().chain(spec.host_keys.clone()).collect(),
+        };
+        Some(actor.remembering(memory.record.as_ref()))
     }
 
     pub fn remembering(self, record: Option<&Record>) -> Self {
@@ -74,6 +77,7 @@ impl Actor {
     pub fn goal(&self, now: Timestamp) -> Goal {
         let mut goal = Goal::new(self.wanted.iter(), self.attempted.iter().chain(&self.settled), now);
         goal.tends_cluster = self.owner == Owner::Cluster;
+        goal.purge_data = self.spec.purge_data;
         goal.auth_enabled = self.spec.auth_enabled.filter(|_| goal.tends_cluster);
         let members = self.wanted.iter().chain(self.spec.members.values());
         goal.quota = members.map(|member| member.quota(&self.spec.defaults.heritage)).min();
@@ -86,13 +90,30 @@ impl Actor {
         self.earlier.first().is_some_and(|prior| settings(prior) != settings(&self.spec))
     }
 
-    /// A member that is renamed has had two owners.
+    pub fn changes_ca(&self) -> bool {
+        self.earlier.first().is_some_and(|prior| self.spec.authority.rejects_root_of(&prior.authority))
+    }
+
+    /// A member resource takes over the member that it describes, as when its address in Terraform changes. Any other
+    /// member is its own only while the record has its ID.
     pub fn owns(&self, entry: &Entry) -> bool {
-        let earlier_name = |name: &String| {
-            self.owner != Owner::Cluster
-                && self.settled.iter().chain(&self.attempted).any(|member| member.name == *name)
+        let (Owner::Member(own_name), Owner::Member(name)) = (&self.owner, &entry.owner) else {
+            return self.owner == entry.owner;
         };
-        entry.owner == self.owner || matches!(&entry.owner, Owner::Member(name) if earlier_name(name))
+        let had_it_before_ids = |old: &Member| {
+            let predates_ids = self.resource_id == Some(old.seat().stamp());
+            old.seat() == entry.seat || predates_ids && [own_name, &old.name].contains(&name)
+        };
+        self.wanted.iter().any(|member| member.seat() == entry.seat)
+            || match entry.resource_id {
+                Some(_) => entry.resource_id == self.resource_id,
+                None => self.settled.iter().any(had_it_before_ids),
+            }
+    }
+
+    /// A new entry in the record for one of this actor's members.
+    pub fn entry_for(&self, member: &Member) -> Entry {
+        Entry { resource_id: self.resource_id.clone(), ..Entry::new(member, &self.owner) }
     }
 
     pub fn wanted_member(&self, seat: &Seat) -> Option<Member> {
@@ -126,7 +147,10 @@ impl Actor {
         let defaults = self.spec.defaults.ssh.as_ref();
         match on_that_host {
             Some(member) => self.with_current_login(&member.route),
-            None => entry.route.inheriting(defaults.or(self.known().find_map(|member| member.route.ssh.as_ref()))),
+            None => Route {
+                recorded_keys: Some(entry.host_keys.clone()),
+                ..entry.route.inheriting(defaults.or(self.known().find_map(|member| member.route.ssh.as_ref())))
+            },
         }
     }
 
@@ -154,7 +178,7 @@ impl Actor {
             record.entries.extend(self.spec.members.values().map(|member| Entry::new(member, &Owner::Cluster)));
         }
         let own: Vec<_> = self.settled.iter().filter(|member| record.entry(&member.seat()).is_none()).collect();
-        record.entries.extend(own.into_iter().map(|member| Entry::new(member, &self.owner)));
+        record.entries.extend(own.into_iter().map(|member| self.entry_for(member)));
         record
     }
 
@@ -168,6 +192,13 @@ impl Actor {
         let of_specs = self.earlier.iter().chain([&self.spec]).filter_map(|spec| spec.authority.bundle(None));
         let chains: Vec<Chain> = of_specs.chain(self.known().filter_map(|member| member.trusted.clone())).collect();
         chains.iter().flat_map(Chain::iter).map(|ca| (ca.fingerprint(), ca.clone())).collect()
+    }
+
+    /// Those of the record's fallback certificates whose keys we have.
+    pub fn fallback_logins(&self, record: &Record) -> Vec<Identity> {
+        let roots = [&self.spec].into_iter().chain(&self.earlier).filter_map(|spec| spec.authority.root.as_ref());
+        let pair = |root: &Identity, chain: &Chain| Identity::new(chain.clone(), root.key.clone());
+        roots.flat_map(|root| record.fallback_certificates.iter().filter_map(move |chain| pair(root, chain))).collect()
     }
 
     /// What to show etcd, best first.

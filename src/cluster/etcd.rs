@@ -1,6 +1,6 @@
 //! A connection to one member, tunnelled through a host.
 
-use super::observation::{Peer, Pulse};
+use super::observation::{ConnectionFailure, Peer, Pulse};
 use super::version::Version;
 use crate::host::{Host, HostError, Stream};
 use crate::pki::{Certificate, Chain, Identity};
@@ -57,25 +57,17 @@ impl Etcd {
             let chain = Chain::of(presented.iter().filter_map(|der| Certificate::from_der(der).ok()));
             chain.is_some_and(|chain| anchors.iter().any(|anchor| chain.leads_to(anchor)))
         });
-        let builder =
-            rustls::ClientConfig::builder_with_provider(tls::provider()).with_safe_default_protocol_versions()?;
-        let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(vouched));
-        let mut config = match login {
-            Some(login) => builder.with_client_auth_cert(
-                login.chain.iter().map(|one| one.der.clone().into()).collect(),
-                login.key.der(),
-            )?,
-            None => builder.with_no_client_auth(),
-        };
-        config.alpn_protocols = vec![b"h2".to_vec()];
-        let (connector, host, url) = (TlsConnector::from(Arc::new(config)), host.clone(), url.clone());
+        let (connector, host, url) = (tls_connector(vouched, login, b"h2")?, host.clone(), url.clone());
         let dial = move || {
             let (connector, host, url) = (connector.clone(), host.clone(), url.clone());
             async move {
                 let stream = host.tcp(&url.host, url.port).await?;
                 let name = ServerName::from(Ipv4Addr::LOCALHOST);
-                let stream: Box<dyn Stream> =
-                    if url.plain { stream } else { Box::new(connector.connect(name, stream).await?) };
+                let stream: Box<dyn Stream> = if url.plain {
+                    stream
+                } else {
+                    Box::new(connector.connect(name, stream).await.map_err(explain_tls)?)
+                };
                 anyhow::Ok(TokioIo::new(stream))
             }
         };
@@ -107,17 +99,29 @@ impl Etcd {
             {
                 let attempt = async {
                     let mut etcd = Self::connect(host, url, anchors, login).await?;
-                    etcd.client.status().await.map_err(explain)?;
+                    // Where this call needs the role root, etcd looks the certificate's CN up first.
+                    etcd.client.status().await.map_err(explain).map_err(|error| {
+                        match says(&error, "user name not found") {
+                            true => error.context(ConnectionFailure::PermissionDenied),
+                            false => error,
+                        }
+                    })?;
                     anyhow::Ok(etcd)
                 };
-                match attempt.await {
+                let error = match attempt.await {
                     Ok(etcd) => return Ok(etcd),
-                    Err(error) => failure = error,
+                    Err(error) => error,
+                };
+                let is_closed = matches!(error.downcast_ref(), Some(HostError::Closed(_)));
+                if error.is::<HostError>() && !is_closed {
+                    return Err(error);
                 }
-                match failure.downcast_ref() {
-                    Some(HostError::Closed(_)) => break,
-                    Some(_) => return Err(failure),
-                    None => {}
+                // What etcd itself said tells more than a later URL that is closed, or a connection that is reset.
+                if error.is::<ConnectionFailure>() || !failure.is::<ConnectionFailure>() {
+                    failure = error;
+                }
+                if is_closed {
+                    break;
                 }
             }
         }
@@ -148,8 +152,11 @@ impl Etcd {
             client_url: member.client_urls().first().cloned(),
             learner: member.is_learner(),
         };
-        let roster: Option<Vec<_>> =
-            roster.ok().and_then(Result::ok).map(|list| list.members().iter().map(peer).collect());
+        let roster: Option<Vec<_>> = match roster.map(|answer| answer.map_err(explain)) {
+            Ok(Ok(list)) => Some(list.members().iter().map(peer).collect()),
+            Ok(Err(error)) if error.is::<ConnectionFailure>() => return Err(error),
+            _ => None,
+        };
         let pulse = Pulse {
             id: header.member_id(),
             cluster_id: header.cluster_id(),
@@ -186,15 +193,47 @@ impl Etcd {
     }
 }
 
-/// etcd's own words, without the transport's.
+/// `verifier` decides on the member's certificate, and `protocol` is an ALPN name.
+pub(super) fn tls_connector(verifier: Pin, login: Option<&Identity>, protocol: &[u8]) -> Result<TlsConnector> {
+    let builder = rustls::ClientConfig::builder_with_provider(tls::provider()).with_safe_default_protocol_versions()?;
+    let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
+    let mut config = match login {
+        Some(login) => {
+            let chain = login.chain.iter().map(|certificate| certificate.der.clone().into()).collect();
+            builder.with_client_auth_cert(chain, login.key.der())?
+        }
+        None => builder.with_no_client_auth(),
+    };
+    config.alpn_protocols = vec![protocol.to_vec()];
+    Ok(Arc::new(config).into())
+}
+
+/// etcd's own words, without the transport's. A refusal to let us in can be downcast to a `ConnectionFailure`.
 pub fn explain(error: etcd_client::Error) -> anyhow::Error {
-    match error {
-        etcd_client::Error::GRpcStatus(status) => match std::error::Error::source(&status) {
-            Some(source) => anyhow!("the connection failed: {}", anyhow::Chain::new(source).last().unwrap_or(source)),
-            None => anyhow!("{}", status.message()),
-        },
-        other => other.into(),
-    }
+    let etcd_client::Error::GRpcStatus(status) = error else { return error.into() };
+    let message = match std::error::Error::source(&status) {
+        Some(source) => format!("the connection failed: {}", anyhow::Chain::new(source).last().unwrap_or(source)),
+        None => status.message().to_owned(),
+    };
+    classified(message)
+}
+
+fn explain_tls(error: std::io::Error) -> anyhow::Error {
+    classified(format!("the TLS handshake failed: {error}"))
+}
+
+/// HTTP/2 passes a TLS alert on as text only.
+fn classified(message: String) -> anyhow::Error {
+    let alert = message.split_once("received fatal alert: ").map(|(_, alert)| alert);
+    let failure = match alert {
+        Some(alert) if alert.starts_with("InternalError") => ConnectionFailure::CannotLoadCertificate,
+        Some(alert) if alert.contains("Certificate") || alert.contains("CA") => ConnectionFailure::CertificateRejected,
+        None if ["etcdserver: permission denied", "etcdserver: user name is empty"].contains(&message.as_str()) => {
+            ConnectionFailure::PermissionDenied
+        }
+        _ => return anyhow!(message),
+    };
+    anyhow!(message).context(failure)
 }
 
 pub fn says(error: &anyhow::Error, words: &str) -> bool {

@@ -3,11 +3,11 @@
 
 use super::observation::{Claim, Observation};
 use super::observe::Survey;
-use super::record::{Phase, Record};
+use super::record::{Entry, Phase, Record};
 use super::spec::Member;
 use super::spec::placement::Hints;
 use crate::host::HostKeys;
-use crate::support::{Timestamp, now};
+use crate::support::{Timestamp, now, random_id};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -31,6 +31,11 @@ pub struct Memory {
     /// A member resource's member, and its host's key.
     pub member: Option<Member>,
     pub host_keys: HostKeys,
+    /// A member resource's ID in the record.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resource_id: Option<String>,
+    /// Random, and new with each refresh. An apply has the same one as the plan that it carries out.
+    pub refresh_id: String,
 }
 
 fn if_readable<'de, T: DeserializeOwned, D: Deserializer<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
@@ -58,8 +63,11 @@ impl Memory {
         if survey.recorded {
             self.record = Some(record.clone());
         }
-        self.unfinished =
-            record.restoring.is_some() || record.phase != Phase::Live || own_entries().any(|entry| entry.joining);
+        let is_anothers = |entry: &Entry| entry.resource_id.is_some() && entry.resource_id != actor.resource_id;
+        self.unfinished = record.restoring.is_some()
+            || record.phase != Phase::Live
+            || own_entries().any(|entry| entry.joining || is_anothers(entry));
+        self.refresh_id = random_id();
         (self.now, self.seen) = (Some(now()), Some(seen.clone()));
     }
 

@@ -2,8 +2,10 @@
 
 mod actor;
 pub mod auth;
+pub mod data_dir;
 pub mod engine;
 pub mod etcd;
+mod handshake;
 pub mod import;
 pub mod memory;
 pub mod observation;

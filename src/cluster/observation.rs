@@ -56,6 +56,8 @@ pub enum Claim {
 pub struct Site {
     pub process: Option<Process>,
     pub has_data: bool,
+    /// Its data was on a file system at this mount point, and nothing is mounted there now.
+    pub missing_mount: Option<String>,
     /// How far its log was committed when it started, for one that answers nothing.
     pub committed: Option<u64>,
     /// A digest of the certificate and key files.
@@ -76,13 +78,35 @@ pub struct Process {
     pub trust: Trust,
     /// It has died since it was last started by hand.
     pub crashed: bool,
-    /// Its logs blame its data.
+    /// Its log shows that its data is corrupt, or it answers as a member of another cluster.
     pub damaged: bool,
+    /// Its log shows that its data is that of a member which etcd has removed.
+    #[serde(default)]
+    pub was_removed: bool,
+    #[serde(default)]
+    pub connection_failure: Option<ConnectionFailure>,
     pub reload: Reload,
     /// Still the container that was taken over, without our labels and guards.
     pub adopted: bool,
     /// In bytes, where its flags tell.
     pub quota: Option<i64>,
+}
+
+impl Process {
+    pub fn cannot_use_its_data(&self) -> bool {
+        self.damaged || self.was_removed
+    }
+}
+
+/// How a running member turned the provider away. None of these says that it does not vote.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum ConnectionFailure {
+    #[error("etcd answers \"permission denied\"")]
+    PermissionDenied,
+    #[error("etcd rejects the provider's client certificate")]
+    CertificateRejected,
+    #[error("etcd cannot load its own certificate")]
+    CannotLoadCertificate,
 }
 
 /// Which new certificates a running member can take.
@@ -136,6 +160,14 @@ impl Place {
 
     pub fn process(&self) -> Option<&Process> {
         self.site.as_ref().ok()?.process.as_ref()
+    }
+
+    pub fn missing_mount(&self) -> Option<&String> {
+        self.site.as_ref().ok()?.missing_mount.as_ref()
+    }
+
+    pub fn connection_failure(&self) -> Option<ConnectionFailure> {
+        self.process()?.connection_failure
     }
 
     pub fn runs(&self) -> bool {

@@ -1,11 +1,13 @@
 //! The record that each member's host keeps, since Terraform saves nothing during an apply. It holds no secrets.
 //! Later releases must read it: add fields with defaults, and raise `format` only for what older ones must refuse.
 
+use super::Actor;
 use super::spec::{Member, Paths, Seat};
 use super::trust::{Badge, Trust};
 use crate::container::{File, Item};
-use crate::host::Route;
-use crate::support::{Problem, json, random_bytes};
+use crate::host::{HostKeys, Route};
+use crate::pki::Chain;
+use crate::support::{Problem, Timestamp, json, random_bytes};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -39,6 +41,12 @@ pub struct Record {
     /// It was created from a snapshot, so until that create has finished, its data is only a copy.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub seeded: bool,
+    /// Members that an apply is about to add. A killed apply may have left helper containers on their hosts.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub candidates: Vec<Entry>,
+    /// See `Authority::fallback_certificate`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub fallback_certificates: Vec<Chain>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -80,6 +88,15 @@ pub struct Entry {
     /// As last seen, for actors that cannot reach its host.
     pub trust: Option<Trust>,
     pub badge: Option<Badge>,
+    /// Where the file system with its data was last seen mounted. It tells a disk that is missing from an empty one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mount_point: Option<String>,
+    /// The SSH keys of its host and bastion, for resources whose own state does not have them.
+    #[serde(default, skip_serializing_if = "HostKeys::is_empty")]
+    pub host_keys: HostKeys,
+    /// Which `flexkube_etcd_member` manages it. Two resources can have one name, as while one replaces the other.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resource_id: Option<String>,
 }
 
 impl Entry {
@@ -95,6 +112,9 @@ impl Entry {
             joining: false,
             trust: None,
             badge: None,
+            mount_point: None,
+            host_keys: HostKeys::new(),
+            resource_id: None,
         }
     }
 
@@ -148,6 +168,12 @@ impl Record {
         (self.generation, self.serial)
     }
 
+    /// Whether this copy, from a state, wins over the newest one on the hosts that answer. Those hosts may have been
+    /// away while the cluster was rebuilt, and still run the cluster that was replaced.
+    pub fn outranks(&self, on_hosts: &Self) -> bool {
+        self.age() > on_hosts.age() && on_hosts.phase != Phase::Destroyed
+    }
+
     /// The old members have stopped, and no apply has seen the restored ones through yet.
     pub fn is_just_restored(&self) -> bool {
         self.cluster_id.is_none() && !self.restored.is_empty()
@@ -155,6 +181,30 @@ impl Record {
 
     pub fn entry(&self, seat: &Seat) -> Option<&Entry> {
         self.entries.iter().find(|entry| entry.seat == *seat)
+    }
+
+    /// Marks this generation as an apply of `actor`, so that supervisors with an older state stop repairing.
+    pub fn note_apply(&mut self, actor: &Actor, now: Timestamp) {
+        if self.applied_by(&actor.owner) == self.generation {
+            return;
+        }
+        if actor.owner == Owner::Cluster {
+            (self.applied, self.name) = (self.generation, actor.spec.name.clone());
+            self.next_index = self.next_index.max(actor.spec.next_index);
+            let prior = actor.earlier.first().map(|prior| &prior.authority);
+            self.fallback_certificates
+                .extend(prior.and_then(|prior| actor.spec.authority.fallback_certificate(prior, now)));
+            return;
+        }
+        // A resource that only gives a name up must not stop the repairs of the one that has it now.
+        let has_successor =
+            |name: &String| self.entries.iter().any(|entry| entry.seat.name == *name && !actor.owns(entry));
+        let given_up = actor.settled.iter().map(|member| &member.name).filter(|name| !has_successor(name));
+        let names: Vec<_> = actor.wanted.iter().map(|member| &member.name).chain(given_up).cloned().collect();
+        self.applied_apart.extend(names.into_iter().map(|name| (name, self.generation)));
+        for entry in self.entries.iter_mut().filter(|entry| actor.owns(entry)) {
+            entry.resource_id = actor.resource_id.clone();
+        }
     }
 
     /// The generation of the last apply of this owner's resource.
@@ -178,13 +228,23 @@ pub struct Fence {
     /// Random, and also the file's modification time.
     pub actor: u32,
     pub incarnation: String,
+    /// etcd's applied index once the actor had the lease, which orders two actors that chose one generation.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lease_index: Option<u64>,
 }
 
 impl Fence {
     pub const FILE: &str = "fence.json";
 
-    pub fn new(incarnation: &str, generation: u64) -> Self {
-        Self { generation, actor: nonce(), incarnation: incarnation.into() }
+    pub fn new(incarnation: &str, generation: u64, lease_index: Option<u64>) -> Self {
+        Self { generation, actor: nonce(), incarnation: incarnation.into(), lease_index }
+    }
+
+    /// Whether the actor that wrote `ours` must stop on seeing this fence. Where two cannot be ordered, both stop.
+    pub fn supersedes(&self, ours: &Self) -> bool {
+        let had_the_lease_earlier = self.lease_index.zip(ours.lease_index).is_some_and(|(theirs, ours)| theirs < ours);
+        self.generation > ours.generation
+            || self.generation == ours.generation && self != ours && !had_the_lease_earlier
     }
 
     pub fn read(home: &BTreeMap<String, File>) -> Option<Self> {

@@ -1,8 +1,9 @@
-//! Holds everything that release 1.0.0 stored in states and on hosts to the files in `tests/fixtures/format-1/golden/`.
+//! Holds everything that is stored in states and on hosts to the files in `tests/fixtures/format-*/golden/`.
 //!
 //! A field may be added. If one of these tests fails, mend the code and leave the file as it is: clusters that exist
 //! have stored exactly that.
 
+use super::data_dir::Marker;
 use super::plan::Target;
 use super::record::{Fence, Record};
 use super::spec::{Bootstrap, Launch, Spec};
@@ -18,13 +19,17 @@ use std::sync::LazyLock;
 use tf_provider::Diagnostics;
 use tf_provider::value::ValueAny;
 
-/// With a fresh key and certificate in place of `@key@` and `@cert@`, since no private key is committed.
 fn golden(name: &str) -> Value {
+    golden_of_format(1, name)
+}
+
+/// With a fresh key and certificate in place of `@key@` and `@cert@`, since no private key is committed.
+fn golden_of_format(format: u8, name: &str) -> Value {
     static PAIR: LazyLock<[String; 2]> = LazyLock::new(|| {
         let pair = rcgen::generate_simple_self_signed(["etcd.example".to_owned()]).unwrap();
         [pair.signing_key.serialize_pem(), pair.cert.pem()].map(|pem| json!(pem).to_string())
     });
-    let path = format!("{}/tests/fixtures/format-1/golden/{name}.json", env!("CARGO_MANIFEST_DIR"));
+    let path = format!("{}/tests/fixtures/format-{format}/golden/{name}.json", env!("CARGO_MANIFEST_DIR"));
     let text = std::fs::read_to_string(path).unwrap();
     serde_json::from_str(&text.replace("\"@key@\"", &PAIR[0]).replace("\"@cert@\"", &PAIR[1])).unwrap()
 }
@@ -69,7 +74,8 @@ fn golden_cluster() -> Spec {
 
 #[test]
 fn the_record_keeps_its_fields_in_every_phase() {
-    for (case, golden) in golden("records").as_object().unwrap() {
+    let records = [1, 2].map(|format| golden_of_format(format, "records"));
+    for (case, golden) in records.iter().flat_map(|cases| cases.as_object().unwrap()) {
         for name in ["record.json", "record.copy.json"] {
             let record = Record::read(&directory_with(name, golden)).unwrap().expect(case);
             let written = BTreeMap::from_iter(record.items());
@@ -80,12 +86,20 @@ fn the_record_keeps_its_fields_in_every_phase() {
 
 #[test]
 fn the_fence_keeps_its_fields_and_its_modification_time() {
-    let golden = golden("fence");
-    let (name, item) = Fence::read(&directory_with("fence.json", &golden)).unwrap().item();
-    assert_eq!(name, "fence.json");
-    assert_keeps(&golden, &parse(&file_of(&item).content), "fence");
-    // Other runs notice a new fence by this time alone.
-    assert_eq!(file_of(&item).modified, golden["actor"]);
+    for golden in [1, 2].map(|format| golden_of_format(format, "fence")) {
+        let (name, item) = Fence::read(&directory_with("fence.json", &golden)).unwrap().item();
+        assert_eq!(name, "fence.json");
+        assert_keeps(&golden, &parse(&file_of(&item).content), "fence");
+        // Other runs notice a new fence by this time alone.
+        assert_eq!(file_of(&item).modified, golden["actor"]);
+    }
+}
+
+#[test]
+fn the_marker_keeps_its_path_and_fields() {
+    let golden = golden_of_format(2, "marker");
+    let written = BTreeMap::from_iter(serde_json::from_value::<Marker>(golden.clone()).unwrap().items());
+    assert_keeps(&golden, &parse(&file_of(&written["flexkube/current.json"]).content), "marker");
 }
 
 #[test]
@@ -96,35 +110,36 @@ fn access_keeps_its_fields() {
 }
 
 /// The plan of a destroy reads the private state and hands it back, and it needs no host.
-async fn assert_keeps_private_state(resource_type: &str, file: &str) {
-    let (resources, golden) = (Flexkube::default().resources(), golden(file));
+async fn assert_keeps_private_state(resource_type: &str, golden: Value) {
+    let resources = Flexkube::default().resources();
     let plan = async |prior| {
         let mut diagnostics = Diagnostics::default();
         resources[resource_type].plan(&mut diagnostics, prior, ValueAny::Null, ValueAny::Null).await.unwrap().0
     };
     let mut prior = plan(Default::default()).await;
     prior.private = golden.to_string().into();
-    assert_keeps(&golden, &parse(&plan(prior).await.private), file);
+    assert_keeps(&golden, &parse(&plan(prior).await.private), resource_type);
 }
 
 #[tokio::test]
 async fn a_clusters_private_state_keeps_its_fields() {
-    assert_keeps_private_state("flexkube_etcd_cluster", "private-cluster").await;
+    assert_keeps_private_state("flexkube_etcd_cluster", golden("private-cluster")).await;
 }
 
 #[tokio::test]
 async fn a_members_private_state_keeps_its_fields() {
-    assert_keeps_private_state("flexkube_etcd_member", "private-member").await;
+    assert_keeps_private_state("flexkube_etcd_member", golden("private-member")).await;
+    assert_keeps_private_state("flexkube_etcd_member", golden_of_format(2, "private-member")).await;
 }
 
 #[tokio::test]
 async fn a_snapshots_private_state_keeps_its_fields() {
-    assert_keeps_private_state("flexkube_etcd_snapshot", "private-snapshot").await;
+    assert_keeps_private_state("flexkube_etcd_snapshot", golden("private-snapshot")).await;
 }
 
 #[tokio::test]
 async fn a_pkis_private_state_keeps_its_fields() {
-    assert_keeps_private_state("flexkube_pki", "private-pki").await;
+    assert_keeps_private_state("flexkube_pki", golden("private-pki")).await;
 }
 
 /// The labels hold the hashes of a member's settings and of its identity. A change to the first would restart every

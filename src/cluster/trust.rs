@@ -1,6 +1,6 @@
 //! Whom a member admits as a peer, and what it shows to others. Digests only, so labels and the record can hold them.
 
-use crate::pki::{Certificate, Chain};
+use crate::pki::{Certificate, Chain, Usage};
 use crate::support::Timestamp;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
@@ -78,7 +78,10 @@ impl Trust {
 
 impl Badge {
     pub fn new<'a>(chain: &Chain, cas: impl Iterator<Item = &'a Certificate>, now: Timestamp) -> Self {
-        let vouches = |ca: &&Certificate| !chain.first().expired(now) && !ca.expired(now) && chain.leads_to(ca);
+        let vouches = |ca: &&Certificate| {
+            chain.path_to(ca).is_some_and(|path| path.iter().all(|certificate| !certificate.expired(now)))
+                && chain.violation_under(ca, &[Usage::CLIENT, Usage::SERVER]).is_none()
+        };
         Self {
             signers: cas.filter(vouches).map(Ca::of).collect(),
             common_name: chain.first().profile.common_name.clone(),

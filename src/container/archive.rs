@@ -29,21 +29,86 @@ pub enum Item {
     Directory,
 }
 
-pub(super) fn pack(items: &[(String, Item)], owner: (u64, u64)) -> Result<Vec<u8>> {
+/// Holds files while they are written. The API cannot delete, so it stays, with empty files in it.
+const TEMPORARY_DIRECTORY: &str = ".flexkube-tmp";
+
+type Owner = (u64, u64);
+
+/// An archive that Docker extracts straight over what is there. A write that fails leaves its file cut off.
+pub(super) fn pack_in_place(items: &[(String, Item)], owner: Owner) -> Result<Vec<u8>> {
     let mut archive = tar::Builder::new(Vec::new());
     for (path, item) in items {
-        let directory = File { mode: 0o700, ..File::private("") };
-        let (kind, file) = match item {
-            Item::File(file) => (tar::EntryType::Regular, file),
-            Item::Directory => (tar::EntryType::Directory, &directory),
-        };
-        let mut header = header(kind, file, file.content.len() as u64, owner);
-        archive.append_data(&mut header, path, &file.content[..])?;
+        append(&mut archive, path, item, owner)?;
     }
     Ok(archive.into_inner()?)
 }
 
-fn header(kind: tar::EntryType, file: &File, size: u64, (user, group): (u64, u64)) -> tar::Header {
+/// An archive whose files appear whole or not at all. The API cannot rename, so every file is first written under a
+/// temporary name, and then hard-linked into place. Docker stops extracting at the first failure.
+pub(super) fn pack(items: &[(String, Item)], owner: Owner) -> Result<Vec<u8>> {
+    let mut archive = tar::Builder::new(Vec::new());
+    let mut files = vec![];
+    for (path, item) in items {
+        match item {
+            Item::Directory => append(&mut archive, path, item, owner)?,
+            Item::File(file) => {
+                append(&mut archive, &temporary_paths(path).0, &Item::Directory, owner)?;
+                append(&mut archive, &temporary_paths(path).1, item, owner)?;
+                files.push((path.as_str(), file));
+            }
+        }
+    }
+    link_into_place(&mut archive, &files, owner)?;
+    Ok(archive.into_inner()?)
+}
+
+/// What goes before and after the content, in an archive like `pack`'s of one private file.
+pub(super) fn frame(name: &str, size: u64, owner: Owner) -> Result<(Vec<u8>, Vec<u8>)> {
+    let (file, (directory, temporary)) = (File::private(""), temporary_paths(name));
+    let mut head = tar::Builder::new(Vec::new());
+    append(&mut head, &directory, &Item::Directory, owner)?;
+    head.append_data(&mut header(tar::EntryType::Regular, &file, size, owner), temporary, std::io::empty())?;
+    let padding = vec![0; (size.next_multiple_of(512) - size) as usize];
+    let mut tail = tar::Builder::new(padding);
+    link_into_place(&mut tail, &[(name, &file)], owner)?;
+    Ok((head.get_ref().clone(), tail.into_inner()?))
+}
+
+/// An archive that empties the temporary files which a failed write of `paths` may have left.
+pub(super) fn pack_clean_up<'a>(paths: impl Iterator<Item = &'a str>, owner: Owner) -> Result<Vec<u8>> {
+    let emptied: Vec<_> = paths.map(|path| (temporary_paths(path).1, Item::File(File::private("")))).collect();
+    pack_in_place(&emptied, owner)
+}
+
+/// The temporary directory and file for `path`. A hard link cannot cross file systems, so they lie beside it.
+fn temporary_paths(path: &str) -> (String, String) {
+    let (parent, name) = path.split_at(path.rfind('/').map_or(0, |slash| slash + 1));
+    let directory = format!("{parent}{TEMPORARY_DIRECTORY}");
+    let file = format!("{directory}/{name}");
+    (directory, file)
+}
+
+fn link_into_place(archive: &mut tar::Builder<Vec<u8>>, files: &[(&str, &File)], owner: Owner) -> Result<()> {
+    for (path, file) in files {
+        archive.append_link(&mut header(tar::EntryType::Link, file, 0, owner), path, temporary_paths(path).1)?;
+    }
+    // Docker unlinks a file before it writes it, so this leaves the new files alone.
+    for (path, _) in files {
+        append(archive, &temporary_paths(path).1, &Item::File(File::private("")), owner)?;
+    }
+    Ok(())
+}
+
+fn append(archive: &mut tar::Builder<Vec<u8>>, path: &str, item: &Item, owner: Owner) -> Result<()> {
+    let directory = File { mode: 0o700, ..File::private("") };
+    let (kind, file) = match item {
+        Item::File(file) => (tar::EntryType::Regular, file),
+        Item::Directory => (tar::EntryType::Directory, &directory),
+    };
+    Ok(archive.append_data(&mut header(kind, file, file.content.len() as u64, owner), path, &file.content[..])?)
+}
+
+fn header(kind: tar::EntryType, file: &File, size: u64, (user, group): Owner) -> tar::Header {
     let mut header = tar::Header::new_gnu();
     header.set_entry_type(kind);
     header.set_size(size);
@@ -54,26 +119,24 @@ fn header(kind: tar::EntryType, file: &File, size: u64, (user, group): (u64, u64
     header
 }
 
-/// What goes before and after the content, in an archive of one private file.
-pub(super) fn frame(name: &str, size: u64, owner: (u64, u64)) -> Result<(Vec<u8>, Vec<u8>)> {
-    let mut header = header(tar::EntryType::Regular, &File::private(""), size, owner);
-    header.set_path(name)?;
-    header.set_cksum();
-    Ok((header.as_bytes().to_vec(), vec![0; (size.next_multiple_of(512) - size) as usize + 1024]))
-}
-
 /// The plain files, by their path below the top entry. A lone file is its own top, and has the path "".
 pub(super) fn unpack(archive: &[u8]) -> Result<BTreeMap<String, File>> {
     let mut files = BTreeMap::new();
     for entry in tar::Archive::new(archive).entries()? {
         let mut entry = entry?;
-        if entry.header().entry_type().is_file() {
-            let path =
-                String::from_utf8_lossy(&entry.path_bytes()).split_once('/').map_or("", |(_, rest)| rest).to_owned();
+        let below_top = |path: &[u8]| {
+            String::from_utf8_lossy(path).split_once('/').map_or(String::new(), |(_, rest)| rest.to_owned())
+        };
+        let (path, kind) = (below_top(&entry.path_bytes()), entry.header().entry_type());
+        if kind.is_file() {
             let mut file =
                 File { content: vec![], mode: entry.header().mode()? & 0o777, modified: entry.header().mtime()? };
             entry.read_to_end(&mut file.content)?;
             files.insert(path, file);
+        } else if kind.is_hard_link() {
+            // A write that was cut off may have left a file linked to its temporary name.
+            let linked = entry.link_name_bytes().and_then(|target| files.get(&below_top(&target)).cloned());
+            files.extend(linked.map(|file| (path, file)));
         }
     }
     Ok(files)

@@ -3,8 +3,9 @@
 use super::Container;
 use super::transport::Transport;
 use crate::host::{Host, HostError, Hosts, Route};
-use crate::support::{Problem, Secret, boxed, lock};
+use crate::support::{Problem, Secret, Timestamp, boxed, lock};
 use anyhow::{Result, anyhow};
+use bollard::container::PathStatResponse;
 use bollard::errors::Error;
 use bollard::models as api;
 use bollard::query_parameters as query;
@@ -258,9 +259,20 @@ impl Docker {
         self.api.rename_container(id, options).await.map_err(|error| self.explain(error))
     }
 
-    #[boxed]
     pub async fn logs(&self, id: &str, lines: usize) -> Result<String> {
-        let options = query::LogsOptions { stdout: true, stderr: true, tail: lines.to_string(), ..Default::default() };
+        self.logs_since(id, 0, lines).await
+    }
+
+    /// The end of what the container has printed since it was last started.
+    pub async fn logs_of_last_run(&self, found: &Found, lines: usize) -> Result<String> {
+        let since = crate::support::parse_rfc3339(&found.started_at).and_then(|since| since.try_into().ok());
+        self.logs_since(&found.id, since.unwrap_or(0).max(0), lines).await
+    }
+
+    #[boxed]
+    async fn logs_since(&self, id: &str, since: i32, lines: usize) -> Result<String> {
+        let tail = lines.to_string();
+        let options = query::LogsOptions { stdout: true, stderr: true, since, tail, ..Default::default() };
         let lines = self.api.logs(id, Some(options)).map_ok(|output| output.to_string());
         lines.try_collect().await.map_err(|error| self.explain(error))
     }
@@ -285,22 +297,19 @@ impl Docker {
         self.api.update_container(id, update).await.map_err(|error| self.explain(error))
     }
 
-    /// Runs a container to its end and removes it. Gives whether it succeeded, and what it printed.
-    #[boxed]
-    pub async fn run(&self, container: &Container) -> Result<(bool, String)> {
-        let id = self.create_once(container).await?;
-        let outcome = async {
-            self.start(&id).await?;
-            let succeeded = match self.api.wait_container(&id, None).next().await {
-                Some(Ok(_)) => true,
-                Some(Err(Error::DockerContainerWaitError { .. })) | None => false,
-                Some(Err(error)) => return Err(self.explain(error)),
-            };
-            Ok((succeeded, self.logs(&id, 400).await?))
-        };
-        let outcome = outcome.await;
-        self.remove(&id).await?;
-        outcome
+    /// None if Docker cannot find the path in the container.
+    pub(super) async fn stat(&self, id: &str, path: &str) -> Result<Option<PathStatResponse>> {
+        let options = query::ContainerArchiveInfoOptions { path: path.into() };
+        self.optional(self.api.get_container_archive_info(id, Some(options)).await)
+    }
+
+    /// The time on the host, going by its last answer.
+    pub fn clock(&self) -> Timestamp {
+        self.transport.clock()
+    }
+
+    pub async fn has_image(&self, image: &str) -> Result<bool> {
+        Ok(self.optional(self.api.inspect_image(image).await)?.is_some())
     }
 
     /// The container without what its image put there.

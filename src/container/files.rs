@@ -4,15 +4,17 @@
 use super::archive::{self, File, Item};
 use super::window::Window;
 use super::{Container, Docker, Found, Mount, parent_and_name, within};
+use crate::host::HostError;
 use crate::support::{boxed, parse_rfc3339, random_id};
 use anyhow::{Context, Result, ensure};
+use bollard::models::ContainerCreateBody;
 use bollard::query_parameters as query;
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt};
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-const WINDOW: &str = "/flexkube";
+pub(super) const WINDOW: &str = "/flexkube";
 /// For certificates and settings. Data is never read this way.
 const LARGEST_READ: usize = 64 << 20;
 
@@ -35,6 +37,8 @@ impl Helper {
             name: format!("flexkube-helper-{}", random_id()),
             image: self.image.clone(),
             network_mode: Some("none".into()),
+            // The daemon's own log driver may be one that cannot be read back.
+            rotate_logs: true,
             labels: [(Self::OWNER.into(), self.owner.clone()), (Self::PROCESS.into(), PROCESS.clone())].into(),
             ..Container::default()
         }
@@ -49,6 +53,10 @@ impl Helper {
 #[derive(Debug, thiserror::Error)]
 #[error("the host has no image through which to reach its files")]
 pub struct NoImage;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0} holds more than the limit of 64 MiB")]
+pub struct TooLarge(String);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Purpose {
@@ -73,8 +81,7 @@ impl Files<'_> {
     #[boxed]
     pub async fn modified(&self, path: &str) -> Result<Option<i64>> {
         let stat = async |id: String, inside: String| {
-            let options = query::ContainerArchiveInfoOptions { path: inside };
-            let stat = self.docker.optional(self.docker.api.get_container_archive_info(&id, Some(options)).await)?;
+            let stat = self.docker.stat(&id, &inside).await?;
             Ok(stat.map(|stat| stat.modification_time.as_deref().and_then(parse_rfc3339).unwrap_or(0)))
         };
         self.visit(path, Purpose::Read, stat).await
@@ -97,16 +104,32 @@ impl Files<'_> {
             let mut bytes = Vec::new();
             while let Some(chunk) = self.docker.optional(chunks.try_next().await)?.flatten() {
                 bytes.extend(chunk);
-                ensure!(bytes.len() <= LARGEST_READ, "{path} holds more than the limit of 64 MiB");
+                ensure!(bytes.len() <= LARGEST_READ, TooLarge(path.into()));
             }
             Some(&bytes).filter(|bytes| !bytes.is_empty()).map(|bytes| archive::unpack(bytes)).transpose()
         };
         Ok(self.visit(path, Purpose::Read, download).await?.unwrap_or_default())
     }
 
-    /// Writes below `directory`, which is made if need be. A file never replaces a directory, nor the reverse.
+    /// Writes below `directory`, which is made if need be. If any file cannot be written whole, none changes.
+    /// A file never replaces a directory, nor the reverse.
     pub async fn write(&self, directory: &str, items: &[(String, Item)], owner: (u64, u64)) -> Result<()> {
-        self.upload(directory, archive::pack(items, owner)?, false).await
+        let written = self.upload(directory, archive::pack(items, owner)?, false).await;
+        let files = items.iter().filter(|(_, item)| matches!(item, Item::File(_))).map(|(path, _)| path.as_str());
+        self.clean_up_after(written, directory, archive::pack_clean_up(files, owner)?).await
+    }
+
+    /// Like `write`, but it needs no free space, and a failure leaves a file cut off.
+    pub async fn overwrite(&self, directory: &str, items: &[(String, Item)], owner: (u64, u64)) -> Result<()> {
+        self.upload(directory, archive::pack_in_place(items, owner)?, false).await
+    }
+
+    /// What a failed write left may be part of a key, and may be what now fills the disk.
+    async fn clean_up_after(&self, written: Result<()>, directory: &str, clean_up: Vec<u8>) -> Result<()> {
+        if written.as_ref().is_err_and(|error| !error.is::<HostError>()) {
+            self.upload(directory, clean_up, false).await.ok();
+        }
+        written
     }
 
     /// Like `write`, for directories that are ours alone: only `owner` may enter them, and SELinux lets containers in.
@@ -141,7 +164,7 @@ impl Files<'_> {
         ensure!(names.iter().all(|name| !matches!(*name, "" | "." | "..")), "refusing to empty {parent} itself");
         let items: Vec<_> = names.iter().flat_map(replace).chain(keep.iter().cloned()).collect();
         let outside = Files { docker: self.docker, helper: self.helper.clone(), through: None };
-        outside.upload(parent, archive::pack(&items, (0, 0))?, true).await
+        outside.upload(parent, archive::pack_in_place(&items, (0, 0))?, true).await
     }
 
     /// Streams one private file of a known size.
@@ -155,7 +178,9 @@ impl Files<'_> {
         let (directory, name) = parent_and_name(path);
         let (head, tail) = archive::frame(name, size, owner)?;
         let once = |bytes: Vec<u8>| futures::stream::iter([Ok(Bytes::from(bytes))]);
-        self.upload_stream(vec![Mount::bind(directory, WINDOW)], once(head).chain(content).chain(once(tail))).await
+        let archive = once(head).chain(content).chain(once(tail));
+        let written = self.upload_stream(vec![Mount::bind(directory, WINDOW)], archive).await;
+        self.clean_up_after(written, directory, archive::pack_clean_up([name].into_iter(), owner)?).await
     }
 
     #[boxed]
@@ -186,23 +211,28 @@ impl Files<'_> {
             && let Some(inside) = (found.container.mounts.iter().filter(usable))
                 .find_map(|mount| Some(format!("{}{}", mount.target, within(path, &mount.source)?)))
         {
-            match self.attend(&found.id, action(found.id.clone(), inside)).await {
+            match self.unless_unreadable(&found.id, action(found.id.clone(), inside)).await {
                 // This happens when any of the container's mounts has lost its source.
-                Err(error) if !error.is::<crate::host::HostError>() => {}
+                Err(error) if !error.is::<HostError>() => {}
                 outcome => return outcome,
             }
         }
         let Some(window) = self.open_window(vec![Mount::bind(path, WINDOW)], purpose).await? else { return Ok(None) };
-        let outcome = self.attend(&window.id, action(window.id.clone(), WINDOW.into())).await;
+        let outcome = self.unless_unreadable(&window.id, action(window.id.clone(), WINDOW.into())).await;
         window.close().await?;
         outcome
     }
 
-    /// Docker gives one answer for an absent path and for a container that has gone. Only the first may count as absent.
-    async fn attend<T>(&self, id: &str, action: impl Future<Output = Result<Option<T>>>) -> Result<Option<T>> {
+    /// Docker answers 404 for an absent path, but also for every path of a container that has gone, or that has lost
+    /// the source of any of its mounts. A path counts as absent only if the container's root can be seen.
+    async fn unless_unreadable<T>(
+        &self,
+        id: &str,
+        action: impl Future<Output = Result<Option<T>>>,
+    ) -> Result<Option<T>> {
         let outcome = action.await?;
-        let present = outcome.is_some() || self.docker.inspect(id).await?.is_some();
-        ensure!(present, "a container on {} was removed while we read through it", self.docker.host.route);
+        let readable = outcome.is_some() || self.docker.stat(id, "/").await?.is_some();
+        ensure!(readable, "a container or directory on {} was removed while it was read", self.docker.host.route);
         Ok(outcome)
     }
 
@@ -261,19 +291,30 @@ impl Files<'_> {
             body.host_config.get_or_insert_default().binds =
                 Some(mounts.iter().map(|mount| format!("{}:{}{label}", mount.source, mount.target)).collect());
         }
+        match self.create_helper(&helper.name, body).await {
+            Err(error) if purpose == Purpose::Read && is_missing_source(&error) => Ok(None),
+            created => created.map(Some),
+        }
+    }
+
+    /// A helper that is never started can be made from any image.
+    pub(super) async fn create_helper(&self, name: &str, mut body: ContainerCreateBody) -> Result<Window> {
         let says = |outcome: &Result<Window>, words: &str| {
             outcome.as_ref().is_err_and(|e| e.to_string().to_lowercase().contains(words))
         };
-        let mut created = Window::open(self.docker, &helper.name, body.clone()).await;
+        let created = Window::open(self.docker, name, body.clone()).await;
         if says(&created, "no such image") || says(&created, "reference format") || self.helper.image.is_empty() {
             body.image = Some(self.docker.any_image().await?.ok_or(NoImage)?);
-            created = Window::open(self.docker, &helper.name, body).await;
+            return Window::open(self.docker, name, body).await;
         }
-        match says(&created, "source path does not exist") || says(&created, "not a directory") {
-            true if purpose == Purpose::Read => Ok(None),
-            _ => created.map(Some),
-        }
+        created
     }
+}
+
+/// Whether Docker refused to create a container because the source of a mount is absent.
+pub(super) fn is_missing_source(error: &anyhow::Error) -> bool {
+    let message = error.to_string();
+    message.contains("source path does not exist") || message.contains("not a directory")
 }
 
 fn upload_options(path: &str, replaces: bool) -> query::UploadToContainerOptions {

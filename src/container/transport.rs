@@ -1,15 +1,21 @@
 //! Carries Docker's HTTP over a host's streams.
 
 use crate::host::{Host, HostError, Stream};
-use crate::support::{lock, split_authority};
+use crate::support::{Timestamp, lock, now, split_authority};
 use bollard::BollardRequest;
 use http::{Request, Response};
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper_util::rt::TokioIo;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Instant;
+use time::OffsetDateTime;
+use time::format_description::well_known::Rfc2822;
 use tokio::sync::OnceCell;
+
+/// In seconds. The Date header has whole seconds, and an answer takes time to arrive.
+const CLOCK_PRECISION: i64 = 5;
 
 type Body = <BollardRequest as HasBody>::Body;
 /// Names bollard's body type, which it does not export.
@@ -46,11 +52,13 @@ pub struct Transport {
     /// Connections that are idle, or will be once their response has been read.
     connections: Mutex<Vec<SendRequest<Body>>>,
     version: OnceCell<String>,
+    /// How many seconds the host's clock is ahead of ours.
+    clock_offset: AtomicI64,
 }
 
 impl Transport {
     pub fn new(host: Host) -> Self {
-        Self { host, connections: Mutex::default(), version: OnceCell::new() }
+        Self { host, connections: Mutex::default(), version: OnceCell::new(), clock_offset: AtomicI64::new(0) }
     }
 
     pub async fn send(&self, mut request: BollardRequest) -> Result<Response<Incoming>, HostError> {
@@ -67,6 +75,19 @@ impl Transport {
     /// The newest API version that both sides know.
     pub async fn version(&self) -> Result<&String, HostError> {
         self.version.get_or_try_init(|| self.negotiate()).await
+    }
+
+    /// The time on the host, going by its last answer.
+    pub fn clock(&self) -> Timestamp {
+        now() + self.clock_offset.load(Ordering::Relaxed)
+    }
+
+    fn note_the_clock(&self, response: &Response<Incoming>) {
+        let date = response.headers().get(http::header::DATE).and_then(|header| header.to_str().ok());
+        if let Some(date) = date.and_then(|text| OffsetDateTime::parse(text, &Rfc2822).ok()) {
+            let offset = date.unix_timestamp() - now();
+            self.clock_offset.store(if offset.abs() > CLOCK_PRECISION { offset } else { 0 }, Ordering::Relaxed);
+        }
     }
 
     async fn negotiate(&self) -> Result<String, HostError> {
@@ -99,6 +120,7 @@ impl Transport {
             }
         };
         let response = connection.send_request(request).await.map_err(|error| self.broken(&error))?;
+        self.note_the_clock(&response);
         lock(&self.connections).push(connection);
         Ok(response)
     }

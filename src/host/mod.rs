@@ -113,7 +113,12 @@ impl Host {
 
     /// Whether a connection stands right now. If not, one is tried in the background.
     pub fn is_connected(&self) -> bool {
-        self.link().is_none_or(|(link, trusted)| link.attempt(trusted).peek().is_some_and(Result::is_ok))
+        self.check_settings_are_known().is_ok()
+            && self.link().is_none_or(|(link, trusted)| link.attempt(trusted).peek().is_some_and(Result::is_ok))
+    }
+
+    fn check_settings_are_known(&self) -> Result<(), HostError> {
+        self.route.ssh.iter().try_for_each(|ssh| self.hosts.pool.check_known(ssh))
     }
 
     /// Drops a connection that has stopped answering.
@@ -129,6 +134,7 @@ impl Host {
 
     /// None for this machine.
     async fn session(&self) -> Result<Option<Arc<dyn Session>>, HostError> {
+        self.check_settings_are_known()?;
         while let Some((link, trusted)) = self.link() {
             let session = link.session(trusted).await.map_err(|failure| failure.error)?;
             // Another login may have shown a different key while this one was under way.

@@ -1,7 +1,7 @@
 //! Shares SSH connections within the process, among those who log in alike and expect the same host key.
 
 use super::link::{Link, Trusted};
-use super::{BASTION, HostKeys, Ssh};
+use super::{BASTION, HostError, HostKeys, Ssh};
 use crate::support::lock;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -10,12 +10,41 @@ use std::sync::{Arc, Mutex, OnceLock};
 pub struct Pool {
     /// The provider's own `ssh` block. It is merged only here, so its secrets never reach a state.
     defaults: OnceLock<Ssh>,
+    /// The arguments of that block whose values are not known until the apply.
+    unknown_defaults: OnceLock<Vec<String>>,
     links: Mutex<HashMap<Ssh, Vec<Arc<Link>>>>,
 }
 
 impl Pool {
     pub fn set_defaults(&self, defaults: Ssh) {
         self.defaults.set(Ssh { address: None, ..defaults }).ok();
+    }
+
+    pub fn set_unknown_defaults(&self, arguments: Vec<String>) {
+        self.unknown_defaults.set(arguments).ok();
+    }
+
+    /// Unknown is not unset: without its port, bastion or host key, a login might go to another machine.
+    pub fn check_known(&self, ssh: &Ssh) -> Result<(), HostError> {
+        let is_needed = |argument: &&String| match argument.as_str() {
+            "address" | "connection_timeout" | "retry_timeout" | "retry_interval" => false,
+            "port" => ssh.port.is_none(),
+            "user" => ssh.user.is_none(),
+            "password" => ssh.password.is_none(),
+            "private_key" => ssh.private_key.is_none(),
+            "private_key_passphrase" => ssh.private_key_passphrase.is_none(),
+            "certificate" => ssh.certificate.is_none(),
+            "host_key" => ssh.host_key.is_none(),
+            "known_hosts_file" => ssh.known_hosts_file.is_none(),
+            "host_key_check" => ssh.host_key_check.is_none(),
+            _ => true,
+        };
+        match self.unknown_defaults.get().into_iter().flatten().find(is_needed) {
+            Some(argument) => {
+                Err(HostError::Denied(format!("{argument} in the provider block is not known until the apply")))
+            }
+            None => Ok(()),
+        }
     }
 
     /// `configured` says that a configuration names the host, which allows trusting its key on first use.

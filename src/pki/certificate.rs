@@ -9,6 +9,9 @@ use x509_parser::extensions::{GeneralName, ParsedExtension};
 use x509_parser::parse_x509_certificate;
 use x509_parser::x509::AttributeTypeAndValue;
 
+/// In seconds, for the clock of whoever issued a certificate.
+const CLOCK_SLACK: i64 = 60;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Certificate {
     pub der: Vec<u8>,
@@ -88,6 +91,11 @@ impl Certificate {
 
     pub fn expired(&self, now: Timestamp) -> bool {
         self.not_after <= now
+    }
+
+    /// A `now` of zero stands for a time that is not known, as in a plan with no refresh before it.
+    pub fn is_not_yet_valid(&self, now: Timestamp) -> bool {
+        now != 0 && self.not_before > now + CLOCK_SLACK
     }
 
     /// Whether a client that dials `address` accepts this certificate.
@@ -184,19 +192,29 @@ impl Chain {
         self.iter().map(Certificate::pem).collect()
     }
 
-    /// Whether a TLS peer that trusts `ca` accepts this chain's leaf, dates aside.
+    /// Whether the leaf is `ca`, or was signed by it directly or through the chain's intermediates.
     pub fn leads_to(&self, ca: &Certificate) -> bool {
-        let mut current = self.first();
-        for _ in &self.0 {
-            if current == ca || current.signed_by(ca) {
-                return true;
-            }
-            match self.iter().find(|next| *next != current && next.profile.ca && current.signed_by(next)) {
-                Some(next) => current = next,
-                None => return false,
-            }
+        self.path_to(ca).is_some()
+    }
+
+    /// The leaf, the intermediates that are needed, and `ca`.
+    pub fn path_to<'a>(&'a self, ca: &'a Certificate) -> Option<Vec<&'a Certificate>> {
+        let mut path = self.issuer_path();
+        let last = path.iter().position(|certificate| *certificate == ca || certificate.signed_by(ca))?;
+        path.truncate(last + 1);
+        path.extend((path[last] != ca).then_some(ca));
+        Some(path)
+    }
+
+    /// The first certificate, its issuer, that one's issuer and so on, as far as the chain has them.
+    pub(super) fn issuer_path(&self) -> Vec<&Certificate> {
+        let mut path = vec![self.first()];
+        while let Some(issuer) =
+            self.iter().find(|next| !path.contains(next) && next.profile.ca && path[path.len() - 1].signed_by(next))
+        {
+            path.push(issuer);
         }
-        false
+        path
     }
 }
 

@@ -35,6 +35,10 @@ impl Profile {
         }
     }
 
+    pub fn has_name(&self, name: &str) -> bool {
+        name.parse().map_or_else(|_| self.dns_names.contains(name), |ip| self.ip_addresses.contains(&ip))
+    }
+
     /// Adds IP addresses and DNS names alike.
     pub fn named<'a>(mut self, names: impl IntoIterator<Item = &'a str>) -> Self {
         for name in names {
@@ -67,6 +71,11 @@ impl Lifetime {
 
     pub fn due(&self, certificate: &Certificate, now: Timestamp) -> bool {
         certificate.not_after - self.renew_threshold <= now
+    }
+
+    /// One that is not valid yet was issued by a machine whose clock was ahead.
+    pub fn needs_reissuing(&self, certificate: &Certificate, now: Timestamp) -> bool {
+        self.due(certificate, now) || certificate.is_not_yet_valid(now)
     }
 
     /// Whether the certificate was issued for this long, by us or by the Go provider.

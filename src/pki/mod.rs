@@ -1,6 +1,7 @@
 //! Issues, parses, checks and renews certificates. No I/O; time is an argument.
 
 mod certificate;
+mod constraints;
 mod der;
 mod issue;
 mod key;

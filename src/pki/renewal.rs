@@ -70,7 +70,9 @@ impl Renewal {
                     *work == Some(&Work::NewKey)
                         || current.is_none_or(|ca| renamed(&ca) || !ca.iter().any(|ca| chain.first().signed_by(ca)))
                 });
-                reason_to_sign(chain.first(), &order, old_order.as_ref(), issuer_changed, now)
+                let excluded = |name: &String| !wanted.issuer_permits(slot, name) && !order.profile.has_name(name);
+                let constrained = chain.first().names().find(excluded).map(|name| format!("its CA excludes {name}"));
+                reason_to_sign(chain.first(), &order, old_order.as_ref(), issuer_changed, now).or(constrained)
             }
             _ => Some("its key changes".to_owned()),
         };
@@ -142,6 +144,8 @@ fn reason_to_sign(
         Some("its CA changes".into())
     } else if renamed || retimed {
         Some("its settings changed".into())
+    } else if found.is_not_yet_valid(now) {
+        Some(format!("it is not valid before {}", rfc3339(found.not_before)))
     } else {
         order.lifetime.due(found, now).then(|| format!("it ends on {}", rfc3339(found.not_after)))
     }

@@ -1,6 +1,6 @@
 //! The Go provider's tree of certificates: its YAML shape, its roles and how settings are inherited.
 
-use super::{Algorithm, Identity, Lifetime, Profile, Usage};
+use super::{Algorithm, Chain, Identity, Lifetime, Profile, Usage};
 use crate::support::{Secret, duration, yaml};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -195,14 +195,22 @@ impl Tree {
         Ok(Order { profile, algorithm, lifetime })
     }
 
+    /// Whether the name constraints of the CAs above a certificate allow a name. Only supplied CAs have any.
+    pub(super) fn issuer_permits(&self, slot: &Slot, name: &str) -> bool {
+        let issuers = std::iter::successors(slot.issuer(), Slot::issuer);
+        let mut chains = issuers.filter_map(|ca| Chain::parse(self.slots.get(&ca)?.x509_certificate.as_ref()?).ok());
+        chains.all(|chain| chain.permits_name(name))
+    }
+
     fn role(&self, slot: &Slot) -> Profile {
         let ca = |name| Profile::new(name, &[Usage::CERT_SIGNING]);
         let client = |name: &str| Profile::new(name, &[Usage::CLIENT]);
         let master = |name| Profile { organization: "system:masters".into(), ..client(name) };
         let member = |name: &String, addresses: &BTreeMap<String, String>| {
             let mut profile = Profile::new(name, &[Usage::CLIENT, Usage::SERVER]);
-            profile.dns_names.extend(name.is_ascii().then(|| name.clone()));
-            profile.named(["localhost", "127.0.0.1"]).named(addresses.get(name).map(|address| address.trim()))
+            profile.dns_names.extend((name.is_ascii() && self.issuer_permits(slot, name)).then(|| name.clone()));
+            let loopback = ["localhost", "127.0.0.1"].into_iter().filter(|name| self.issuer_permits(slot, name));
+            profile.named(loopback).named(addresses.get(name).map(|address| address.trim()))
         };
         match slot {
             Slot::RootCa => ca("root-ca"),

@@ -48,6 +48,10 @@ impl Usage {
             .ok_or_else(|| format!("{name:?} is not a key usage. Use any of: {}.", crate::support::join(names(), ", ")))
     }
 
+    pub fn name(self) -> &'static str {
+        self.0
+    }
+
     pub(super) fn from_bits(bits: u16) -> impl Iterator<Item = Self> {
         BASIC.iter().enumerate().filter(move |(bit, _)| bits >> bit & 1 == 1).map(|(_, (name, _))| Self(name))
     }

@@ -13,6 +13,9 @@ pub trait Upgrade {
     fn upgrade_state(&self, _: &mut Diagnostics, stored: ValueAny) -> ValueAny {
         stored
     }
+
+    /// Terraform has just planned an update with this configuration, and now plans it again as a replacement.
+    fn begin_replacement(&self, _config: &ValueAny) {}
 }
 
 #[derive(Clone, Default)]
@@ -71,6 +74,12 @@ where
         let private = open(&prior.private);
         let (state, private, replaces) = match (prior.state, proposed) {
             (prior, ValueAny::Null) => (ValueAny::Null, self.plan_destroy(diags, prior, private, ()).await?, vec![]),
+            // A create has private data only as the second half of a replacement. What is planned here is what the
+            // first half gets, so the old object's is handed back.
+            (ValueAny::Null, proposed) if !prior.private.is_empty() => {
+                self.begin_replacement(&config);
+                (self.plan_create(diags, proposed, config, ()).await?.0, private, vec![])
+            }
             (ValueAny::Null, proposed) => {
                 self.plan_create(diags, proposed, config, ()).await.map(|(state, private)| (state, private, vec![]))?
             }
@@ -93,7 +102,7 @@ where
             }
             // A state beside an error would taint the resource, and have it destroyed next time.
             (ValueAny::Null, planned) => {
-                self.create(diags, planned, config, private, ()).await.filter(|_| diags.errors.is_empty())?
+                self.create(diags, planned, config, P::default(), ()).await.filter(|_| diags.errors.is_empty())?
             }
             (prior, planned) => self.update(diags, prior, planned, config, private, ()).await?,
         };

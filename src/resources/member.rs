@@ -8,21 +8,22 @@ use super::value::{self, Edit, UNKNOWN, carried_over, object};
 use super::{Flexkube, access_attribute, read_access};
 use crate::cluster::Actor;
 use crate::cluster::engine::Engine;
+use crate::cluster::etcd::Url;
 use crate::cluster::memory::Memory;
 use crate::cluster::observe::{Observer, Survey};
+use crate::cluster::record::Entry;
 use crate::cluster::report::Report;
 use crate::cluster::spec::{Fault, Member, Spec};
 use crate::plugin::Upgrade;
-use crate::support::{Timestamp, lock, now};
+use crate::support::{Timestamp, lock, now, random_id};
 use async_trait::async_trait;
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, LazyLock, Mutex};
+use std::collections::BTreeSet;
+use std::sync::{LazyLock, Mutex};
 use std::time::Duration;
 use tf_provider::schema::Block;
 use tf_provider::schema::Schema;
 use tf_provider::value::ValueAny;
 use tf_provider::{AttributePath, Diagnostics, Resource};
-use tokio::sync::OwnedMutexGuard;
 
 const TIME_LIMIT: Duration = Duration::from_secs(3600);
 
@@ -40,19 +41,16 @@ static BLOCK: LazyLock<Block> = LazyLock::new(|| {
     block(description, [arguments, own].concat(), blocks)
 });
 
-pub struct EtcdMember(pub Flexkube);
+pub struct EtcdMember {
+    provider: Flexkube,
+    /// The cluster's incarnation and the name of each member that this run has planned.
+    planned: Mutex<BTreeSet<(String, String)>>,
+}
 
-/// Whether a resource has taken on the member of each name in this apply. When resources change their addresses or
-/// swap names, as with `count`, one may take a member over before its former one is done, which must then leave it alone.
-async fn claims_on(spec: &Spec, names: BTreeSet<&String>) -> BTreeMap<String, OwnedMutexGuard<bool>> {
-    type Claimed = Arc<tokio::sync::Mutex<bool>>;
-    static CLAIMED: Mutex<BTreeMap<(String, String), Claimed>> = Mutex::new(BTreeMap::new());
-    let mut claims = BTreeMap::new();
-    for name in names {
-        let claimed = lock(&CLAIMED).entry((spec.incarnation.clone(), name.clone())).or_default().clone();
-        claims.insert(name.clone(), claimed.lock_owned().await);
-    }
-    claims
+/// None while either is unknown.
+fn cluster_and_name(config: &ValueAny) -> Option<(String, String)> {
+    let spec = Spec::from_access(config.field("cluster").as_text()?).ok()?;
+    Some((spec.incarnation, config.field("name").as_text()?.trim().to_owned()))
 }
 
 /// Some(None) while too much is unknown.
@@ -85,14 +83,6 @@ fn resolve(
     })
 }
 
-fn actor(spec: &Spec, wanted: Option<&Member>, memory: &Memory) -> Option<Actor> {
-    let settled = memory.member.as_ref();
-    Some(
-        Actor::for_member(spec, &wanted.or(settled)?.name, wanted, settled, memory.host_keys.clone())
-            .remembering(memory.record.as_ref()),
-    )
-}
-
 fn urls(member: &Member) -> ValueAny {
     object! { client_url: member.server.url(), peer_url: member.peer.url() }
 }
@@ -106,12 +96,22 @@ fn seen(state: ValueAny, member: &Member, survey: Option<&Survey>) -> ValueAny {
 }
 
 impl EtcdMember {
-    fn plan(diags: &mut Diagnostics, prior: &ValueAny, config: ValueAny, memory: &Memory) -> Option<ValueAny> {
+    pub fn new(provider: Flexkube) -> Self {
+        Self { provider, planned: Mutex::default() }
+    }
+
+    fn plan(&self, diags: &mut Diagnostics, prior: &ValueAny, config: ValueAny, memory: &Memory) -> Option<ValueAny> {
+        if let Some((_, name)) = cluster_and_name(&config).filter(|member| !lock(&self.planned).insert(member.clone()))
+        {
+            let detail =
+                format!("Another flexkube_etcd_member of this cluster is named {name:?}. Give each its own name.");
+            Reader::run(diags, &config, |config| config.get("name").fault(detail))?;
+        }
         let unknown = value::outputs(&BLOCK, |_| UNKNOWN);
         let Some((spec, member)) = resolve(diags, &config, memory, memory.now.unwrap_or_else(now))? else {
             return Some(config.with(unknown));
         };
-        let forecast = words::forecast(&actor(&spec, Some(&member), memory)?, memory);
+        let forecast = words::forecast(&Actor::for_member(&spec, Some(&member), memory)?, memory);
         if let Some(forecast) = &forecast {
             words::tell_forecast(
                 diags,
@@ -140,23 +140,45 @@ impl EtcdMember {
     ) -> Option<(ValueAny, Memory)> {
         let (spec, member) = resolve(diags, config, &memory, now())??;
         diags.warnings.clear();
-        let mut actor = actor(&spec, Some(&member), &memory)?;
-        let mut claims = claims_on(&spec, memory.member.iter().chain([&member]).map(|one| &one.name).collect()).await;
-        actor.settled.retain(|old| old.name == member.name || !*claims[&old.name]);
-        let mut engine = Engine::new(&self.0.pool, actor, &self.0.stop);
+        let actor = Actor::for_member(&spec, Some(&member), &memory)?;
+        memory.resource_id = actor.resource_id.clone();
+        let mut engine = Engine::new(&self.provider.pool, actor, &self.provider.stop);
         engine.observer.suspect(memory.silent_hosts());
         let outcome = engine.update(None, TIME_LIMIT).await;
         let mut keys = engine.observer.engines.hosts.keys();
         if !words::tell_outcome(diags, &engine, outcome, &mut memory) {
             return Some((seen(prior, memory.member.as_ref()?, engine.last.as_ref()), memory));
         }
-        claims.entry(member.name.clone()).and_modify(|claimed| **claimed = true);
         keys.retain(|name, _| member.route.may_need_key(name));
         Some((seen(planned, &member, engine.last.as_ref()), Memory { member: Some(member), host_keys: keys, ..memory }))
     }
+
+    /// Terraform destroys a tainted resource without its private data. The arguments and the record have the same.
+    async fn recover_memory(&self, diags: &mut Diagnostics, spec: &Spec, state: &ValueAny) -> Option<Memory> {
+        let wish = Reader::quietly(diags, state, |state| config::member(&state))??;
+        let mut member = spec.member(&wish, None, true, now(), &mut vec![]);
+        let observer = Observer::new(&self.provider.pool, Actor::as_applied(spec));
+        let survey =
+            diags.check("The member cannot be read", self.provider.unless_stopped(observer.survey(None)).await)?;
+        let is_it = |entry: &&Entry| {
+            entry.seat.name == member.name && Some(&*entry.seat.peer_url) == state.field("peer_url").as_text()
+        };
+        let Some(entry) = survey.record.entries.iter().find(is_it) else {
+            return Some(Memory { member: Some(member), ..Memory::default() });
+        };
+        // A member that was imported may have a port and a directory that its arguments leave out.
+        member.peer.port = Url::parse(&entry.seat.peer_url).map_or(member.peer.port, |url| url.port);
+        member.data_dir = entry.seat.data_dir.clone();
+        member.route.recorded_keys = Some(entry.host_keys.clone());
+        Some(Memory { member: Some(member), resource_id: entry.resource_id.clone(), ..Memory::default() })
+    }
 }
 
-impl Upgrade for EtcdMember {}
+impl Upgrade for EtcdMember {
+    fn begin_replacement(&self, config: &ValueAny) {
+        cluster_and_name(config).map(|member| lock(&self.planned).remove(&member));
+    }
+}
 
 #[async_trait]
 impl Resource for EtcdMember {
@@ -181,8 +203,12 @@ impl Resource for EtcdMember {
     ) -> Option<(ValueAny, Memory)> {
         let spec = Reader::run(diags, &state, |state| read_access(&state))??;
         let member = memory.member.clone()?;
-        let observer = Observer::new(&self.0.pool, actor(&spec, Some(&member), &memory)?);
-        let survey = diags.check("The member cannot be read", self.0.unless_stopped(observer.steady_survey()).await)?;
+        if self.provider.postpones_refresh(diags, &format!("the member {}", member.name), [&member].into_iter()) {
+            return Some((state, Memory { now: Some(now()), ..memory }));
+        }
+        let observer = Observer::new(&self.provider.pool, Actor::for_member(&spec, Some(&member), &memory)?);
+        let survey =
+            diags.check("The member cannot be read", self.provider.unless_stopped(observer.steady_survey()).await)?;
         words::absorb(diags, &observer.actor, &survey, &mut memory);
         Some((seen(state, &member, Some(&survey)), memory))
     }
@@ -194,7 +220,7 @@ impl Resource for EtcdMember {
         config: ValueAny,
         _: (),
     ) -> Option<(ValueAny, Memory)> {
-        Some((Self::plan(diags, &ValueAny::Null, config, &Memory::default())?, Memory::default()))
+        Some((self.plan(diags, &ValueAny::Null, config, &Memory::default())?, Memory::default()))
     }
 
     async fn plan_update<'a>(
@@ -206,7 +232,7 @@ impl Resource for EtcdMember {
         memory: Memory,
         _: (),
     ) -> Option<(ValueAny, Memory, Vec<AttributePath>)> {
-        Some((Self::plan(diags, &prior, config, &memory)?, memory, vec![]))
+        Some((self.plan(diags, &prior, config, &memory)?, memory, vec![]))
     }
 
     async fn plan_destroy<'a>(&self, _: &mut Diagnostics, _: ValueAny, memory: Memory, _: ()) -> Option<Memory> {
@@ -218,9 +244,10 @@ impl Resource for EtcdMember {
         diags: &mut Diagnostics,
         planned: ValueAny,
         config: ValueAny,
-        memory: Memory,
+        _: Memory,
         _: (),
     ) -> Option<(ValueAny, Memory)> {
+        let memory = Memory { resource_id: Some(random_id()), ..Memory::default() };
         self.apply(diags, ValueAny::Null, planned, &config, memory).await
     }
 
@@ -238,19 +265,17 @@ impl Resource for EtcdMember {
 
     async fn destroy<'a>(&self, diags: &mut Diagnostics, prior: ValueAny, memory: Memory, _: ()) -> Option<()> {
         let spec = Reader::run(diags, &prior, |state| read_access(&state))??;
-        let Some(actor) = actor(&spec, None, &memory) else { return Some(()) };
-        let claims = claims_on(&spec, memory.member.iter().map(|old| &old.name).collect()).await;
-        if claims.values().any(|claimed| **claimed) {
-            return Some(());
-        }
-        let mut engine = Engine::new(&self.0.pool, actor, &self.0.stop);
+        let memory = if memory.member.is_some() { memory } else { self.recover_memory(diags, &spec, &prior).await? };
+        let actor = Actor::for_member(&spec, None, &memory)?;
+        let mut engine = Engine::new(&self.provider.pool, actor, &self.provider.stop);
         engine.observer.suspect(memory.silent_hosts());
         let outcome = engine.leave(TIME_LIMIT).await;
         words::tell_outcome(diags, &engine, outcome, &mut Memory::default()).then_some(())
     }
 
     async fn import<'a>(&self, diags: &mut Diagnostics, id: String) -> Option<(ValueAny, Memory)> {
-        let (mut imported, name) = diags.check("The member cannot be taken over", self.0.import_within(&id).await)?;
+        let (mut imported, name) =
+            diags.check("The member cannot be taken over", self.provider.import_within(&id).await)?;
         let Some(member) = imported.apart.remove(&name).or_else(|| imported.spec.members.remove(&name)) else {
             diags.error_out(
                 "The member cannot be taken over",
@@ -260,6 +285,10 @@ impl Resource for EtcdMember {
         };
         let state = outputs::member_arguments(&member, &imported.spec.defaults.image)
             .with(object! { cluster: imported.spec.to_access() });
-        Some((state, Memory { member: Some(member), host_keys: imported.spec.host_keys, ..Memory::default() }))
+        let resource_id = imported.record.and_then(|record| record.entry(&member.seat())?.resource_id.clone());
+        Some((
+            state,
+            Memory { member: Some(member), resource_id, host_keys: imported.spec.host_keys, ..Memory::default() },
+        ))
     }
 }

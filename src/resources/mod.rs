@@ -18,7 +18,7 @@ mod user;
 mod value;
 
 use crate::cluster::etcd::{Etcd, says};
-use crate::cluster::spec::Spec;
+use crate::cluster::spec::{Member, Spec};
 use crate::host::Pool;
 use crate::plugin::{Provider, ServedDataSource, ServedResource};
 use crate::support::Problem;
@@ -55,13 +55,14 @@ impl Provider for Flexkube {
         if let Some(defaults) = Reader::run(diags, config, |config| ssh::read(&config.get("ssh"))).flatten() {
             self.pool.set_defaults(defaults);
         }
+        self.pool.set_unknown_defaults(unknown_ssh_settings(config.field("ssh")));
     }
 
     fn resources(&self) -> BTreeMap<&'static str, Box<dyn ServedResource>> {
         BTreeMap::from([
             ("flexkube_containers", Box::new(containers::Containers(self.clone())) as Box<dyn ServedResource>),
             ("flexkube_etcd_cluster", Box::new(cluster::Cluster(self.clone()))),
-            ("flexkube_etcd_member", Box::new(member::EtcdMember(self.clone()))),
+            ("flexkube_etcd_member", Box::new(member::EtcdMember::new(self.clone()))),
             ("flexkube_etcd_role", Box::new(role::Role(self.clone()))),
             ("flexkube_etcd_snapshot", Box::new(snapshot::Snapshot(self.clone()))),
             ("flexkube_etcd_user", Box::new(user::User(self.clone()))),
@@ -79,6 +80,23 @@ impl Provider for Flexkube {
 }
 
 impl Flexkube {
+    /// A refresh that cannot log in yet must not report the hosts as down.
+    fn postpones_refresh<'a>(
+        &self,
+        diags: &mut Diagnostics,
+        subject: &str,
+        mut members: impl Iterator<Item = &'a Member>,
+    ) -> bool {
+        let Some(cause) = members.find_map(|member| self.pool.check_known(member.route.ssh.as_ref()?).err()) else {
+            return false;
+        };
+        diags.warn(
+            format!("The hosts of {subject} were not checked"),
+            format!("The plan goes by the state alone: {cause}."),
+        );
+        true
+    }
+
     /// For work that may simply be dropped on Ctrl-C.
     async fn unless_stopped<T>(&self, work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
         self.stop
@@ -133,6 +151,17 @@ impl Flexkube {
                 Some(object! { cluster: imported.spec.to_access(), name: name })
             }
         }
+    }
+}
+
+/// The arguments of the provider's `ssh` block that are not known yet. A `dynamic` block may be unknown as a whole.
+fn unknown_ssh_settings(blocks: &ValueAny) -> Vec<String> {
+    match blocks.only() {
+        ValueAny::Map(settings) => {
+            settings.iter().filter(|(_, value)| value.has_unknown()).map(|(name, _)| name.clone()).collect()
+        }
+        _ if blocks.has_unknown() => vec!["ssh".into()],
+        _ => vec![],
     }
 }
 

@@ -16,7 +16,7 @@ struct Receipt {
     revision: i64,
 }
 
-fn data_dir() -> PathBuf {
+pub fn data_dir() -> PathBuf {
     std::env::var_os("TF_DATA_DIR").map_or(".terraform".into(), PathBuf::from)
 }
 

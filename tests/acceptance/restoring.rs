@@ -26,7 +26,7 @@ fn with_a_snapshot(lab: &Lab, config: &str) -> Terraform {
     tf.set(config).apply_only();
     tf.etcdctl(1, "put state old");
     tf.fill(3);
-    Said::of(&mut tf.cli("snapshot --to good.db")).exits(0);
+    tf.save_snapshot("good.db");
     tf.etcdctl(1, "put state new");
     tf
 }
@@ -135,7 +135,7 @@ fn a_killed_restore_is_finished_on_the_hosts_that_are_left() {
     };
     tf.set(&cluster(&members(&[4]))).apply_only();
     tf.etcdctl(4, "put kept yes");
-    Said::of(&mut tf.cli("snapshot --to s.db")).exits(0);
+    tf.save_snapshot("s.db");
     tf.destroy();
     tf.set(&config(&[1, 4], "1")).kill_at("stop every member");
     tf.apply_until(&["start etcd-", "/start took"]).kill();

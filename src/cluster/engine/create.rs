@@ -66,6 +66,7 @@ impl Engine {
         {
             return Err(self.explain(&survey, Refusal::NameTaken(place.seat.clone())).await);
         }
+        self.vet_clocks(&survey)?;
         self.vet_founders(&survey).await?;
         self.vetted = Vetted::Fully;
 
@@ -76,6 +77,7 @@ impl Engine {
                 let detail = "The hosts hold data of these members, which is resumed instead. To replace it, change the restore's id and apply again.";
                 self.warn("Nothing was restored", detail.into());
             }
+            Some(restore) if !resumes => self.refuse_to_repeat_restore(&past, &restore.id).await?,
             None if !resumes => self.refuse_to_start_empty(&past).await?,
             _ => {}
         }

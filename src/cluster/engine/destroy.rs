@@ -1,7 +1,9 @@
 //! Takes members off their hosts: containers and keys always, data only when told to.
 
 use super::Engine;
+use crate::cluster::data_dir::Marker;
 use crate::cluster::observe::{Look, Survey};
+use crate::cluster::plan::{Disposal, disposal_at_destroy};
 use crate::cluster::record::{ANNEX, Entry, Phase};
 use crate::cluster::spec::{HOMES, Seat, default_data_dir, flags};
 use crate::container::{File, Files, Item, parent_and_name, within};
@@ -10,6 +12,14 @@ use crate::support::boxed;
 use anyhow::{Context, Result, bail};
 use futures::future::join_all;
 use std::time::Duration;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Departure {
+    /// The member's data is out of date from here on.
+    ClusterGoesOn,
+    /// Creating the same members again resumes the data.
+    ClusterStops,
+}
 
 impl Engine {
     pub async fn destroy(&mut self, limit: Duration) -> Result<()> {
@@ -69,7 +79,17 @@ impl Engine {
         let seats: Vec<_> = own().map(|entry| entry.seat.clone()).collect();
         if gone || seats.is_empty() {
             for seat in &seats {
-                self.clean_up(&survey, seat, self.actor().spec.purge_data).await?;
+                self.clean_up_at_destroy(&survey, seat, self.actor().spec.purge_data).await?;
+            }
+            for taken_over in
+                self.actor().settled.iter().filter(|old| !gone && survey.record.entry(&old.seat()).is_some())
+            {
+                let detail = format!(
+                    "Another resource describes the same member now, so {} keeps running. To have a member leave and \
+                     join again, replace it without create_before_destroy.",
+                    taken_over.name
+                );
+                self.warn("The member was not removed", detail);
             }
             return Ok(());
         }
@@ -94,7 +114,11 @@ impl Engine {
 
     pub(super) async fn clean_up_all(&self, survey: &Survey, purge: bool) -> Result<()> {
         let record = self.held(survey);
-        let outcomes = join_all(record.entries.iter().map(|entry| self.clean_up(survey, &entry.seat, purge))).await;
+        let unrecorded = survey.looks.values().filter(|(entry, _)| record.entry(&entry.seat).is_none());
+        let leftovers = unrecorded.flat_map(|(entry, look)| look.leftovers.iter().map(move |id| (entry, id)));
+        join_all(leftovers.map(async |(entry, id)| self.observer.docker(entry).remove(id).await)).await;
+        let outcomes =
+            join_all(record.entries.iter().map(|entry| self.clean_up_at_destroy(survey, &entry.seat, purge))).await;
         let most_failed = outcomes.iter().filter(|outcome| outcome.is_err()).count() * 2 > outcomes.len();
         for (entry, outcome) in record.entries.iter().zip(outcomes) {
             match outcome {
@@ -103,6 +127,11 @@ impl Engine {
             }
         }
         Ok(())
+    }
+
+    async fn clean_up_at_destroy(&self, survey: &Survey, seat: &Seat, purge: bool) -> Result<()> {
+        let disposal = survey.seen.place(seat).map_or(Disposal::Keep, |place| disposal_at_destroy(purge, place));
+        self.clean_up(survey, seat, disposal, Departure::ClusterStops).await
     }
 
     pub(super) fn warn_of_leftovers(&self, survey: &Survey, seat: &Seat, cause: &str) {
@@ -129,7 +158,13 @@ impl Engine {
     }
 
     #[boxed]
-    pub(super) async fn clean_up(&self, survey: &Survey, seat: &Seat, purge: bool) -> Result<()> {
+    pub(super) async fn clean_up(
+        &self,
+        survey: &Survey,
+        seat: &Seat,
+        disposal: Disposal,
+        departure: Departure,
+    ) -> Result<()> {
         let Some((entry, look)) = survey.looks.get(seat) else {
             let host = survey.record.entry(seat).map(|entry| entry.route.to_string()).unwrap_or_default();
             self.warn_of_leftovers(survey, seat, &format!("{host} cannot be reached"));
@@ -161,25 +196,10 @@ impl Engine {
             for path in [flags::SERVER_KEY, flags::PEER_KEY].iter().filter_map(|flag| entry.paths.files.get(*flag)) {
                 if within(path, &seat.home()).is_none() && look.files.contains_key(path) && !shared(path) {
                     let (directory, name) = parent_and_name(path);
-                    files.write(directory, &[(name.into(), Item::File(File::private("")))], (0, 0)).await?;
+                    files.overwrite(directory, &[(name.into(), Item::File(File::private("")))], (0, 0)).await?;
                 }
             }
-            if let Some(tenant) = self.tenant(survey, entry, look).filter(|_| purge) {
-                let detail = format!(
-                    "{tenant} keeps its data in {} too. Delete {}/member by hand.",
-                    seat.data_dir,
-                    entry.data()
-                );
-                self.warn("A member's data was not purged", detail);
-            } else if purge && entry.lodger {
-                let data = entry.data();
-                files.empty(parent_and_name(&data).0, &[parent_and_name(&data).1], &[]).await?;
-            } else if purge && seat.data_dir == default_data_dir(&seat.name) {
-                let (parent, name) = parent_and_name(&seat.data_dir);
-                files.empty(parent, &[name], &[]).await?;
-            } else if purge {
-                files.empty(&seat.data_dir, &["member", ANNEX], &[]).await?;
-            }
+            self.dispose_of_data(survey, (entry, look), &files, disposal, departure).await?;
             let mut kept = self.home_items();
             if kept.is_empty() {
                 kept = survey.record.items();
@@ -188,5 +208,59 @@ impl Engine {
             files.empty(HOMES, &[&seat.name], &kept).await
         };
         erase.await.with_context(|| format!("Cannot clean up after {seat} on {}", docker.host.route))
+    }
+
+    async fn dispose_of_data(
+        &self,
+        survey: &Survey,
+        (entry, look): (&Entry, &Look),
+        files: &Files<'_>,
+        disposal: Disposal,
+        departure: Departure,
+    ) -> Result<()> {
+        let (seat, data) = (&entry.seat, entry.data());
+        let tenant = self.tenant(survey, entry, look);
+        let reason_to_keep = match (tenant, &look.missing_mount) {
+            (Some(tenant), _) => Some(format!("{tenant} keeps its data in {} too", seat.data_dir)),
+            (_, Some(mount_point)) => Some(format!("Nothing is mounted at {mount_point}")),
+            _ => {
+                (disposal == Disposal::SetAside).then(|| format!("The data of {seat} is damaged, or another cluster's"))
+            }
+        };
+        if let Some(reason) = reason_to_keep.as_ref().filter(|_| disposal != Disposal::Keep) {
+            let detail = format!("{reason}. Delete {data}/member on {} once you no longer need it.", entry.route);
+            self.warn("A member's data was not purged", detail);
+        } else if disposal == Disposal::Purge {
+            purge(files, entry).await?;
+        }
+        let has_data_left = entry.lodger || disposal != Disposal::Purge && look.has_data();
+        if has_data_left && tenant.is_none() && look.missing_mount.is_none() {
+            let left_cluster = departure == Departure::ClusterGoesOn;
+            let marker = Marker { left_cluster, ..Marker::new(&self.held(survey), entry) };
+            // A full or failing data disk must not keep the member's keys on its host.
+            if let Err(error) = self.update_marker(files, entry, &marker).await {
+                tracing::warn!("cannot mark the data of {seat}: {error:#}");
+            }
+        }
+        Ok(())
+    }
+
+    async fn update_marker(&self, files: &Files<'_>, entry: &Entry, marker: &Marker) -> Result<()> {
+        match Marker::read(files, &entry.seat.data_dir).await? {
+            Some(newer) if newer.generation > marker.generation => Ok(()),
+            _ => files.write(&entry.seat.data_dir, &marker.items(), self.owner_of(entry)).await,
+        }
+    }
+}
+
+async fn purge(files: &Files<'_>, entry: &Entry) -> Result<()> {
+    let (seat, data) = (&entry.seat, entry.data());
+    if entry.lodger {
+        files.empty(&data, &["member"], &[]).await
+    } else if seat.data_dir == default_data_dir(&seat.name) {
+        let (parent, name) = parent_and_name(&seat.data_dir);
+        files.empty(parent, &[name], &[]).await
+    } else {
+        files.empty(&seat.data_dir, &["member", ANNEX], &[]).await
     }
 }

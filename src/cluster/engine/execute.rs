@@ -1,15 +1,16 @@
 //! Carries out one step.
 
 use super::Engine;
+use super::destroy::Departure;
+use crate::cluster::data_dir::ExistingData;
 use crate::cluster::etcd::explain;
 use crate::cluster::observation::Peer;
 use crate::cluster::observe::Survey;
 use crate::cluster::plan::Step;
 use crate::cluster::record::{Entry, Owner};
-use crate::cluster::spec::Seat;
-use crate::container::Files;
+use crate::cluster::spec::{Member, Seat};
 use crate::host::HostError;
-use crate::support::{all_ok, boxed, now};
+use crate::support::{all_ok, boxed, join, now};
 use anyhow::{Context, Result, anyhow};
 use etcd_client::{AlarmAction, AlarmOptions, AlarmType, MemberAddOptions};
 use std::time::Duration;
@@ -21,11 +22,10 @@ impl Engine {
     /// A call to etcd that fails may or may not have taken effect. Its error comes back as `Some`: look, and try again.
     #[boxed]
     pub(super) async fn execute(&mut self, survey: &Survey, steps: &[Step]) -> Result<Option<anyhow::Error>> {
-        steps.iter().for_each(|step| tracing::info!("{}: {step}", self.actor().spec.name));
         match &steps[0] {
             Step::Enlist { seat, .. } => self.enlist(survey, seat).await?,
-            Step::Retire(seat) => {
-                match self.clean_up(survey, seat, self.actor().spec.purge_data).await {
+            Step::Retire(seat, disposal) => {
+                match self.clean_up(survey, seat, *disposal, Departure::ClusterGoesOn).await {
                     // A failing disk must not hold up its member's replacement.
                     Err(error) if self.actor().wanted_member(seat).is_none() && !error.is::<HostError>() => {
                         self.warn_of_leftovers(survey, seat, &format!("{error:#}"));
@@ -54,9 +54,7 @@ impl Engine {
         let is_learner = || survey.seen.peers().any(|peer| peer.learner && peer.peer_url == seat.peer_url);
         match step {
             Step::Sweep(_) => all_ok(look.leftovers.iter().map(|id| docker.remove(id))).await.map(drop),
-            Step::Write { trust, leaves, .. } => {
-                self.write_files(survey, entry, trust, *leaves, look.found.as_ref()).await
-            }
+            Step::Write { trust, leaves, .. } => self.reload_certificates(survey, (entry, look), trust, *leaves).await,
             Step::Start(_) => {
                 // One that will not start gets a new container next.
                 let started = docker.resume(look.found.as_ref().context("the container has gone")?).await;
@@ -128,30 +126,32 @@ impl Engine {
     /// Old data is never deleted to make room: the joiner gets a directory beside it.
     async fn enlist(&mut self, survey: &Survey, seat: &Seat) -> Result<()> {
         let member = self.actor().wanted_member(seat).context("the member is not wanted")?;
-        let docker = self.observer.engines.get(&member.route);
-        let files = Files { docker: &docker, helper: self.actor().helper(seat), through: None };
-        let (record, old) = (self.held(survey), format!("{}/member", seat.data_dir));
         let mut entry = Entry {
             joining: self.actor().owner != Owner::Cluster,
             trust: Some(member.trust(now())),
             badge: member.badge(now()),
-            ..Entry::new(&member, &self.actor().owner)
+            ..self.new_entry(&member)
         };
-        if files.exists(&old).await?
-            && (files.exists(&format!("{old}/snap")).await? || files.exists(&format!("{old}/wal")).await?)
-        {
-            entry.data_path = record.fresh_path();
-            entry.lodger = files.exists(&format!("{old}/snap/db")).await?;
-            if entry.lodger {
-                let detail = format!(
-                    "{seat} starts empty in {}. The data in {old} on {} is not used, and can be deleted.",
-                    entry.data(),
-                    member.route
-                );
-                self.warn("Old data was left in place", detail);
-            }
+        let existing = self.existing_data(&member).await?;
+        if existing.is_occupied {
+            (entry.data_path, entry.lodger) = (self.held(survey).fresh_path(), !existing.locations.is_empty());
+        }
+        if entry.lodger {
+            let detail = format!(
+                "{seat} starts empty in {}. The data in {} on {} is not used, and no purge touches it. Delete it once \
+                 you no longer need it.",
+                entry.data(),
+                join(existing.locations, " and "),
+                member.route
+            );
+            self.warn("Old data was left in place", detail);
         }
         self.amend(survey, |record| record.entries.push(entry)).await
+    }
+
+    pub(super) async fn existing_data(&self, member: &Member) -> Result<ExistingData> {
+        let docker = self.observer.engines.get(&member.route);
+        ExistingData::find(&self.files(&docker, &member.seat()), &member.data_dir).await
     }
 
     /// The end of a member's log, set off for a message.

@@ -1,10 +1,11 @@
 //! Writes a member's files and makes its container.
 
 use super::{Engine, Pace, patience};
-use crate::cluster::observe::{Door, Look, PATIENCE, PREVIOUS, Survey};
+use crate::cluster::data_dir::Marker;
+use crate::cluster::observe::{Door, Look, PATIENCE, PREVIOUS, Survey, log};
 use crate::cluster::plan::{Leaves, Wait};
 use crate::cluster::record::{Entry, Phase};
-use crate::cluster::spec::{Bootstrap, Launch, Seat, flags, labels};
+use crate::cluster::spec::{Bootstrap, Launch, Member, Seat, flags, labels};
 use crate::cluster::trust::Trust;
 use crate::container::{Container, Docker, File, Files, Found, Item, Status, parent_and_name, within};
 use crate::support::{Problem, join};
@@ -15,14 +16,18 @@ use std::time::Duration;
 type Contents = BTreeMap<String, File>;
 
 impl Engine {
-    /// By path on the host, and only what differs from what is there.
-    fn contents(&self, survey: &Survey, entry: &Entry, trust: &Trust, leaves: Leaves) -> Contents {
-        let (actor, seat) = (self.actor(), &entry.seat);
-        let source = match leaves {
+    pub(super) fn source_of_leaves(&self, seat: &Seat, leaves: Leaves) -> Option<Member> {
+        match leaves {
             Leaves::Keep => None,
-            Leaves::Wanted => actor.wanted_member(seat),
-            Leaves::Former => actor.former_member(seat).cloned().or_else(|| actor.member(seat)),
-        };
+            Leaves::Wanted => self.actor().wanted_member(seat),
+            Leaves::Former => self.actor().former_member(seat).cloned().or_else(|| self.actor().member(seat)),
+        }
+    }
+
+    /// By path on the host, and only what differs from what is there.
+    pub(super) fn contents(&self, survey: &Survey, entry: &Entry, trust: &Trust, leaves: Leaves) -> Contents {
+        let (actor, seat) = (self.actor(), &entry.seat);
+        let source = self.source_of_leaves(seat, leaves);
         let mut texts = source.map(|member| member.leaf_files()).unwrap_or_default();
         let bundle: String =
             trust.cas.iter().filter_map(|ca| survey.cas.get(&ca.fingerprint)).map(|ca| ca.pem()).collect();
@@ -48,7 +53,7 @@ impl Engine {
         texts.into_iter().filter_map(change).collect()
     }
 
-    async fn put(&self, entry: &Entry, contents: Contents, through: Option<&Found>) -> Result<()> {
+    pub(super) async fn put(&self, entry: &Entry, contents: Contents, through: Option<&Found>) -> Result<()> {
         let docker = self.observer.docker(entry);
         let files = Files { docker: &docker, helper: self.actor().helper(&entry.seat), through };
         let mut directories = BTreeMap::<&str, Vec<_>>::new();
@@ -62,19 +67,8 @@ impl Engine {
         Ok(())
     }
 
-    fn owner_of(&self, entry: &Entry) -> (u64, u64) {
+    pub(super) fn owner_of(&self, entry: &Entry) -> (u64, u64) {
         self.actor().member(&entry.seat).map_or((0, 0), |member| member.owner())
-    }
-
-    pub(super) async fn write_files(
-        &self,
-        survey: &Survey,
-        entry: &Entry,
-        trust: &Trust,
-        leaves: Leaves,
-        through: Option<&Found>,
-    ) -> Result<()> {
-        self.put(entry, self.contents(survey, entry, trust, leaves), through).await
     }
 
     /// A member that is leaving keeps the container that it has, with only its trust changed.
@@ -141,10 +135,6 @@ impl Engine {
     pub(super) async fn launch(&self, survey: &Survey, entry: &Entry, trust: &Trust, leaves: Leaves) -> Result<()> {
         let (docker, container) = (self.observer.docker(entry), self.container(survey, entry, trust)?);
         let (_, look) = survey.looks.get(&entry.seat).context("its host was not seen")?;
-        if let Some(found) = &look.found {
-            docker.stop_within(&found.id, 1).await?;
-            docker.remove(&found.id).await?;
-        }
         let (home, mut contents) = (entry.seat.home(), self.contents(survey, entry, trust, leaves));
         contents.extend(self.home_items().into_iter().filter_map(|(name, item)| match item {
             Item::File(file) => Some((format!("{home}/{name}"), file)),
@@ -160,12 +150,20 @@ impl Engine {
             .map(|(end, _)| &guarded[..end])
             .chain([&*guarded])
             .filter(|path| !path.is_empty());
-        let directories = ancestors.map(|path| (path[1..].to_owned(), Item::Directory)).collect();
+        let mut data_items: Vec<_> = ancestors.map(|path| (path[1..].to_owned(), Item::Directory)).collect();
+        data_items.extend(Marker::new(&self.held(survey), entry).items());
         let files = Files { docker: &docker, helper: self.actor().helper(&entry.seat), through: None };
-        files.write_owned(&[(&home, home_items), (&entry.seat.data_dir, directories)], self.owner_of(entry)).await?;
+        files.write_owned(&[(&home, home_items), (&entry.seat.data_dir, data_items)], self.owner_of(entry)).await?;
         self.put(entry, outside, None).await?;
         self.make_extra_mounts(&files, entry).await?;
         self.observer.lines.close(&entry.seat.peer_url);
+        // The old container may still vote, so it goes only once the files for the new one are in place.
+        let _downtime = look.runs().then(|| self.downtimes.begin());
+        if let Some(found) = &look.found {
+            self.confirm_turn().await?;
+            docker.stop_within(&found.id, 1).await?;
+            docker.remove(&found.id).await?;
+        }
         let id = docker.create(&container).await?;
         docker.start(&id).await?;
         self.observer.started(entry, &id, look, contents).await;
@@ -192,15 +190,16 @@ impl Engine {
         let (_, look) = survey.looks.get(&entry.seat).context("its host was not seen")?;
         let old = look.found.as_ref().context("its container has gone")?;
         let contents = self.contents(survey, entry, trust, leaves);
-        let originals: Contents =
-            contents.keys().filter_map(|path| Some((path.clone(), look.files.get(path)?.clone()))).collect();
+        let originals = look.current_versions_of(contents.keys());
         let files = Files { docker: &docker, helper: self.actor().helper(&entry.seat), through: None };
         self.make_extra_mounts(&files, entry).await?;
         if old.container.mounts.iter().all(|mount| mount.target != entry.seat.home()) {
             files.write_owned(&[(&entry.seat.home(), vec![])], self.owner_of(entry)).await?;
         }
 
+        self.confirm_turn().await?;
         self.observer.lines.close(&entry.seat.peer_url);
+        let mut downtime = Some(self.downtimes.begin());
         // A follower can be killed at any time, so Ctrl-C need not wait for its clients to drain.
         match self.stop.run_until_cancelled(docker.stop(&old.id)).await {
             Some(stopped) => stopped?,
@@ -216,6 +215,7 @@ impl Engine {
             self.put(entry, contents.clone(), Some(old).filter(|old| !old.removes_itself)).await?;
             let id = new.insert(docker.create(&container).await?);
             docker.start(id).await?;
+            downtime = None;
             self.observer.started(entry, id, look, contents).await;
             self.await_service(survey, entry, id).await
         };
@@ -223,20 +223,24 @@ impl Engine {
         if error.is::<crate::host::HostError>() {
             return Err(error);
         }
+        drop(downtime);
         let mut log = String::new();
         let put_back = async {
+            let downtime = self.downtimes.begin();
             if let Some(id) = &new {
                 log = log_excerpt(&docker, id, &entry.seat).await;
                 docker.remove(id).await?;
             }
-            self.put(entry, originals, None).await?;
+            // On a full disk this fails as the write before it did, which changed nothing.
+            let files_put_back = self.put(entry, originals, None).await;
             let id = match docker.inspect(&old.id).await? {
                 Some(kept) if kept.container.name == old.container.name => kept.id,
                 Some(kept) => docker.rename(&kept.id, &old.container.name).await.map(|()| kept.id)?,
                 None => docker.create(&old.container).await?,
             };
             docker.start(&id).await?;
-            self.await_service(survey, entry, &id).await
+            drop(downtime);
+            self.await_service(survey, entry, &id).await.map_err(|error| files_put_back.err().unwrap_or(error))
         };
         let outcome = match put_back.await {
             Ok(()) => "It was put back as it was, and no other member was touched after it. Mend or revert the change."
@@ -278,40 +282,13 @@ impl Engine {
 
 /// The lines most likely to say what is wrong.
 pub(super) async fn log_excerpt(docker: &Docker, id: &str, seat: &Seat) -> String {
-    let log = tokio::time::timeout(Duration::from_secs(3), docker.logs(id, 600))
+    let log = tokio::time::timeout(Duration::from_secs(3), docker.logs(id, log::LINES_TO_READ))
         .await
         .ok()
         .and_then(Result::ok)
         .unwrap_or_default();
-    match excerpt(&log) {
+    match log::excerpt(&log) {
         excerpt if excerpt.is_empty() => excerpt,
         excerpt => format!("\n\nFrom the log of {seat}:\n{excerpt}"),
     }
-}
-
-pub(super) fn excerpt(log: &str) -> String {
-    const TELLING: [&str; 9] = [
-        "\"warn\"",
-        "\"error\"",
-        "\"fatal\"",
-        "\"panic\"",
-        "panic: ",
-        " C | ",
-        " E | ",
-        "flag provided",
-        "invalid value",
-    ];
-    let plain = |line: &str| match serde_json::from_str::<serde_json::Value>(line) {
-        Ok(entry) => join(["level", "msg", "error"].iter().filter_map(|field| entry[field].as_str()), ": "),
-        Err(_) => line.trim().to_owned(),
-    };
-    let telling = |line: &&str| TELLING.iter().any(|mark| line.contains(mark)) || line.starts_with("Error");
-    let any_telling = log.lines().any(|line| telling(&line));
-    let mut lines: Vec<String> = vec![];
-    for line in log.lines().rev().filter(|line| !any_telling || telling(line)).map(plain) {
-        if !line.is_empty() && !lines.contains(&line) && lines.len() < 6 {
-            lines.push(line);
-        }
-    }
-    join(lines.iter().rev().map(|line| format!("  {}", line.chars().take(300).collect::<String>())), "\n")
 }

@@ -1,10 +1,14 @@
 //! The loop that every change runs: observe, plan, execute, and again.
 
+mod certificates;
 mod create;
 mod defragment;
 mod destroy;
 mod execute;
+mod finish;
+mod interrupt;
 mod launch;
+mod lease;
 mod ports;
 mod predecessors;
 mod preflight;
@@ -18,12 +22,13 @@ pub use ports::{first_ports, ports_of_others, reserve_ports};
 use super::Actor;
 use super::observe::{Observer, Survey};
 use super::plan::{self, History, Refusal, Step, Verdict, Wait};
-use super::record::{Owner, Phase};
+use super::record::Phase;
 use super::spec::Seat;
 use super::spec::wish::Restore;
 use crate::host::{HostError, Pool};
 use crate::support::{Problem, boxed, now};
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
+use interrupt::{Downtime, Downtimes, interrupted};
 use preflight::Vetted;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -32,8 +37,6 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use turn::Turn;
 
-/// After Ctrl-C, how long the step in hand may go on.
-const STOP_GRACE: Duration = Duration::from_secs(6);
 /// For etcd's "not yet": it wants five seconds of steady connections before it changes its membership.
 const RETRY_PATIENCE: Duration = Duration::from_secs(40);
 /// A slow link, for the time that a database may take to reach a learner or to be opened.
@@ -79,8 +82,10 @@ pub struct Engine {
     stop: CancellationToken,
     turn: Turn,
     vetted: Vetted,
-    /// A restore has stopped every member, so not even Ctrl-C may keep them from starting.
-    switched: bool,
+    clocks_checked: bool,
+    downtimes: Downtimes,
+    /// From when a restore begins to stop the members until they have a quorum again.
+    restore_downtime: Option<Downtime>,
     /// The newest look at the cluster.
     pub last: Option<Survey>,
     warnings: Mutex<Vec<Problem>>,
@@ -102,7 +107,9 @@ impl Engine {
             stop: stop.child_token(),
             turn: Turn::default(),
             vetted: Vetted::Not,
-            switched: false,
+            clocks_checked: false,
+            downtimes: Downtimes::new(),
+            restore_downtime: None,
             last: None,
             warnings,
             last_words,
@@ -134,33 +141,14 @@ impl Engine {
         let outcome = self.within(limit, work).await;
         if outcome.is_err() && self.turn.record().is_some() {
             // The state must say what is true now.
-            tokio::time::timeout(Duration::from_secs(2), self.look()).await.ok();
+            let wind_up = async {
+                let survey = self.look().await?;
+                self.withdraw_candidates(&survey).await
+            };
+            tokio::time::timeout(Duration::from_secs(2), wind_up).await.ok();
         }
         self.turn.release().await;
         outcome
-    }
-
-    /// Ends `work` at its next step after Ctrl-C or the time limit, and soon after that wherever it is.
-    async fn within(&mut self, limit: Duration, work: impl AsyncFnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        let (stop, deadline) = (self.stop.clone(), Instant::now() + limit);
-        let cut_off = async {
-            tokio::time::timeout_at(deadline, stop.cancelled()).await.ok();
-            stop.cancel();
-            tokio::time::sleep(STOP_GRACE).await;
-        };
-        let outcome = tokio::select! {
-            outcome = work(self) => outcome,
-            () = cut_off => Err(interrupted("a step")),
-        };
-        match outcome {
-            Err(error) if Instant::now() >= deadline => {
-                bail!(Problem::new(
-                    "The time limit has passed",
-                    format!("The limit in timeouts is {limit:?}. {error:#}")
-                ))
-            }
-            outcome => outcome,
-        }
     }
 
     /// Fails where a newer actor has been at the hosts.
@@ -181,6 +169,8 @@ impl Engine {
             if !self.may_proceed(&survey).await? {
                 continue;
             }
+            self.restore_downtime.take_if(|_| survey.seen.roster.is_some());
+            let stop = self.stop_unless_restoring();
             let verdict = plan::plan(&goal, &survey.seen, &history);
             tracing::debug!("{}: {verdict:?}", self.actor().spec.name);
             // What looks like a fault may be another run's step, so not even a wait counts before it is our turn.
@@ -193,14 +183,13 @@ impl Engine {
                 Verdict::Refuse(refusal) if self.host_came_up(&survey, &refusal, &mut pace).await => {}
                 Verdict::Refuse(refusal) => return Err(self.explain(&survey, refusal).await),
                 Verdict::Wait(wait) => {
-                    if pace.wait(&wait.to_string(), &self.stop).await? > patience(&wait, &survey) {
+                    if pace.wait(&wait.to_string(), &stop).await? > patience(&wait, &survey) {
                         history.gave_up(wait);
                         pace = Pace::default();
                     }
                 }
                 Verdict::Do(steps) => {
-                    let revives = self.switched && survey.seen.roster.is_none();
-                    if self.stop.is_cancelled() && !(revives && matches!(steps[0], Step::Launch { .. })) {
+                    if stop.is_cancelled() {
                         return Err(interrupted(&format!("this step: {}", steps[0])));
                     }
                     let setback = match self.attempt(&survey, &steps).await {
@@ -212,7 +201,7 @@ impl Engine {
                         Err(error) => return Err(error),
                     };
                     if let Some(error) = setback {
-                        let waited = pace.wait(&format!("a chance to {}", steps[0]), &self.stop).await?;
+                        let waited = pace.wait(&format!("a chance to {}", steps[0]), &stop).await?;
                         anyhow::ensure!(
                             waited < RETRY_PATIENCE,
                             "Cannot {}: {error:#}. Check that all members reach each other, then apply again.",
@@ -236,7 +225,8 @@ impl Engine {
     }
 
     async fn attempt(&mut self, survey: &Survey, steps: &[Step]) -> Result<Attempt> {
-        if !self.vet(survey, steps).await? {
+        if !self.vet(survey, steps).await? || self.turn.may_have_lapsed() {
+            self.observer.doubt();
             return Ok(Attempt::Outdated);
         }
         match &steps[0] {
@@ -244,6 +234,11 @@ impl Engine {
             // Every founder's host gets the claim with its files, before its container is made.
             Step::Launch { .. } if survey.seen.founding => self.turn.unannounced = false,
             _ => self.claim(survey).await?,
+        }
+        steps.iter().for_each(|step| tracing::info!("{}: {step}", self.actor().spec.name));
+        if self.turn.may_have_lapsed() {
+            self.observer.doubt();
+            return Ok(Attempt::Outdated);
         }
         Ok(self.execute(survey, steps).await?.map_or(Attempt::Done, Attempt::Refused))
     }
@@ -311,49 +306,16 @@ impl Engine {
                 .collect(),
             _ => vec![],
         };
-        if !failed.is_empty() || matches!(refusal, Refusal::NoQuorum { .. } | Refusal::NoHost) {
+        if !failed.is_empty()
+            || matches!(refusal, Refusal::NoQuorum { .. } | Refusal::NoHost | Refusal::LockedOut { .. })
+        {
             detail += &survey.silences();
+            detail += &certificates::clock_differences(survey);
         }
         for seat in failed {
             detail += &self.last_words(survey, seat).await;
         }
         Problem::new(refusal.summary(), detail).into()
-    }
-
-    /// Notes on the hosts that this owner's work is done.
-    async fn finish(&mut self) -> Result<()> {
-        let mut survey = self.last.clone().context("nothing was observed")?;
-        let observer = self.observer.clone();
-        let unfinished = survey.record.entries.iter().any(|entry| {
-            let unannounced = entry.owner != Owner::Cluster && survey.record.applied_by(&entry.owner) == 0;
-            (entry.joining || unannounced) && observer.actor.owns(entry)
-        });
-        if (unfinished || observer.actor.changes_repairs()) && self.mode == Mode::Apply {
-            while !self.take_turn(&survey).await? {
-                survey = self.look().await?;
-            }
-            self.claim(&survey).await?;
-        }
-        self.discard_staged(&survey).await;
-        self.amend(&survey, |record| {
-            (record.phase, record.staging) = (Phase::Live, None);
-            record.cluster_id = survey.record.cluster_id;
-            for entry in record.entries.iter_mut().filter(|entry| observer.actor.owns(entry)) {
-                if let Some(member) = observer.actor.wanted_member(&entry.seat) {
-                    (entry.route, entry.client_url) = (member.route.without_secrets(), member.server.url());
-                }
-                entry.joining = false;
-                if let Some(Ok(site)) = survey.seen.place(&entry.seat).map(|place| &place.site) {
-                    (entry.trust, entry.badge) =
-                        (site.process.as_ref().map(|process| process.trust.clone()), site.badge.clone());
-                }
-            }
-        })
-        .await?;
-        if let Some((last, record)) = self.last.as_mut().zip(self.turn.record()) {
-            (last.record, last.seen.founding) = (record.clone(), false);
-        }
-        Ok(())
     }
 
     /// The generation that a state made from this run stands for.
@@ -363,11 +325,6 @@ impl Engine {
             .or(self.last.as_ref().map(|survey| &survey.record))
             .map_or(0, |record| record.applied_by(&self.actor().owner))
     }
-}
-
-fn interrupted(before: &str) -> anyhow::Error {
-    Problem::new("Interrupted", format!("Stopped before the end of {before}. Nothing is lost: apply again to go on."))
-        .into()
 }
 
 fn patience(wait: &Wait, survey: &Survey) -> Duration {

@@ -2,17 +2,21 @@
 
 use super::{Engine, Mode};
 use crate::cluster::Actor;
-use crate::cluster::observation::{Claim, quorum};
+use crate::cluster::data_dir::{Contents, Marker, may_hold_unmarked_data};
+use crate::cluster::observation::Claim;
 use crate::cluster::observe::{Observer, Survey};
-use crate::cluster::record::{Entry, Owner, Phase, Record};
+use crate::cluster::plan::Refusal;
+use crate::cluster::plan::bootstrap::{self, DoesNotFit, Founder, Source};
+use crate::cluster::record::{ANNEX, Entry, Owner, Phase, Record};
 use crate::cluster::spec::placement::index_in;
 use crate::cluster::spec::{HOMES, Member, Seat, Spec, default_data_dir};
 use crate::container::{Docker, Files};
 use crate::host::Pool;
-use crate::support::{Problem, all_ok, join, random_id, receipt};
+use crate::support::{Problem, all_ok, boxed, join, random_id, receipt};
 use anyhow::{Context, Result, bail};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 const DOES_NOT_FIT: &str = "The hosts hold data of other members";
 const WAY_OUT: &str = "To resume it, create exactly the members that it had, with member blocks. To start empty, use other names or another data_dir, or delete the old data.";
@@ -39,7 +43,7 @@ fn does_not_fit(places: String, old: Option<&Record>) -> anyhow::Error {
 }
 
 impl Engine {
-    fn files<'a>(&self, docker: &'a Docker, seat: &Seat) -> Files<'a> {
+    pub(super) fn files<'a>(&self, docker: &'a Docker, seat: &Seat) -> Files<'a> {
         Files { docker, helper: self.actor().helper(seat), through: None }
     }
 
@@ -138,80 +142,100 @@ impl Engine {
         self.actor().wanted.iter().map(Member::seat).collect()
     }
 
-    /// Decides, from the data on the hosts, whether to found a cluster or to resume one.
+    /// Collects what the hosts hold, for `bootstrap::first_record` to decide on.
+    #[boxed]
     pub(super) async fn first_record(&self, survey: &Survey, old: Option<&Record>) -> Result<Record> {
         let actor = self.actor();
-        let mut record = Record {
-            generation: old.map_or(0, |old| old.generation),
+        let markers = all_ok(actor.wanted.iter().map(async |member| {
+            Marker::read(&self.files(&self.observer.engines.get(&member.route), &member.seat()), &member.data_dir).await
+        }))
+        .await?;
+        let founders =
+            actor.wanted.iter().zip(&markers).map(|(member, marker)| self.founder(survey, member, old, marker));
+        let founders = all_ok(founders).await?;
+        let generations = markers.iter().flatten().map(|marker| marker.generation).chain(old.map(|old| old.generation));
+        let blank = Record {
+            generation: generations.max().unwrap_or(0),
             staging: old.and_then(|old| old.staging.clone()),
             ..Record::new(&actor.spec.incarnation, &actor.spec.name)
         };
-        let mut holding = BTreeMap::new();
-        for member in &actor.wanted {
-            let mut entry = Entry::new(member, &Owner::Cluster);
-            let before = old
-                .into_iter()
-                .flat_map(|old| &old.entries)
-                .find(|old| old.seat.name == member.name && old.seat.data_dir == member.data_dir);
-            entry.data_path = before.map(|old| old.data_path.clone()).unwrap_or_default();
-            entry.lodger = before.is_some_and(|old| old.lodger);
-            let (_, look) = survey.looks.get(&entry.seat).context("a host was not seen")?;
-            let docker = self.observer.docker(&entry);
-            let files = self.files(&docker, &entry.seat);
-            if if entry.data_path.is_empty() {
-                look.has_data()
-            } else {
-                files.exists(&format!("{}/member/wal", entry.data())).await?
-            } {
-                holding.insert(
-                    entry.seat.clone(),
-                    (before.is_some(), look.record()?.is_some(), format!("{} on {}", entry.data(), member.route)),
-                );
+        let random = (random_id(), blank.fresh_path());
+        bootstrap::first_record(blank, &founders, old, random).map_err(|DoesNotFit| {
+            let holders = founders.iter().filter(|founder| founder.contents == Contents::Data);
+            does_not_fit(
+                join(holders.map(|holder| format!("{} on {}", holder.entry.data(), holder.entry.route)), ", "),
+                old,
+            )
+        })
+    }
+
+    async fn founder<'a>(
+        &self,
+        survey: &Survey,
+        member: &Member,
+        old: Option<&'a Record>,
+        marker: &'a Option<Marker>,
+    ) -> Result<Founder<'a>> {
+        let (seat, docker) = (member.seat(), self.observer.engines.get(&member.route));
+        let (files, wanted) = (self.files(&docker, &seat), Entry::new(member, &Owner::Cluster));
+        let source = Source::choose(&wanted, old, marker.as_ref());
+        let entry = source.locate(wanted);
+        let contents = Contents::of(&files, &entry.data()).await?;
+        match source {
+            Source::Record(_, Entry { mount_point: Some(mount_point), .. })
+                if contents < Contents::Data
+                    && files.mount_point_of(mount_point).await?.as_ref() != Some(mount_point) =>
+            {
+                let (address, mount_point) = (member.route.address().into(), mount_point.clone());
+                let refusal = Refusal::DiskNotMounted { seat, address, mount_point };
+                bail!(Problem::new(refusal.summary(), refusal.to_string()));
             }
-            record.entries.push(entry);
+            Source::Nothing if may_hold_unmarked_data(&files, &member.data_dir).await? => {
+                let detail = format!(
+                    "{0}/{ANNEX} on {1} may hold newer data of {seat}, from a restore or a repair, and no record is left \
+                     to say which copy is current. Put the `member` directory that you want at {0}/member, move \
+                     {0}/{ANNEX} elsewhere, and apply again.",
+                    member.data_dir, member.route
+                );
+                bail!(Problem::new("A host holds several copies of a member's data", detail));
+            }
+            _ => {}
         }
-        let same_members = old.is_some_and(|old| {
-            let own = old.entries.iter().filter(|entry| entry.owner == Owner::Cluster);
-            own.map(|entry| entry.seat.clone()).collect::<BTreeSet<_>>() == self.wanted_seats()
-        });
-        let unfinished = old.and_then(|old| {
-            if let Phase::Founding { token: Some(token) } = &old.phase { Some(token.clone()) } else { None }
-        });
-        let seeded = old.is_some_and(|old| old.seeded && matches!(old.phase, Phase::Founding { .. }));
-        let resumable = same_members && holding.len() >= quorum(record.entries.len());
-        let scratch =
-            (unfinished.is_some() || seeded && !resumable) && holding.values().all(|(recorded, ..)| *recorded);
-        // The record of a resume that failed only says which members were tried.
-        let tentative = old.is_some_and(|old| old.phase == Phase::Founding { token: None });
-        let unrecorded = holding.len() == record.entries.len()
-            && (tentative || holding.values().all(|(_, has_record, _)| !has_record));
-        let token = if holding.is_empty() {
-            Some(random_id())
-        } else if scratch && same_members && unfinished.is_some() {
-            unfinished
-        } else if scratch {
-            let fresh = record.fresh_path();
-            record
-                .entries
-                .iter_mut()
-                .filter(|entry| holding.contains_key(&entry.seat))
-                .for_each(|entry| entry.data_path = fresh.clone());
-            Some(random_id())
-        } else if resumable || unrecorded {
-            record.seeded = seeded;
-            // Members of other resources are in the data too, and their own applies start them.
-            let apart = old.into_iter().flat_map(|old| &old.entries).filter(|entry| entry.owner != Owner::Cluster);
-            record.entries.extend(apart.filter(|_| same_members).map(|old| Entry {
-                trust: None,
-                badge: None,
-                ..old.clone()
-            }));
-            record.restored = old.map(|old| old.restored.clone()).unwrap_or_default();
-            None
-        } else {
-            return Err(does_not_fit(join(holding.values().map(|(.., place)| place), ", "), old));
+        let (_, look) = survey.looks.get(&seat).context("a host was not seen")?;
+        Ok(Founder { entry, source, contents, has_record: look.record()?.is_some() })
+    }
+
+    /// A `restore` block may stay in the configuration after it has run, and must not then pass over newer data.
+    pub(super) async fn refuse_to_repeat_restore(&self, past: &Past, id: &String) -> Result<()> {
+        let ran_it = |old: &&Record| {
+            old.name == self.actor().spec.name
+                && old.restored.contains(id)
+                && !matches!(old.phase, Phase::Founding { .. })
         };
-        Ok(Record { phase: Phase::Founding { token }, ..record })
+        let earlier: Vec<_> = past.predecessors.iter().chain(&past.others).filter(ran_it).collect();
+        for entry in earlier.iter().flat_map(|old| &old.entries) {
+            let docker = self.observer.docker(entry);
+            let (files, data) = (self.files(&docker, &entry.seat), entry.data());
+            let contents = tokio::time::timeout(Duration::from_secs(10), Contents::of(&files, &data)).await;
+            if !matches!(contents, Ok(Ok(contents)) if contents < Contents::DatabaseOnly) {
+                let detail = format!(
+                    "An earlier cluster ran the restore {id:?}, and its later writes may still be in {data} on {}. To \
+                     resume them, create exactly the members that it had, with member blocks: {}. To start from the \
+                     snapshot again, give the restore a new id.",
+                    entry.route,
+                    join(
+                        earlier[0].entries.iter().map(|entry| format!("{} at {}", entry.seat, entry.seat.peer_url)),
+                        ", "
+                    )
+                );
+                bail!(Problem::new("The restore has run before", detail));
+            }
+        }
+        if !earlier.is_empty() {
+            let detail = format!("An earlier cluster ran the restore {id:?} too, and its data has been deleted since.");
+            self.warn("The restore runs again", detail);
+        }
+        Ok(())
     }
 
     /// Data that no record describes shows whose it is only once it runs.

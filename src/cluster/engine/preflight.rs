@@ -24,14 +24,19 @@ impl Engine {
     #[boxed]
     pub(super) async fn vet(&mut self, survey: &Survey, steps: &[Step]) -> Result<bool> {
         let harmless = |step: &Step| {
-            matches!(step, Step::Sweep(_) | Step::Start(_) | Step::Write { .. } | Step::Retire(_))
+            matches!(step, Step::Sweep(_) | Step::Start(_) | Step::Write { .. } | Step::Retire(..))
                 || matches!(step, Step::Remove(peer) if peer.learner)
         };
+        let may_write_certificates = |step: &Step| matches!(step, Step::Write { .. }) || !harmless(step);
+        if steps.iter().any(may_write_certificates) {
+            self.vet_clocks(survey)?;
+        }
         let possible = if survey.seen.pulses.is_empty() { Vetted::Blindly } else { Vetted::Fully };
         if self.vetted >= possible || steps.iter().all(harmless) {
             return Ok(true);
         }
         let started = tokio::time::Instant::now();
+        self.announce_candidates(survey).await?;
         let changes = |member: &&Member| {
             let place = survey.seen.place(&member.seat()).filter(|place| place.site.is_ok());
             place.is_some_and(|place| place.process().is_none_or(|process| process.hash != member.hash()))

@@ -2,8 +2,9 @@
 //! moment that the record says so, any apply finishes the switch.
 
 use super::Engine;
-use super::launch::excerpt;
-use crate::cluster::observe::Survey;
+use super::destroy::Departure;
+use crate::cluster::observe::{Survey, log};
+use crate::cluster::plan::{Disposal, Refusal};
 use crate::cluster::record::{ANNEX, Entry, Owner, Phase, Restoring};
 use crate::cluster::spec::wish::{Restore, Source};
 use crate::cluster::spec::{Member, Seat};
@@ -36,7 +37,7 @@ impl Engine {
             }
         };
         if survey.record.restored.contains(&restore.id) {
-            if survey.record.phase == Phase::Live && !self.switched {
+            if survey.record.phase == Phase::Live && self.restore_downtime.is_none() {
                 let detail = format!(
                     "The restore {:?} has run before, so its source was not read again. Only a new id replaces the data.",
                     restore.id
@@ -49,6 +50,8 @@ impl Engine {
         // Hosts that are away may hold any generation, and their record must never pass for the newer. The clock is
         // ahead of every count.
         survey.record.generation = survey.record.generation.max(now().unsigned_abs());
+        self.vet_clocks(&survey)?;
+        self.announce_candidates(&survey).await?;
         for (entry, look) in survey.looks.values() {
             let docker = self.observer.docker(entry);
             all_ok(look.leftovers.iter().map(|id| docker.remove(id))).await?;
@@ -71,12 +74,9 @@ impl Engine {
 
         let record = self.held(&survey);
         let (data_path, token) = (record.fresh_path(), random_id());
+        let entries = self.actor().wanted.iter().map(|member| self.restored_entry(&survey, member, &data_path));
+        let entries = all_ok(entries).await?;
         self.amend(&survey, |record| record.staging = Some(data_path.clone())).await?;
-        let entry = |member: &Member| {
-            let lodger = record.entry(&member.seat()).is_some_and(|old| old.lodger);
-            Entry { data_path: data_path.clone(), lodger, ..Entry::new(member, &Owner::Cluster) }
-        };
-        let entries: Vec<_> = self.actor().wanted.iter().map(entry).collect();
         // With no member to ask, each earlier restore may have taken the revision a bump further than this snapshot knows.
         let reached = survey.seen.pulses.values().map(|pulse| pulse.revision).max();
         let bump = REVISION_BUMP + reached.unwrap_or(REVISION_BUMP * record.restored.len() as i64);
@@ -107,6 +107,18 @@ impl Engine {
         self.switch_over(&survey).await
     }
 
+    /// A later purge deletes the member's own data from before the restore, but not damaged data or anybody else's.
+    async fn restored_entry(&self, survey: &Survey, member: &Member, data_path: &str) -> Result<Entry> {
+        let (record, seat) = (self.held(survey), member.seat());
+        let is_damaged =
+            survey.seen.place(&seat).and_then(|place| place.process()).is_some_and(|process| process.damaged);
+        let (lodger, mount_point) = match record.entry(&seat) {
+            Some(old) => (old.lodger || is_damaged, old.mount_point.clone()),
+            None => (!self.existing_data(member).await?.locations.is_empty(), None),
+        };
+        Ok(Entry { data_path: data_path.into(), lodger, mount_point, ..self.new_entry(member) })
+    }
+
     /// Frees the room that a restore took before it failed or was killed.
     pub(super) async fn discard_staged(&self, survey: &Survey) {
         let Some(path) = self.turn.record().and_then(|record| record.staging.as_deref()) else { return };
@@ -122,6 +134,11 @@ impl Engine {
                 "The cluster has a quorum, so rebuilding it from {name} could only lose writes. Remove the restore block: a plain apply repairs or replaces members."
             );
             bail!(Problem::new(REFUSED, detail));
+        }
+        let lockout = Refusal::of_lockout(&survey.seen).filter(|_| matches!(source, Source::Survivor(_)));
+        let wanted = survey.seen.places.iter().filter(|place| self.actor().wanted_member(&place.seat).is_some());
+        if let Some(refusal) = lockout.or(wanted.filter_map(Refusal::of_missing_disk).next()) {
+            bail!(Problem::new(refusal.summary(), refusal.to_string()));
         }
         let configured = |place: &&crate::cluster::observation::Place| {
             self.actor().wanted_member(&place.seat).is_some()
@@ -202,7 +219,7 @@ impl Engine {
             let tool = if version.minor() == (3, 4) { "etcdctl" } else { "etcdutl" };
             let entrypoint =
                 vec![etcd.rsplit_once('/').map_or(tool.into(), |(directory, _)| format!("{directory}/{tool}"))];
-            let (succeeded, output) = docker
+            let finished = docker
                 .run(&Container {
                     entrypoint,
                     args,
@@ -212,7 +229,7 @@ impl Engine {
                     ..helper.container()
                 })
                 .await?;
-            ensure!(succeeded, "{tool} failed:\n{}", excerpt(&output));
+            ensure!(finished.succeeded, "{tool} failed:\n{}", log::excerpt(&finished.output));
             Ok(())
         };
         let staged = staged.await;
@@ -229,6 +246,10 @@ impl Engine {
             Problem::new("A restore is under way", "Apply the cluster first, which finishes it.")
         );
         tracing::info!("{}: stop every member, and switch to the restored data", record.name);
+        self.confirm_turn().await?;
+        if record.phase == Phase::Live {
+            self.restore_downtime = Some(self.downtimes.begin());
+        }
         let stays = |old: &Entry| old.owner != Owner::Cluster || entries.iter().any(|new| new.seat == old.seat);
         let stops = record.entries.iter().map(async |old| match survey.looks.get(&old.seat) {
             Some((_, look)) if stays(old) => {
@@ -245,7 +266,7 @@ impl Engine {
             )),
             // Its host has a new address. The container is swept from there, and the paths are its successor's.
             None if survey.looks.values().any(|(_, look)| look.hosts(&old.seat)) => Ok(()),
-            _ => self.clean_up(survey, &old.seat, false).await,
+            _ => self.clean_up(survey, &old.seat, Disposal::Keep, Departure::ClusterGoesOn).await,
         });
         all_ok(stops).await?;
         if record.phase == Phase::Live {
@@ -260,7 +281,9 @@ impl Engine {
             // Members that are managed apart join anew with their own apply.
             let fresh = record.fresh_path();
             record.entries.retain(|entry| entry.owner != Owner::Cluster);
-            record.entries.iter_mut().for_each(|entry| entry.data_path = fresh.clone());
+            for entry in &mut record.entries {
+                (entry.data_path, entry.lodger) = (fresh.clone(), true);
+            }
             record.entries.extend(entries);
             (record.restoring, record.cluster_id) = (None, None);
             record.restored.insert(id);
@@ -271,7 +294,6 @@ impl Engine {
         .await?;
         self.turn.forget_lease();
         self.steps_done += 1;
-        self.switched = true;
         Ok(())
     }
 }

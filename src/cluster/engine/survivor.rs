@@ -53,7 +53,7 @@ impl Engine {
         let trust = member.as_ref().map(|member| member.trust(now()));
         let outline = match member.as_ref().zip(trust.as_ref()) {
             Some((member, trust)) => {
-                self.write_files(survey, entry, trust, Leaves::Former, None).await?;
+                self.put(entry, self.contents(survey, entry, trust, Leaves::Former), None).await?;
                 Some(member.outline(&self.actor().spec.defaults.heritage, trust))
             }
             None => look.found.as_ref().map(|found| found.container.clone()),

@@ -1,25 +1,22 @@
 //! One actor at a time: a lease in etcd to take turns, and a fence on the hosts for when etcd cannot grant one.
 
+use super::lease::{Grant, Lease, Moment};
 use super::{Engine, Mode, Pace};
-use crate::cluster::etcd::{Etcd, explain, says};
-use crate::cluster::observe::{Lines, PATIENCE, Survey};
-use crate::cluster::record::{Entry, Fence, Owner, Record};
+use crate::cluster::observe::Survey;
+use crate::cluster::record::{Entry, Fence, Record};
+use crate::cluster::spec::Member;
 use crate::container::{Files, Item};
-use crate::support::{Problem, boxed, lock};
+use crate::support::{Problem, boxed, lock, now};
 use anyhow::{Result, bail};
-use etcd_client::LeaseGrantOptions;
-use futures::future::{join_all, select_ok};
+use futures::future::join_all;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use tokio::sync::OwnedMutexGuard;
 use tokio::time::timeout;
-use tokio_util::task::AbortOnDropHandle;
 
-/// "flexkube" in ASCII. etcd grants an ID to one holder at a time, so the lease needs no key.
-const LEASE_ID: i64 = 0x666c_6578_6b75_6265;
-const LEASE_SECONDS: i64 = 8;
-const LEASE_CALL_PATIENCE: Duration = Duration::from_secs(1);
+/// After so many failed requests for the lease, the fence alone decides.
+const MOST_FAILED_GRANTS: u32 = 3;
 
 /// Resources of one apply queue here, which is quicker than polling for the lease.
 static QUEUES: Mutex<BTreeMap<String, Arc<tokio::sync::Mutex<()>>>> = Mutex::new(BTreeMap::new());
@@ -32,7 +29,12 @@ pub(super) async fn queue_for(name: &str) -> OwnedMutexGuard<()> {
 #[derive(Default)]
 pub(super) struct Turn {
     place: Option<OwnedMutexGuard<()>>,
-    lease: Option<(Lines, AbortOnDropHandle<()>)>,
+    lease: Option<Lease>,
+    /// A lease of ours may have run out, and its next holder need not have raised the fence yet.
+    lost_lease: bool,
+    failed_grants: u32,
+    /// When the fences were last checked.
+    checked: Option<Moment>,
     claim: Option<(Fence, Record)>,
     /// The claim is not on the hosts yet.
     pub unannounced: bool,
@@ -44,10 +46,18 @@ impl Turn {
     }
 
     pub fn check(&mut self, survey: &Survey) -> Result<()> {
-        let Some((ours, _)) = &self.claim else { return Ok(()) };
-        if survey.fences.iter().any(|fence| fence.generation >= ours.generation && fence != ours) {
-            // The lease may be the newcomer's by now, so it is left to run out.
-            self.lease = None;
+        self.checked = Some(Moment::now());
+        // The lease may be the newcomer's by now, so it is left to run out.
+        self.stop_if_superseded(survey).inspect_err(|_| self.lease = None)?;
+        // A run that had the lease before us may have woken up, and written its claim over ours.
+        if let Some((ours, _)) = &self.claim {
+            self.unannounced |= survey.fences.iter().any(|fence| fence.generation == ours.generation && fence != ours);
+        }
+        Ok(())
+    }
+
+    fn stop_if_superseded(&self, survey: &Survey) -> Result<()> {
+        if self.claim.as_ref().is_some_and(|(ours, _)| survey.fences.iter().any(|fence| fence.supersedes(ours))) {
             bail!(Problem::new(
                 Engine::STANDING_DOWN,
                 "The hosts show a newer generation than this run's, so it stands down. Plan again once the other has finished."
@@ -56,35 +66,24 @@ impl Turn {
         Ok(())
     }
 
+    /// Whether another run may have begun unnoticed, because this one was suspended or cut off for a while.
+    pub fn may_have_lapsed(&self) -> bool {
+        match &self.lease {
+            Some(lease) => !lease.is_ours(),
+            None => self.checked.is_some_and(|checked| !checked.is_recent()),
+        }
+    }
+
     /// For when the cluster that granted it is no more.
     pub fn forget_lease(&mut self) {
-        self.lease = None;
+        (self.lease, self.lost_lease) = (None, false);
     }
 
     pub async fn release(&mut self) {
-        if let Some((lines, renewal)) = self.lease.take() {
-            drop(renewal);
-            let revoke = |mut etcd: Etcd| Box::pin(async move { etcd.client.lease_revoke(LEASE_ID).await });
-            let calls: Vec<_> = lines.open().into_iter().map(revoke).collect();
-            if !calls.is_empty() {
-                timeout(LEASE_CALL_PATIENCE, select_ok(calls)).await.ok();
-            }
+        if let Some(lease) = self.lease.take() {
+            lease.release().await;
         }
         self.place = None;
-    }
-}
-
-/// Through every member, since any may be the one that is down.
-async fn keep_lease(lines: Lines) {
-    loop {
-        tokio::time::sleep(Duration::from_secs(LEASE_SECONDS.unsigned_abs()) / 5).await;
-        let calls = lines
-            .open()
-            .into_iter()
-            .map(|mut etcd| async move { etcd.client.lease_keep_alive(LEASE_ID).await.is_ok() });
-        // All are awaited: a follower whose call is dropped may leave a silent connection to the leader, and
-        // etcd waits five seconds for such a connection when it stops.
-        timeout(LEASE_CALL_PATIENCE, join_all(calls)).await.ok();
     }
 }
 
@@ -98,11 +97,14 @@ impl Engine {
             self.turn.place = Some(place.ok_or_else(|| super::interrupted("the wait for another resource"))?);
             current = false;
         }
-        // Once we have claimed the hosts, whoever holds the lease has been fenced off and is not worth waiting for.
+        if self.turn.lease.take_if(|lease| !lease.is_ours()).is_some() {
+            (self.turn.lost_lease, current) = (true, false);
+        }
         let can_grant = !survey.seen.founding && survey.seen.alarms().is_empty() && survey.any_serving().is_some();
         if self.turn.lease.is_none() && can_grant {
-            let claimed = self.turn.claim.is_some();
-            current &= !self.take_lease(survey, !claimed).await? || claimed;
+            // Once we have claimed the hosts, whoever holds the lease has been fenced off and is not worth waiting for.
+            let waits = self.turn.claim.is_none() || self.turn.lost_lease;
+            current &= !self.take_lease(survey, waits).await? || !waits;
         }
         if !current {
             self.observer.doubt();
@@ -112,37 +114,40 @@ impl Engine {
 
     /// Whether anything may have changed meanwhile.
     async fn take_lease(&mut self, survey: &Survey, waits: bool) -> Result<bool> {
-        let mut pace = Pace::default();
-        let mut source = survey.any_serving();
-        while let Some(mut etcd) = source {
-            let granted = timeout(
-                PATIENCE,
-                etcd.client.lease_grant(LEASE_SECONDS, Some(LeaseGrantOptions::new().with_id(LEASE_ID))),
-            )
-            .await;
-            match granted.map(|granted| granted.map_err(explain)) {
-                Ok(Ok(_)) => break,
-                Ok(Err(error)) if says(&error, "already exists") => {
-                    if self.mode != Mode::Apply {
-                        bail!(Problem::new(Self::STANDING_DOWN, "another run holds the lease"));
-                    } else if !waits {
-                        return Ok(false);
-                    }
-                    pace.wait("another run to finish its turn", &self.stop).await?;
-                    source = Some(etcd);
-                }
-                // The holder may be restarting the very member that we ask.
-                _ if pace.waiting.is_some() => {
-                    pace.wait("another run to finish its turn", &self.stop).await?;
+        let (mut pace, stop) = (Pace::default(), self.stop_unless_restoring());
+        let Some(etcd) = survey.any_serving() else { return Ok(false) };
+        loop {
+            match Lease::request(etcd.clone(), &self.observer.lines).await {
+                Grant::Granted(lease) => {
+                    (self.turn.lease, self.turn.lost_lease) = (Some(lease), false);
                     return Ok(true);
                 }
-                _ => return Ok(false),
+                Grant::HeldByAnother if self.mode != Mode::Apply && !self.turn.lost_lease => {
+                    bail!(Problem::new(Self::STANDING_DOWN, "another run holds the lease"));
+                }
+                Grant::HeldByAnother if !waits => return Ok(false),
+                Grant::HeldByAnother => drop(pace.wait("another run to finish its turn", &stop).await?),
+                // The holder may be restarting the very member that we ask.
+                Grant::Failed if pace.waiting.is_some() => {
+                    pace.wait("another run to finish its turn", &stop).await?;
+                    return Ok(true);
+                }
+                Grant::Failed => {
+                    self.turn.failed_grants += 1;
+                    return Ok(self.turn.failed_grants < MOST_FAILED_GRANTS);
+                }
             }
         }
-        let lines = self.observer.lines.clone();
-        let renewal = tokio::spawn(keep_lease(lines.clone()));
-        self.turn.lease = Some((lines, AbortOnDropHandle::new(renewal)));
-        Ok(true)
+    }
+
+    /// Comes just before a change that is hard to undo, in case this run has been suspended since it last looked.
+    #[boxed]
+    pub(super) async fn confirm_turn(&self) -> Result<()> {
+        if self.turn.may_have_lapsed() {
+            self.observer.doubt();
+            self.turn.stop_if_superseded(&self.observer.survey(self.turn.record()).await?)?;
+        }
+        Ok(())
     }
 
     /// Raises the generation on every host that answers. Nothing changes before this.
@@ -157,23 +162,44 @@ impl Engine {
 
     /// For a first step that writes to every host anyway, and takes the claim along.
     pub(super) fn prepare_claim(&mut self, survey: &Survey) {
-        if self.turn.claim.is_some() {
-            return;
+        self.prepare_fence(survey);
+        let (actor, turn) = (&self.observer.actor, &mut self.turn);
+        let Some((_, record)) = turn.claim.as_mut().filter(|_| self.mode == Mode::Apply) else { return };
+        let before = record.clone();
+        record.note_apply(actor, now());
+        if *record != before {
+            record.serial += u64::from(!turn.unannounced);
+            turn.unannounced = true;
         }
-        let mut record = Record { generation: survey.generation() + 1, ..survey.record.clone() };
-        if self.mode == Mode::Apply {
-            let (actor, generation) = (self.actor(), record.generation);
-            if actor.owner == Owner::Cluster {
-                (record.applied, record.name) = (generation, actor.spec.name.clone());
-                record.next_index = record.next_index.max(actor.spec.next_index);
-            } else {
-                record
-                    .applied_apart
-                    .extend(actor.wanted.iter().chain(&actor.settled).map(|member| (member.name.clone(), generation)));
-            }
+    }
+
+    fn prepare_fence(&mut self, survey: &Survey) {
+        if self.turn.claim.is_none() {
+            let record = Record { generation: survey.generation() + 1, ..survey.record.clone() };
+            let applied_index = survey.seen.pulses.values().map(|pulse| pulse.applied).max();
+            let lease_index = applied_index.filter(|_| self.turn.lease.is_some());
+            let fence = Fence::new(&record.incarnation, record.generation, lease_index);
+            (self.turn.claim, self.turn.unannounced) = (Some((fence, record)), true);
         }
-        let fence = Fence::new(&record.incarnation, record.generation);
-        (self.turn.claim, self.turn.unannounced) = (Some((fence, record)), true);
+    }
+
+    /// Names the hosts of new members in the record before any container is made on them, so that the next run finds
+    /// what a kill leaves there. The apply may still be refused, so this does not count as one yet.
+    pub(super) async fn announce_candidates(&mut self, survey: &Survey) -> Result<()> {
+        let record = self.held(survey);
+        let is_listed =
+            |entry: &Entry| record.entries.iter().chain(&record.candidates).any(|old| old.seat == entry.seat);
+        let wanted = self.actor().wanted.iter().map(|member| self.new_entry(member));
+        let candidates: Vec<_> = wanted.filter(|entry| !is_listed(entry)).collect();
+        if !candidates.is_empty() {
+            self.prepare_fence(survey);
+            self.amend(survey, |record| record.candidates.extend(candidates)).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn new_entry(&self, member: &Member) -> Entry {
+        Entry { host_keys: self.observer.engines.hosts.keys_for(&member.route), ..self.actor().entry_for(member) }
     }
 
     /// Changes the record on every host that answers, those that the change takes out of it included.
@@ -207,6 +233,7 @@ impl Engine {
     /// A host with a full disk must not block its own replacement, so half of those that answer are enough.
     #[boxed]
     async fn publish(&self, survey: &Survey, entries: &[Entry], items: &[(String, Item)]) -> Result<()> {
+        self.confirm_turn().await?;
         let reachable =
             entries.iter().filter(|entry| survey.seen.place(&entry.seat).is_none_or(|place| place.site.is_ok()));
         let is_anothers = |entry: &Entry| {
@@ -218,7 +245,8 @@ impl Engine {
             let through = survey.looks.get(&entry.seat).and_then(|(_, look)| look.found.as_ref());
             let (files, home) =
                 (Files { docker: &docker, helper: self.actor().helper(&entry.seat), through }, entry.seat.home());
-            timeout(Duration::from_secs(20), files.write(&home, items, (0, 0))).await??;
+            // The record has a second copy in case one is cut off, and this way it can be written on a full disk.
+            timeout(Duration::from_secs(20), files.overwrite(&home, items, (0, 0))).await??;
             self.observer.wrote(&entry.seat, items);
             anyhow::Ok(())
         });

@@ -1,8 +1,7 @@
 //! Finds out which etcd an image holds, and whether the cluster can move to it.
 
-use super::launch::excerpt;
 use super::{Engine, Vetted};
-use crate::cluster::observe::Survey;
+use crate::cluster::observe::{Survey, log};
 use crate::cluster::record::{ANNEX, Entry};
 use crate::cluster::spec::{Member, flags};
 use crate::cluster::version::Version;
@@ -10,7 +9,6 @@ use crate::container::{Container, Files};
 use crate::snapshot;
 use crate::support::{Problem, all_ok, boxed, join, now};
 use anyhow::{Context, Result, bail};
-use futures::future::join_all;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -26,7 +24,7 @@ impl Engine {
             all_ok(trials.iter().map(|((image_id, _), member)| self.version_of(survey, member, image_id))).await?;
         let running = || survey.seen.pulses.values().map(|pulse| pulse.version);
         let oldest = match running().min() {
-            None => self.version_of_the_data(survey, changing.iter().map(|(member, _)| *member).collect()).await,
+            None => self.version_of_the_data(survey, changing.iter().map(|(member, _)| *member).collect()).await?,
             oldest => oldest,
         };
         for (member, version) in trials.values().zip(&versions) {
@@ -44,14 +42,20 @@ impl Engine {
     }
 
     /// With no member to ask, the images of the last apply tell. Data that was just restored is new to any version.
-    async fn version_of_the_data(&self, survey: &Survey, changing: Vec<&Member>) -> Option<Version> {
+    async fn version_of_the_data(&self, survey: &Survey, changing: Vec<&Member>) -> Result<Option<Version>> {
         let restored = survey.record.is_just_restored();
         let replaced =
             self.actor().settled.iter().filter(|old| {
                 !restored && changing.iter().any(|new| new.seat() == old.seat() && new.image != old.image)
             });
-        let tried = join_all(replaced.map(|old| self.version_of(survey, old, ""))).await;
-        tried.into_iter().flatten().min()
+        let versions = replaced.map(async |old| {
+            if self.observer.engines.get(&old.route).has_image(&old.image).await? {
+                self.version_of(survey, old, "").await.map(Some)
+            } else {
+                Ok(Version::of_tag(&old.image))
+            }
+        });
+        Ok(all_ok(versions).await?.into_iter().flatten().min())
     }
 
     /// Tags lie, so the image is asked, and with the member's flags, which etcd parses before it prints its version.
@@ -77,15 +81,10 @@ impl Engine {
             ..self.actor().helper(&member.seat()).container()
         };
         let docker = self.observer.engines.get(&member.route);
-        let ran = tokio::time::timeout(Duration::from_secs(30), docker.run(&trial)).await;
-        if ran.is_err() {
-            docker.remove(&trial.name).await?;
-        }
         let (name, image) = (&member.name, &member.image);
-        let output = match ran.context("it does not exit").and_then(|ran| ran) {
-            Err(error) if error.is::<crate::host::HostError>() => return Err(error.context(name.clone())),
-            ran => ran.map_or_else(|error| format!("{error:#}"), |(_, output)| output),
-        };
+        let ran = tokio::time::timeout(Duration::from_secs(30), docker.run(&trial)).await;
+        let finished = ran.context("`etcd --version` does not exit").and_then(|finished| finished);
+        let output = finished.with_context(|| format!("{name}: the version of {image} could not be checked"))?.output;
         match output.lines().find_map(|line| Version::parse(line.strip_prefix("etcd Version:")?)) {
             Some(version) => Ok(version),
             None if output.contains("flag provided")
@@ -102,7 +101,7 @@ impl Engine {
             }
             None => bail!(Problem::new(
                 "The image is not etcd",
-                format!("{name}: {image} gives no etcd version. Check image and version.\n{}", excerpt(&output))
+                format!("{name}: {image} gives no etcd version. Check image and version.\n{}", log::excerpt(&output))
             )),
         }
     }

@@ -5,7 +5,7 @@ use super::settings::Settings;
 use super::{AUTH_IS_ON, Imported, adopt, assemble};
 use crate::cluster::Actor;
 use crate::cluster::etcd::Url;
-use crate::cluster::observation::Peer;
+use crate::cluster::observation::{ConnectionFailure, Peer};
 use crate::cluster::observe::{Door, Look, PATIENCE};
 use crate::cluster::record::{Entry, Owner, Record};
 use crate::cluster::spec::placement::is_local;
@@ -81,13 +81,13 @@ pub async fn cluster(pool: &Arc<Pool>, origin: Origin) -> Result<Imported> {
     ensure!(spec.members.len() == roster.len(), "two members have the same name. Rename one first");
     spec.defaults.heritage.token_key = token_key;
     spec.remember_hosts(engines.hosts.keys());
-    let Some(record) = record else { return Ok(Imported { spec, apart: Default::default() }) };
+    let Some(record) = record else { return Ok(Imported { spec, apart: Default::default(), record: None }) };
     (spec.name, spec.next_index) = (record.name.clone(), record.next_index);
     let apart = spec
         .members
         .extract_if(.., |_, member| record.entry(&member.seat()).is_some_and(|entry| entry.owner != Owner::Cluster))
         .collect();
-    Ok(Imported { spec, apart })
+    Ok(Imported { spec, apart, record: Some(record) })
 }
 
 fn no_container(route: &Route) -> String {
@@ -215,9 +215,7 @@ async fn ask(docker: &Docker, first: &Discovered) -> Result<(u64, Vec<Peer>)> {
     let asked = async { door.open().await?.pulse(PATIENCE).await };
     let (pulse, roster) =
         tokio::time::timeout(PATIENCE * 3, asked).await.context("it does not answer")?.map_err(|error| {
-            match crate::cluster::etcd::says(&error, "permission denied")
-                || crate::cluster::etcd::says(&error, "user name")
-            {
+            match error.downcast_ref() == Some(&ConnectionFailure::PermissionDenied) {
                 true => error.context(format!(
                     "{AUTH_IS_ON}, so grant the role root to the user that its certificate's CN names"
                 )),

@@ -7,6 +7,7 @@ mod settings;
 
 pub use discover::Origin;
 
+use super::record::Record;
 use super::spec::{Authority, Defaults, Heritage, Member, Spec, flags};
 use crate::container::fleet::Fleet;
 use crate::container::libflexkube;
@@ -26,13 +27,16 @@ pub struct Imported {
     pub spec: Spec,
     /// Members that the hosts' record gives to resources of their own.
     pub apart: BTreeMap<String, Member>,
+    pub record: Option<Record>,
 }
 
 /// `id` is `[user@]host[:port][/container]` or `file:<directory>`.
 #[boxed]
 pub async fn import(pool: &Arc<Pool>, id: &str) -> Result<Imported> {
     let found = match id.trim().strip_prefix("file:") {
-        Some(directory) => from_directory(Path::new(directory)).map(|spec| Imported { spec, apart: BTreeMap::new() }),
+        Some(directory) => {
+            from_directory(Path::new(directory)).map(|spec| Imported { spec, apart: BTreeMap::new(), record: None })
+        }
         None => discover::cluster(pool, Origin::parse(id)?).await,
     };
     found.map_err(|error| Problem::new(REFUSED, format!("{error:#}.")).into())

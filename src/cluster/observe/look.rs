@@ -1,6 +1,6 @@
 //! Looks at one seat on its host: its container, its files and its data.
 
-use super::log::blames_data;
+use super::log::{self, CauseOfDeath};
 use crate::cluster::Actor;
 use crate::cluster::observation::{Process, Reload, Site};
 use crate::cluster::plan::Target;
@@ -24,13 +24,19 @@ pub struct Look {
     pub leftovers: Vec<String>,
     pub squatted: bool,
     pub committed: Option<u64>,
-    pub damaged: bool,
+    pub cause_of_death: Option<CauseOfDeath>,
     /// By name.
     pub home: BTreeMap<String, File>,
     /// The certificates and keys, by their path on the host.
     pub files: BTreeMap<String, File>,
     /// The path that was checked for data, and whether it has any.
     pub data: Option<(String, bool)>,
+    /// See `Site::missing_mount`.
+    pub missing_mount: Option<String>,
+    /// The time on the host.
+    pub clock: Timestamp,
+    /// Its files and data were left unread, since that would take a helper container.
+    pub containers_only: bool,
     /// The host has no image, so its files could not be seen.
     pub blind: bool,
     /// Another actor may have been at work since, under the fence that was seen.
@@ -71,7 +77,7 @@ impl Look {
                 && found.as_ref().is_none_or(|found| found.id != listed.id)
         };
         let leftovers = listed.iter().filter(spare).map(|listed| listed.id.clone()).collect();
-        Ok(Self { listed, found, leftovers, squatted, ..Self::default() })
+        Ok(Self { listed, found, leftovers, squatted, clock: docker.clock(), ..Self::default() })
     }
 
     /// Reads the files, unless the fence shows that those of `before` still hold.
@@ -86,9 +92,9 @@ impl Look {
         let (files, home) =
             (Files { docker, helper: actor.helper(&entry.seat), through: found.as_ref() }, entry.seat.home());
         let run = |found: &Found| (found.id.clone(), found.started_at.clone(), found.status);
-        if let Some(before) =
-            before.filter(|before| !before.blind && before.found.as_ref().map(run) == found.as_ref().map(run))
-        {
+        if let Some(before) = before.filter(|before| {
+            !before.blind && !before.containers_only && before.found.as_ref().map(run) == found.as_ref().map(run)
+        }) {
             let unchanged = async |name: &str| {
                 let known = before.home.get(name).map(|file| file.modified as i64);
                 anyhow::Ok(files.modified(&format!("{home}/{name}")).await? == known)
@@ -99,6 +105,7 @@ impl Look {
                     listed: self.listed,
                     leftovers: self.leftovers,
                     squatted: self.squatted,
+                    clock: self.clock,
                     found,
                     doubted: false,
                     ..before.clone()
@@ -128,7 +135,9 @@ impl Look {
             .as_ref()
             .filter(|found| found.status != Status::Running && (found.exit_code != 0 || found.restart_count > 0))
         {
-            self.damaged = blames_data(&docker.logs(&found.id, 80).await.unwrap_or_default());
+            // A log that cannot be read proves nothing.
+            let last_run = docker.logs_of_last_run(found, log::LINES_TO_READ).await.unwrap_or_default();
+            self.cause_of_death = log::cause_of_death(&last_run);
         }
         Ok(self)
     }
@@ -141,6 +150,17 @@ impl Look {
         if !self.blind && !self.data.as_ref().is_some_and(settled) {
             let files = Files { docker, helper: actor.helper(&entry.seat), through: self.found.as_ref() };
             self.data = Some((path.clone(), files.exists(&format!("{path}/member/wal")).await?));
+        }
+        Ok(())
+    }
+
+    /// Data that is gone or unusable counts as lost only if the file system that held it is still mounted.
+    pub async fn check_mount(&mut self, docker: &Docker, actor: &Actor, entry: &Entry) -> Result<()> {
+        let in_doubt = !self.blind && (!self.has_data() || self.cause_of_death.is_some());
+        if let Some(expected) = entry.mount_point.as_ref().filter(|path| in_doubt && *path != "/") {
+            let files = Files { docker, helper: actor.helper(&entry.seat), through: None };
+            let is_mounted = files.mount_point_of(expected).await?.as_ref() == Some(expected);
+            self.missing_mount = (!is_mounted).then(|| expected.clone());
         }
         Ok(())
     }
@@ -176,6 +196,11 @@ impl Look {
     pub fn data_path(&self, entry: &Entry) -> Option<String> {
         let guard = self.found.as_ref()?.container.mounts.iter().find(|mount| mount.target == Launch::GUARD)?;
         Some(within(guard.source.strip_suffix("/member/snap")?, &entry.seat.data_dir)?.into())
+    }
+
+    /// Those of the files that exist, to be put back if their replacements do not work.
+    pub fn current_versions_of<'a>(&self, paths: impl Iterator<Item = &'a String>) -> BTreeMap<String, File> {
+        paths.filter_map(|path| Some((path.clone(), self.files.get(path)?.clone()))).collect()
     }
 
     fn text(&self, entry: &Entry, flag: &str) -> Option<String> {
@@ -230,7 +255,9 @@ impl Look {
                 hash,
                 trust,
                 crashed: found.status != Status::Running,
-                damaged: self.damaged,
+                damaged: self.cause_of_death == Some(CauseOfDeath::CorruptData),
+                was_removed: self.cause_of_death == Some(CauseOfDeath::RemovedFromCluster),
+                connection_failure: None,
                 reload: reload(found, entry),
                 adopted,
                 quota: (!adopted).then(|| flags::quota(&flags::parse(&found.container.args))),
@@ -266,11 +293,14 @@ impl Look {
             leaves.insert("token".into(), String::new());
         }
         let cannot_start = server.is_none() && entry.paths.files.contains_key(flags::SERVER_CERTIFICATE);
-        let badge = peer.filter(|_| !cannot_start).map(|peer| Badge::new(&peer.chain, vouching.iter().copied(), now));
+        // etcd judges dates by its own host's clock.
+        let usable = peer.filter(|peer| !cannot_start && !peer.certificate().is_not_yet_valid(self.clock));
+        let badge = usable.map(|peer| Badge::new(&peer.chain, vouching.iter().copied(), self.clock));
         Site {
             process,
             // Refresh pulls nothing, so it assumes the best of a host that it cannot look into. An apply pulls first.
-            has_data: self.has_data() || self.blind && !entry.joining,
+            has_data: self.missing_mount.is_none() && (self.has_data() || self.blind && !entry.joining),
+            missing_mount: self.missing_mount.clone(),
             committed: self.committed,
             leaves: Target::leaves(&leaves),
             badge: entry.paths.files.contains_key(flags::PEER_CERTIFICATE).then(|| badge.unwrap_or_default()),

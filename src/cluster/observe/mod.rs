@@ -1,8 +1,9 @@
 //! Looks at every host and member at once, following the record to hosts that the state does not know.
 
-mod log;
+pub mod log;
 mod look;
 mod probe;
+mod search;
 mod survey;
 mod visit;
 
@@ -14,14 +15,12 @@ use super::Actor;
 use super::etcd::{Etcd, Url};
 use super::observation::quorum;
 use super::record::{Entry, Owner, Phase, Record};
-use super::spec::{HOMES, Seat, Spec, labels};
-use crate::container::{Docker, Engines, File, Files, Item, Listed, Status};
+use super::spec::{Seat, Spec};
+use crate::container::{Docker, Engines, File, Item, Status};
 use crate::host::{Hosts, Pool};
 use crate::support::{Problem, boxed, lock, now};
 use anyhow::{Result, anyhow};
-use futures::StreamExt;
 use futures::future::{join_all, select_ok};
-use futures::stream::FuturesUnordered;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 use tokio::time::timeout;
@@ -97,7 +96,10 @@ impl Observer {
     /// Spares reading back the files of a container that we have just started.
     pub async fn started(&self, entry: &Entry, id: &str, before: &Look, written: BTreeMap<String, File>) {
         let found = self.docker(entry).inspect(id).await.ok().flatten();
-        if found.as_ref().is_some_and(|found| found.status == Status::Running) && !before.blind {
+        if found.as_ref().is_some_and(|found| found.status == Status::Running)
+            && !before.blind
+            && !before.containers_only
+        {
             let mut look = Look { found, files: before.files.clone(), home: before.home.clone(), ..Look::default() };
             let home = format!("{}/", entry.seat.home());
             look.home.extend(
@@ -112,43 +114,20 @@ impl Observer {
     #[boxed]
     pub async fn survey(&self, held: Option<&Record>) -> Result<Survey> {
         let actor = &self.actor;
-        let assumed = actor.assumed_record();
-        let mut newest: Option<Record> = held.cloned();
-        let mut visits: BTreeMap<Seat, Visit> = BTreeMap::new();
-        let mut started = BTreeSet::new();
-        let mut pending = FuturesUnordered::new();
-        let mut queue: Vec<(Entry, bool)> =
-            held.unwrap_or(&assumed).entries.iter().chain(&self.leads).map(|entry| (entry.clone(), true)).collect();
-        let attempted = actor.attempted.iter().filter(|_| held.is_none());
-        queue.extend(actor.wanted.iter().chain(attempted).map(|member| (Entry::new(member, &actor.owner), false)));
-        let mut searched = false;
-        loop {
-            for (entry, recorded) in queue.drain(..).filter(|(entry, _)| started.insert(entry.seat.clone())) {
-                pending.push(self.visit(entry, recorded));
-            }
-            let Some(visit) = pending.next().await else {
-                if newest.is_some() || std::mem::replace(&mut searched, true) {
-                    break;
-                }
-                // Members of other resources may still have the record.
-                let lead = self.record_of_a_neighbour(&visits).await.or_else(|| actor.remembered.clone());
-                queue.extend(lead.into_iter().flat_map(|record| record.entries).map(|entry| (entry, true)));
-                continue;
-            };
-            let record = visit.look.as_ref().ok().map(Look::record).transpose()?.flatten();
-            if let Some(record) = record.filter(|record| held.is_none() && record.incarnation == actor.spec.incarnation)
-                && newest.as_ref().is_none_or(|newest| newest.age() < record.age())
-            {
-                queue.extend(record.entries.iter().map(|entry| (entry.clone(), true)));
-                newest = Some(record);
-            }
-            visits.insert(visit.entry.seat.clone(), visit);
-        }
+        let (newest, mut visits) = self.search(held).await?;
         let recorded = newest.is_some();
-        let mut record = newest.or_else(|| actor.remembered.clone()).unwrap_or(assumed);
+        let mut record = newest.or_else(|| actor.remembered.clone()).unwrap_or_else(|| actor.assumed_record());
         // What only the state knows of, and is away, must not hold up a restore for good.
         let answers = |entry: &Entry| visits.get(&entry.seat).is_some_and(|visit| visit.look.is_ok());
         record.entries.retain(|entry| recorded || entry.owner == Owner::Cluster || actor.owns(entry) || answers(entry));
+        for entry in record.entries.iter_mut().filter(|_| !recorded) {
+            if let Some(visit) = visits.get_mut(&entry.seat)
+                && let Ok(look) = &visit.look
+                && let Err(error) = self.recover_data_path(entry, look).await
+            {
+                visit.look = Err(error);
+            }
+        }
         let just_restored = record.is_just_restored();
         survey::enter_unrecorded(actor, &mut record, &mut visits);
         // What cannot be reached and is neither wanted nor in the record is of no more concern.
@@ -165,18 +144,6 @@ impl Observer {
             survey.find_strays(actor);
         }
         Ok(survey)
-    }
-
-    /// From the home of any member that shares a host with one of the seats.
-    async fn record_of_a_neighbour(&self, visits: &BTreeMap<Seat, Visit>) -> Option<Record> {
-        let is_ours = |listed: &&Listed| listed.labels.get(labels::INCARNATION) == Some(&self.actor.spec.incarnation);
-        let (entry, name) = visits.values().find_map(|visit| {
-            let neighbour = visit.look.as_ref().ok()?.listed.iter().find(is_ours)?;
-            Some((&visit.entry, neighbour.labels.get(labels::MEMBER)?))
-        })?;
-        let (docker, home) = (self.docker(entry), format!("{HOMES}/{name}"));
-        let files = Files { docker: &docker, helper: self.actor.helper(&entry.seat), through: None };
-        Record::read(&timeout(PATIENCE, files.read_directory(&home)).await.ok()?.ok()?).ok()?
     }
 
     /// For those who look only once, and must not take an election for a lost quorum.

@@ -57,11 +57,12 @@ impl Door {
         let own: Vec<_> = look.identities(entry).into_iter().flatten().collect();
         let anchors =
             actor.cas().into_values().chain(look.ca_file(entry)).chain(own.iter().map(|own| own.certificate().clone()));
+        let fallbacks = look.record().ok().flatten().map(|record| actor.fallback_logins(&record)).unwrap_or_default();
         Self {
             host: host.clone(),
             urls,
             anchors: anchors.collect(),
-            logins: actor.logins(now()).into_iter().chain(own.clone()).collect(),
+            logins: actor.logins(now()).into_iter().chain(fallbacks).chain(own.clone()).collect(),
         }
     }
 

@@ -52,7 +52,9 @@ pub(super) fn enter_unrecorded(actor: &Actor, record: &mut Record, visits: &mut 
         } else if record.phase == Phase::Live
             && record.entries.iter().all(|other| other.seat.peer_url != entry.seat.peer_url)
         {
-            record.entries.push(Entry { data_path: look.data_path(entry).unwrap_or_default(), ..entry.clone() });
+            // Whatever made it need a directory of its own may still be there.
+            let data_path = look.data_path(entry).unwrap_or_default();
+            record.entries.push(Entry { lodger: !data_path.is_empty(), data_path, ..entry.clone() });
         }
     }
 }
@@ -132,6 +134,9 @@ impl Survey {
         let failure = look.as_ref().err().or(answer.as_ref().and_then(|answer| answer.as_ref().err()));
         if let Some(error) = failure {
             self.causes.insert(seat.clone(), format!("{error:#}"));
+            for process in site.iter_mut().filter_map(|site| site.process.as_mut()) {
+                process.connection_failure = error.downcast_ref().copied();
+            }
             self.denied.extend(matches!(error.downcast_ref(), Some(HostError::Denied(_))).then(|| seat.clone()));
         }
         match answer {

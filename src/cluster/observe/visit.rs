@@ -1,8 +1,9 @@
 //! Visits one seat within a time limit: looks at its host, and asks its member.
 
 use super::{Answer, Door, Look, Observer, PATIENCE};
+use crate::cluster::data_dir::Marker;
 use crate::cluster::record::Entry;
-use crate::container::Docker;
+use crate::container::{Docker, Files};
 use crate::host::HostError;
 use crate::support::{boxed, lock};
 use anyhow::{Result, anyhow};
@@ -18,6 +19,16 @@ pub(super) const SUSPECT_PATIENCE: Duration = Duration::from_secs(2);
 /// For one that this very process has waited for in full, so that a plan's resources do not each wait again.
 const LAST_CHANCE: Duration = Duration::from_millis(500);
 
+/// What the record says of the member that is visited.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Listing {
+    Recorded,
+    Unrecorded,
+    /// The record may not even name its host, so nobody would find a helper container that a killed run left there.
+    /// Its files are read only if it has a container.
+    Candidate,
+}
+
 pub(super) struct Visit {
     pub entry: Entry,
     pub look: Result<Look>,
@@ -26,7 +37,7 @@ pub(super) struct Visit {
 }
 
 impl Observer {
-    pub(super) async fn visit(&self, entry: Entry, recorded: bool) -> Visit {
+    pub(super) async fn visit(&self, entry: Entry, listing: Listing) -> Visit {
         let docker = self.docker(&entry);
         let host_id = docker.host.route.host_id();
         let known_silence = lock(&self.silent).get(&host_id).cloned().filter(|_| !docker.host.is_connected());
@@ -44,9 +55,9 @@ impl Observer {
         let (found, glance) = oneshot::channel();
         // Once more, since a connection that was idle may turn out to have died.
         let twice = async {
-            match self.look(&docker, &entry, recorded, before.as_ref(), Some(found)).await {
+            match self.look(&docker, &entry, listing, before.as_ref(), Some(found)).await {
                 Err(error) if !matches!(error.downcast_ref(), Some(HostError::Denied(_))) => {
-                    self.look(&docker, &entry, recorded, None, None).await
+                    self.look(&docker, &entry, listing, None, None).await
                 }
                 outcome => outcome,
             }
@@ -96,11 +107,14 @@ impl Observer {
         &self,
         docker: &Docker,
         entry: &Entry,
-        recorded: bool,
+        listing: Listing,
         before: Option<&Look>,
         glance: Option<oneshot::Sender<Look>>,
     ) -> Result<Look> {
-        let look = Look::containers(docker, &self.actor, entry, recorded).await?;
+        let look = Look::containers(docker, &self.actor, entry, listing == Listing::Recorded).await?;
+        if listing == Listing::Candidate && look.found.is_none() && !look.squatted {
+            return Ok(Look { containers_only: true, ..look });
+        }
         if let Some(glance) = glance.filter(|_| before.is_none()) {
             glance.send(look.clone()).ok();
         }
@@ -110,12 +124,41 @@ impl Observer {
         Ok(look)
     }
 
+    /// Where no host has the record, the marker or the container says which of the member's directories is current.
+    pub(super) async fn recover_data_path(&self, entry: &mut Entry, look: &Look) -> Result<()> {
+        let is_adopted = look.found.is_some() && look.data_path(entry).is_none();
+        if is_adopted || look.blind {
+            return Ok(());
+        }
+        let docker = self.docker(entry);
+        let files = Files { docker: &docker, helper: self.actor.helper(&entry.seat), through: look.found.as_ref() };
+        let marker = timeout(HOST_PATIENCE, Marker::read(&files, &entry.seat.data_dir)).await??;
+        let known_generation = self.actor.remembered.as_ref().map_or(0, |record| record.generation);
+        match marker.filter(|marker| marker.incarnation == self.actor.spec.incarnation) {
+            Some(marker) if marker.generation >= known_generation => {
+                (entry.data_path, entry.lodger) = (marker.data_path, marker.shares_data_dir);
+            }
+            Some(_) => {}
+            None => {
+                if let Some(path) = look.data_path(entry).filter(|path| *path != entry.data_path) {
+                    (entry.lodger, entry.data_path) = (!path.is_empty(), path);
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// The newest record may name another data directory than the one that was checked. And data that was missing is
     /// looked for again now, after all answers are in: a member that was starting may have made it and answered since.
     pub(super) async fn align(&self, entry: &Entry, visit: &mut Visit) {
         visit.entry = entry.clone();
         let Ok(look) = &mut visit.look else { return };
-        let checked = timeout(HOST_PATIENCE, look.check_data(&self.docker(entry), &self.actor, entry)).await;
+        let docker = self.docker(entry);
+        let check = async {
+            look.check_data(&docker, &self.actor, entry).await?;
+            look.check_mount(&docker, &self.actor, entry).await
+        };
+        let checked = timeout(HOST_PATIENCE, check).await;
         match checked.unwrap_or_else(|_| Err(anyhow!("{} stopped answering", entry.route))) {
             Ok(()) => lock(&self.looks).get_mut(&entry.seat).into_iter().for_each(|kept| kept.data = look.data.clone()),
             Err(error) => visit.look = Err(error),

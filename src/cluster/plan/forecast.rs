@@ -136,6 +136,8 @@ impl Model<'_> {
                     trust: trust.clone(),
                     crashed: false,
                     damaged: false,
+                    was_removed: false,
+                    connection_failure: None,
                     reload: Reload::Any,
                     adopted: false,
                     quota: None,
@@ -160,7 +162,7 @@ impl Model<'_> {
                 self.seen.roster.iter_mut().for_each(|roster| roster.retain(|peer| peer.id != gone.id));
                 self.seen.pulses.remove(&gone.peer_url);
             }
-            Step::Retire(seat) => {
+            Step::Retire(seat, _) => {
                 self.claim(seat, Claim::Vacant);
                 let successors = self.seen.places.iter_mut().filter(|place| place.seat.name == seat.name);
                 successors.filter_map(|place| place.site.as_mut().ok()).for_each(|site| site.squatted = false);
@@ -220,10 +222,7 @@ impl Model<'_> {
             .collect();
         let running = members.iter().filter(|(_, runs)| *runs);
         match wait {
-            Wait::Quorum { .. }
-                if running.clone().count() >= quorum(members.len())
-                    && history.started.len() + history.launched.len() > 0 =>
-            {
+            Wait::Quorum { .. } if running.clone().count() >= quorum(members.len()) && history.has_repaired() => {
                 self.seen.pulses.clear();
                 members.iter().for_each(|(seat, _)| self.enrol(seat, false));
                 running.for_each(|(seat, _)| self.serve(seat));

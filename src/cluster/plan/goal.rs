@@ -18,6 +18,7 @@ pub struct Goal {
     pub quota: Option<i64>,
     /// False for an actor that tends one member.
     pub tends_cluster: bool,
+    pub purge_data: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -70,6 +71,7 @@ impl Goal {
             auth_enabled: None,
             quota: None,
             tends_cluster: false,
+            purge_data: false,
         }
     }
 }

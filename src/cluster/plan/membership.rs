@@ -3,7 +3,7 @@
 use super::safety::Rule;
 use super::situation::{Situation, all, collide, only};
 use super::{Leaves, Refusal, Step, Verdict, Wait};
-use crate::cluster::observation::{Claim, Peer, Place, quorum};
+use crate::cluster::observation::{Claim, Peer, Place, Process, quorum};
 use crate::cluster::spec::Seat;
 
 /// Under load the members are asked at slightly different moments, so a learner never looks exactly level.
@@ -25,7 +25,7 @@ impl Situation<'_> {
     pub fn drop_learners(&self) -> Option<Verdict> {
         let spent = |(place, peer): &(&Place, &Peer)| {
             let lost_data = place.site.as_ref().is_ok_and(|site| !site.has_data) && !peer.name.is_empty();
-            let damaged = place.process().is_some_and(|process| process.damaged);
+            let damaged = place.process().is_some_and(Process::cannot_use_its_data);
             !self.is_wanted(place) || place.site.is_err() || lost_data || damaged || self.join_failed(place)
         };
         if let Some((_, peer)) = self.enrolled().filter(|(_, peer)| peer.learner).find(spent) {
@@ -35,7 +35,7 @@ impl Situation<'_> {
         let about_to_join =
             |place: &Place| self.history.seated.contains(&place.seat) && self.is_wanted(place) && place.site.is_ok();
         let out = self.mine().filter(|place| self.seen.peer_at(place).is_none() && !about_to_join(place));
-        all(out.map(|place| Step::Retire(place.seat.clone())).take(1))
+        all(out.map(|place| Step::Retire(place.seat.clone(), self.disposal_of(place))).take(1))
     }
 
     fn join_failed(&self, place: &Place) -> bool {
@@ -79,8 +79,12 @@ impl Situation<'_> {
         }
         let strangers = || self.seen.peers().filter(|peer| self.seen.place_of(peer).is_none());
         let theirs = self.seen.places.iter().filter(|other| other.claim == Claim::Theirs);
-        let in_the_way =
-            |other: &&Place| other.seat.name == seat.name || collide((&seat, &place.spot), (&other.seat, &other.spot));
+        // A member resource may share its name with the one that it replaces.
+        let in_the_way = |other: &&Place| {
+            other.seat == seat
+                || self.goal.tends_cluster && other.seat.name == seat.name
+                || collide((&seat, &place.spot), (&other.seat, &other.spot))
+        };
         let holder = theirs.into_iter().find(in_the_way).map(|other| other.seat.name.clone());
         if let Some(by) = holder.or(strangers().find(|peer| peer.peer_url == seat.peer_url).map(Peer::label)) {
             return Some(Refusal::SeatTaken { seat, by });
@@ -96,7 +100,7 @@ impl Situation<'_> {
     pub fn drop_the_dead(&self) -> Option<Verdict> {
         let dead = |(place, peer): &(&Place, &Peer)| {
             let lost = place.site.as_ref().is_ok_and(|site| !site.has_data)
-                || place.process().is_some_and(|process| process.damaged);
+                || place.process().is_some_and(Process::cannot_use_its_data);
             let down =
                 !self.seen.serves(peer) && (!place.runs() || self.is_overdue(&Wait::Serving(place.seat.clone())));
             // It lost its certificate, and the only one to be had is from a CA that its peers do not trust yet.

@@ -1,5 +1,7 @@
 //! Chooses the next step. A pure function: no I/O, no clock, no async. What could not be observed counts as unsafe.
 
+pub mod bootstrap;
+mod certificates;
 mod forecast;
 mod goal;
 mod membership;
@@ -13,7 +15,8 @@ mod verdict;
 
 pub use forecast::Forecast;
 pub use goal::{Goal, Target};
-pub use verdict::{History, Leaves, Note, Refusal, Step, Verdict, Wait};
+pub use safety::disposal_at_destroy;
+pub use verdict::{Disposal, History, Leaves, Note, Refusal, Step, Verdict, Wait};
 
 use super::observation::Observation;
 use situation::Situation;
@@ -25,6 +28,9 @@ pub fn plan(goal: &Goal, seen: &Observation, history: &History) -> Verdict {
         Situation::sweep,
         Situation::found,
         Situation::revive,
+        Situation::refuse_a_missing_disk,
+        Situation::recreate_for_certificates,
+        Situation::write_certificates_without_quorum,
         Situation::await_quorum,
         Situation::refuse_the_readdressed,
         Situation::drop_learners,
@@ -32,6 +38,7 @@ pub fn plan(goal: &Goal, seen: &Observation, history: &History) -> Verdict {
         Situation::drop_the_dead,
         Situation::write_files,
         Situation::await_members,
+        Situation::restart_for_certificates,
         Situation::widen_trust,
         Situation::join,
         Situation::roll,

@@ -1,9 +1,10 @@
 //! Gets members running: founders, and whatever has stopped.
 
+use super::certificates::has_broken_certificate;
 use super::safety::Rule;
 use super::situation::{Situation, all};
 use super::{Leaves, Refusal, Step, Verdict, Wait};
-use crate::cluster::observation::{Claim, Place, Site, quorum};
+use crate::cluster::observation::{Claim, ConnectionFailure, Observation, Place, Site, quorum};
 use crate::container::Status;
 
 impl Situation<'_> {
@@ -90,14 +91,14 @@ impl Situation<'_> {
             leaves,
         });
         let Some(process) = &site.process else { return launch };
-        if process.damaged && self.seen.roster.is_some() {
+        if process.cannot_use_its_data() && self.seen.roster.is_some() {
             return None;
         }
-        let broken_leaves = site.badge.as_ref().is_some_and(|badge| !badge.is_valid());
-        if broken_leaves && leaves != Leaves::Keep {
+        if has_broken_certificate(place) && leaves != Leaves::Keep {
             return match self.can_reload(place) {
                 true => Some(Step::Write { seat, trust: process.trust.clone(), leaves }),
-                false => launch,
+                // One that runs may still vote, so `recreate_for_certificates` takes it in its turn.
+                false => launch.filter(|_| !place.runs()),
             };
         }
         let peer = self.seen.peer_at(place);
@@ -124,6 +125,12 @@ impl Situation<'_> {
         }
     }
 
+    /// The member's data may be intact, so it must neither join again on another disk nor be given up in a restore.
+    pub fn refuse_a_missing_disk(&self) -> Option<Verdict> {
+        let concerns_us = |place: &&Place| self.is_wanted(place) && self.holds(Rule::MissingDiskIsNotLostData);
+        self.mine().filter(concerns_us).find_map(Refusal::of_missing_disk).map(Verdict::Refuse)
+    }
+
     fn claimed(&self) -> usize {
         self.seen.places.iter().filter(|place| place.claim != Claim::Vacant).count()
     }
@@ -146,10 +153,13 @@ impl Situation<'_> {
         let down = members()
             .map(|place| format!("{} on {} ({})", place.seat, place.spot.address, self.seen.status_at(place)))
             .collect();
-        Some(self.wait_or(
-            Wait::Quorum { likely },
-            Refusal::NoQuorum { down, survivors: members().filter_map(survivor).collect() },
-        ))
+        let no_quorum = Refusal::NoQuorum { down, survivors: members().filter_map(survivor).collect() };
+        Some(match Refusal::of_lockout(self.seen) {
+            Some(denied @ Refusal::LockedOut { failure: ConnectionFailure::PermissionDenied, .. }) => {
+                Verdict::Refuse(denied)
+            }
+            lockout => self.wait_or(Wait::Quorum { likely }, lockout.unwrap_or(no_quorum)),
+        })
     }
 
     /// Nothing else is disturbed while a member that should serve does not.
@@ -173,17 +183,36 @@ impl Situation<'_> {
             |quota: i64| self.seen.pulses.values().all(|pulse| pulse.db_size + (quota / 2).min(2 << 20) <= quota);
         // Members of other resources may not have their new quota yet. The last to get it clears the alarm.
         let running = self.seen.places.iter().filter_map(|place| place.process()?.quota);
-        let disarm = self.seen.alarms().contains(crate::cluster::observation::Observation::NO_SPACE)
+        let disarm = self.seen.alarms().contains(Observation::NO_SPACE)
             && self.goal.quota.into_iter().chain(running).min().is_some_and(fits);
         let auth = self.goal.auth_enabled.filter(|wanted| self.seen.auth_enabled != Some(*wanted));
         all(disarm.then_some(Step::Disarm).or(auth.map(Step::SetAuth)).into_iter())
     }
 }
 
+impl Refusal {
+    pub fn of_missing_disk(place: &Place) -> Option<Self> {
+        let mount_point = place.missing_mount()?.clone();
+        Some(Self::DiskNotMounted { seat: place.seat.clone(), address: place.spot.address.clone(), mount_point })
+    }
+
+    /// Where no member list could be had although a quorum runs, and members turn the provider away.
+    pub fn of_lockout(seen: &Observation) -> Option<Self> {
+        let running = seen.members().filter(|place| place.runs()).count();
+        if seen.roster.is_some() || running < quorum(seen.members().count()) {
+            return None;
+        }
+        [ConnectionFailure::PermissionDenied, ConnectionFailure::CertificateRejected].into_iter().find_map(|failure| {
+            let refusing = seen.members().filter(|place| place.connection_failure() == Some(failure));
+            let members: Vec<_> = refusing.map(|place| place.seat.name.clone()).collect();
+            (!members.is_empty()).then_some(Self::LockedOut { members, failure })
+        })
+    }
+}
+
 /// It runs, with a certificate that can make new connections.
 fn takes_part(place: &Place) -> bool {
-    let expired = place.site.as_ref().is_ok_and(|site| site.badge.as_ref().is_some_and(|badge| !badge.is_valid()));
-    place.runs() && !expired && !is_deaf(place)
+    place.runs() && !has_broken_certificate(place) && !is_deaf(place)
 }
 
 /// A member that rejects its own CA, say because that has expired, can make no new connection.

@@ -1,6 +1,7 @@
 //! Changes running members: their files in place, and their containers one at a time, followers first.
 
-use super::situation::{Situation, all};
+use super::certificates::has_broken_certificate;
+use super::situation::{Situation, only};
 use super::{Leaves, Step, Verdict};
 use crate::cluster::observation::{Place, Reload, Site};
 use crate::cluster::trust::{Badge, Trust};
@@ -25,14 +26,16 @@ impl Situation<'_> {
     }
 
     /// A member whose settings change gets its certificates with its restart, so that they can be put back together.
+    /// Members take new certificates one at a time, so that ones which do not work reach no second member.
     pub fn write_files(&self) -> Option<Verdict> {
-        all(self.enrolled().filter_map(|(place, _)| {
+        let mut writes = self.enrolled().filter_map(|(place, _)| {
             let (target, site, process) = (self.wanted.get(&place.seat)?, place.site.as_ref().ok()?, place.process()?);
             let leaves = self.leaves_for(place, site);
             let stale = leaves != Leaves::Keep || site.ca_file != process.trust.cas && !self.needs_restart(place);
             let step = Step::Write { seat: place.seat.clone(), trust: process.trust.clone(), leaves };
             (stale && process.hash == target.hash && self.can_reload(place)).then_some(step)
-        }))
+        });
+        only(writes.next()?)
     }
 
     /// Members must admit a new CA or CN before anybody shows it. That goes for leaving members too.
@@ -45,6 +48,11 @@ impl Situation<'_> {
             place.process().is_some_and(|process| !self.wanted_badges().all(|badge| admits(&process.trust, badge)))
         };
         self.restart_next(narrow)
+    }
+
+    /// No new member can connect to one whose certificate is broken, so this comes before any joins.
+    pub fn restart_for_certificates(&self) -> Option<Verdict> {
+        self.restart_next(|place| has_broken_certificate(place) && self.needs_restart(place))
     }
 
     pub fn roll(&self) -> Option<Verdict> {

@@ -1,7 +1,7 @@
-//! When a voter may stop or leave.
+//! When a voter may stop or leave, and when its data may be deleted.
 
 use super::situation::Situation;
-use super::{Refusal, Step, Verdict, Wait};
+use super::{Disposal, Refusal, Step, Verdict, Wait};
 use crate::cluster::observation::{Peer, Place, quorum};
 
 /// Each can be taken out in the simulation, which must then fail.
@@ -15,6 +15,18 @@ pub enum Rule {
     NeverStartWithoutData,
     AdmitBeforeShowing,
     TrustWhatIsInUse,
+    RepairNeverPurges,
+    DamagedDataIsSetAside,
+    MissingDiskIsNotLostData,
+}
+
+pub fn disposal_at_destroy(purge_data: bool, place: &Place) -> Disposal {
+    let is_damaged = place.process().is_some_and(|process| process.damaged);
+    match purge_data {
+        false => Disposal::Keep,
+        true if is_damaged || place.missing_mount().is_some() => Disposal::SetAside,
+        true => Disposal::Purge,
+    }
 }
 
 impl Situation<'_> {
@@ -72,7 +84,20 @@ impl Situation<'_> {
         self.after_handover(peer, Step::Remove(peer.clone()))
     }
 
-    fn would_cost_quorum(&self, place: &Place) -> Verdict {
+    /// A member that is still wanted leaves only to be repaired, and what was taken for lost may be intact.
+    pub fn disposal_of(&self, place: &Place) -> Disposal {
+        let is_failed_join =
+            self.history.added.contains(&place.seat) && self.history.removed_learners.contains(&place.seat.peer_url);
+        if self.is_wanted(place) && !is_failed_join && self.holds(Rule::RepairNeverPurges) {
+            return Disposal::Keep;
+        }
+        match disposal_at_destroy(self.goal.purge_data, place) {
+            Disposal::SetAside if !self.holds(Rule::DamagedDataIsSetAside) => Disposal::Purge,
+            disposal => disposal,
+        }
+    }
+
+    pub fn would_cost_quorum(&self, place: &Place) -> Verdict {
         let refusal = Refusal::WouldCostQuorum { seat: place.seat.clone(), down: self.voters_down() };
         self.wait_or(Wait::Others(place.seat.clone()), refusal)
     }
@@ -94,8 +119,10 @@ impl Situation<'_> {
                 other.label(),
             )
         };
+        // Only the leader can be asked to hand over, so one that turns the provider away costs an election.
+        let can_be_asked = self.seen.place_of(peer).is_none_or(|place| place.connection_failure().is_none());
         match candidates.min_by_key(unsettled) {
-            Some(heir) if leader.id == peer.id && self.holds(Rule::HandOverLeadership) => {
+            Some(heir) if leader.id == peer.id && can_be_asked && self.holds(Rule::HandOverLeadership) => {
                 Verdict::Do(vec![Step::MoveLeader { from: peer.clone(), to: heir.clone() }])
             }
             _ => Verdict::Do(vec![step]),

@@ -156,6 +156,17 @@ impl<'a> Situation<'a> {
                 });
             }
         }
+        for (place, _) in self.enrolled().filter(|(place, peer)| self.is_wanted(place) && !peer.learner) {
+            if place.site.as_ref().is_ok_and(|site| !site.has_data && site.missing_mount.is_none()) {
+                notes.push(Note::DataMissing { seat: place.seat.clone(), address: place.spot.address.clone() });
+            }
+            let namesakes =
+                self.seen.members().filter(|other| other.claim == Claim::Theirs && other.seat.name == place.seat.name);
+            notes.extend(
+                namesakes
+                    .map(|other| Note::SameName { name: other.seat.name.clone(), address: other.spot.address.clone() }),
+            );
+        }
         if self.goal.tends_cluster {
             let foreign = self.seen.peers().filter(|peer| self.seen.place_of(peer).is_none());
             notes.extend(foreign.map(|peer| Note::Foreign(peer.label())));

@@ -1,6 +1,6 @@
 //! The planner's answers, and their words.
 
-use crate::cluster::observation::Peer;
+use crate::cluster::observation::{ConnectionFailure, Peer};
 use crate::cluster::spec::Seat;
 use crate::cluster::trust::Trust;
 use crate::support::join;
@@ -51,9 +51,18 @@ pub enum Step {
     },
     Remove(Peer),
     /// Cleans up after a member that is out of the cluster, and takes it off the record.
-    Retire(Seat),
+    Retire(Seat, Disposal),
     Disarm,
     SetAuth(bool),
+}
+
+/// What happens to a member's data when its container is removed for good.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Disposal {
+    Keep,
+    Purge,
+    /// `purge_data` is set, but the data is damaged or its disk is not mounted. A warning says where it is.
+    SetAside,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,6 +92,16 @@ pub enum Refusal {
     NoQuorum {
         down: Vec<String>,
         survivors: Vec<(String, Option<u64>)>,
+    },
+    /// The members run, and may well have a quorum, but do not let the provider in.
+    LockedOut {
+        members: Vec<String>,
+        failure: ConnectionFailure,
+    },
+    DiskNotMounted {
+        seat: Seat,
+        address: String,
+        mount_point: String,
     },
     NoLeader,
     NoHost,
@@ -129,6 +148,15 @@ pub enum Note {
         cause: String,
     },
     Foreign(String),
+    DataMissing {
+        seat: Seat,
+        address: String,
+    },
+    /// Another `flexkube_etcd_member` has a member of the same name.
+    SameName {
+        name: String,
+        address: String,
+    },
     /// A new CA's next pass must wait for members that this resource does not manage or cannot reach.
     Deferred {
         by: Vec<String>,
@@ -146,6 +174,9 @@ pub struct History {
     /// Given an empty directory in this run, and not yet added.
     pub(super) seated: BTreeSet<Seat>,
     pub(super) added: BTreeSet<Seat>,
+    pub(super) written: BTreeSet<Seat>,
+    /// By peer URL.
+    pub(super) removed_learners: BTreeSet<String>,
     pub(super) overdue: BTreeSet<Wait>,
     /// Safety rules that the simulation takes out, to show that it notices.
     #[cfg(test)]
@@ -168,11 +199,18 @@ impl History {
                 self.seated.remove(seat);
                 (&mut self.added, seat)
             }
+            Step::Write { seat, .. } => (&mut self.written, seat),
+            Step::Remove(peer) => return self.removed_learners.extend(peer.learner.then(|| peer.peer_url.clone())),
             _ => return,
         };
         done.insert(seat.clone());
         // Whatever was started deserves a fresh wait.
         self.overdue.retain(|wait| !matches!(wait, Wait::Quorum { .. }) && *wait != Wait::Serving(seat.clone()));
+    }
+
+    /// Whether this run has done anything that may bring a quorum back.
+    pub(super) fn has_repaired(&self) -> bool {
+        [&self.started, &self.launched, &self.written].iter().any(|members| !members.is_empty())
     }
 
     /// The wait's deadline has passed.
@@ -184,7 +222,7 @@ impl History {
 impl Step {
     pub fn seat(&self) -> Option<&Seat> {
         match self {
-            Self::Sweep(seat) | Self::Start(seat) | Self::AddLearner(seat) | Self::Retire(seat) => Some(seat),
+            Self::Sweep(seat) | Self::Start(seat) | Self::AddLearner(seat) | Self::Retire(seat, _) => Some(seat),
             Self::Write { seat, .. }
             | Self::Launch { seat, .. }
             | Self::Restart { seat, .. }
@@ -210,7 +248,10 @@ impl fmt::Display for Step {
             Self::Promote(peer) => write!(f, "promote {}", peer.label()),
             Self::MoveLeader { from, to } => write!(f, "move leadership off {} to {}", from.label(), to.label()),
             Self::Remove(peer) => write!(f, "remove {} from the cluster", peer.label()),
-            Self::Retire(seat) => write!(f, "remove the container and keys of {seat}"),
+            Self::Retire(seat, Disposal::Purge) => {
+                write!(f, "remove the container and keys of {seat}, and delete its data")
+            }
+            Self::Retire(seat, _) => write!(f, "remove the container and keys of {seat}"),
             Self::Disarm => f.write_str("clear the space alarm"),
             Self::SetAuth(on) => write!(f, "turn auth {}", if *on { "on" } else { "off" }),
         }
@@ -234,6 +275,8 @@ impl Refusal {
         match self {
             Self::NoQuorum { .. } | Self::NoLeader => "The cluster has no quorum",
             Self::WouldCostQuorum { .. } => "The change would cost the quorum",
+            Self::LockedOut { .. } => "Authentication to etcd failed",
+            Self::DiskNotMounted { .. } => "A data disk is not mounted",
             Self::NoHost => "No host of the cluster can be reached",
             Self::LastCopy(_) => "The data is only in memory",
             Self::Unreachable { .. } => "A host that is needed cannot be reached",
@@ -270,6 +313,22 @@ impl fmt::Display for Refusal {
                     None => f.write_str("restore a snapshot: restore { id = \"<new>\", from = \"<file>\" }."),
                 }
             }
+            Self::LockedOut { members, failure } => {
+                write!(f, "The provider cannot log in to {}: {failure}. ", join(members, ", "))?;
+                f.write_str("The cluster may be serving its clients, so do not restore it. ")?;
+                f.write_str(match failure {
+                    ConnectionFailure::PermissionDenied => {
+                        "Auth is on, so the provider needs a client certificate with the CN root from a CA that the \
+                         members trust. Supply that CA and its key, and check that the user root has the role root."
+                    }
+                    _ => "Check the clocks, and apply with the CA that the members trust.",
+                })
+            }
+            Self::DiskNotMounted { seat, address, mount_point } => write!(
+                f,
+                "The data of {seat} was on a file system at {mount_point} on {address}, and nothing is mounted there now. \
+                 Mount it, or an empty disk in its place, and apply again. To do without that disk, give {seat} another data_dir."
+            ),
             Self::NoHost => f.write_str(
                 "Nothing is known of the cluster, so nothing was changed. Check the network and the SSH settings. If every host is gone for good, restore a snapshot onto new ones.",
             ),
@@ -337,6 +396,8 @@ impl Note {
         match self {
             Self::Unreachable { address, .. } => format!("The host {address} cannot be reached"),
             Self::Foreign(name) => format!("The member {name} is not managed here"),
+            Self::DataMissing { seat, .. } => format!("The data of {seat} is missing"),
+            Self::SameName { name, .. } => format!("Two members are named {name}"),
             Self::Deferred { .. } => "The change of CA is not finished".into(),
             Self::OthersDown(_) => "The cluster has no quorum".into(),
             Self::Alarm(alarm) => format!("etcd has raised the alarm {alarm}"),
@@ -351,6 +412,15 @@ impl fmt::Display for Note {
                 write!(f, "{seat} was not checked: {cause}. If the host is gone for good, replace or remove {seat} in the configuration.")
             }
             Self::Foreign(name) => write!(f, "{name} is in etcd's member list but in no resource. It counts towards the quorum, and is left alone."),
+            Self::DataMissing { seat, address } => write!(
+                f,
+                "{} on {address} holds none, so an apply has {seat} join again with an empty directory there. If the data is on a disk that is not mounted, mount it first.",
+                seat.data_dir
+            ),
+            Self::SameName { name, address } => write!(
+                f,
+                "Another flexkube_etcd_member has a member {name} on {address}, which is left alone. Unless that resource is being replaced, rename or remove one of the two."
+            ),
             Self::Deferred { by } => write!(f, "The next pass waits for {}. All that is safe is done; the next plan shows the rest.", join(by, ", ")),
             Self::OthersDown(names) => write!(f, "It comes back with {}, which their own resources start.", join(names, ", ")),
             Self::Alarm(alarm) if alarm == "NOSPACE" => f.write_str(

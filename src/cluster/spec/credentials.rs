@@ -1,15 +1,17 @@
 //! Where each certificate comes from, and when the cluster issues one itself.
 
+use super::scrutiny::violation;
 use super::wish::{MemberWish, Wish};
 use super::{Fault, Member, Spec, flags};
 use crate::cluster::auth::ROOT;
 use crate::pki::tree::{Slot, Tree};
-use crate::pki::{Algorithm, Chain, Identity, Lifetime, PrivateKey, Profile, Usage, issue};
+use crate::pki::{Algorithm, Certificate, Chain, Identity, Lifetime, PrivateKey, Profile, Usage, issue};
 use crate::support::{Timestamp, is_unspecified};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
 const OWN_CA_VALIDITY: i64 = 10 * Lifetime::YEAR;
+const FALLBACK_VALIDITY: i64 = 30 * 24 * 3600;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -156,11 +158,24 @@ impl Authority {
 
     /// A certificate for the provider itself that is valid now, even where the stored one has expired.
     pub fn root_now(&self, now: Timestamp) -> Option<Identity> {
-        let stored = self.root.clone().filter(|root| !root.certificate().expired(now + 60));
+        let is_valid = |root: &Certificate| !root.expired(now + 60) && !root.is_not_yet_valid(now);
+        let stored = self.root.clone().filter(|root| is_valid(root.certificate()));
         let fresh = |ca| {
             keep_or_issue(&Profile::new(ROOT, &[Usage::CLIENT]), Some(ca), None, Lifetime::new(None, None), now).ok()
         };
         stored.or_else(|| self.signer.as_ref().and_then(fresh)).or(self.root.clone())
+    }
+
+    /// A certificate from this CA for the root key of `prior`, if the CA is a new one. A state that still has `prior`
+    /// logs in with it once the members have dropped the old CA. It is of no use without that key.
+    pub fn fallback_certificate(&self, prior: &Self, now: Timestamp) -> Option<Chain> {
+        let (ca, old) = self.signer.as_ref().zip(prior.root.as_ref()).filter(|_| self.rejects_root_of(prior))?;
+        let profile = Profile::new(ROOT, &[Usage::CLIENT]);
+        issue(&profile, &old.key, Some(ca), None, (now, FALLBACK_VALIDITY)).ok().map(Chain::from)
+    }
+
+    pub fn rejects_root_of(&self, prior: &Self) -> bool {
+        self.signer.as_ref().zip(prior.root.as_ref()).is_some_and(|(ca, old)| !old.chain.leads_to(ca.certificate()))
     }
 
     /// What a client should trust.
@@ -190,10 +205,7 @@ impl Authority {
         let (name, listed) = (member.name.clone(), self.spare.get(&member.name).cloned().unwrap_or_default());
         let server_is_given = wish.server.is_some() || listed.server.is_some();
         // Peers and clients may see the member by either address, and a tunnel comes in over loopback.
-        let names =
-            [&member.peer.address, &member.server.address].into_iter().chain(&self.extra_sans).map(String::as_str);
-        let profile =
-            Profile::new(&name, &[Usage::CLIENT, Usage::SERVER]).named(names).named(["localhost", "127.0.0.1"]);
+        let convenient = [&member.peer.address, &member.server.address, "localhost", "127.0.0.1"].map(String::from);
         let sides = [
             ("peer_certificate", &mut member.peer, wish.peer.clone().or(listed.peer), old.map(|old| &old.peer)),
             (
@@ -209,6 +221,9 @@ impl Authority {
             let fault = |message: String| Fault::new(attribute, message).of(&name);
             endpoint.identity = match (given, &self.signer) {
                 (None, Some(ca)) => {
+                    let needed = self.extra_sans.iter().chain([&endpoint.address]);
+                    let names = needed.chain(convenient.iter().filter(|name| ca.chain.permits_name(name)));
+                    let profile = Profile::new(&name, &[Usage::CLIENT, Usage::SERVER]).named(names.map(String::as_str));
                     let serves = |held: &&Identity| {
                         let certificate = held.certificate();
                         let covers =
@@ -216,25 +231,31 @@ impl Authority {
                         inherited
                             && covers
                             && held.chain.leads_to(ca.certificate())
-                            && !self.lifetime().due(certificate, now)
+                            && certificate.names().all(|name| ca.chain.permits_name(&name))
+                            && !self.lifetime().needs_reissuing(certificate, now)
                     };
                     // Peers may check the CN, so a certificate that was taken over keeps its own, and its names.
-                    let profile = match held.filter(|_| inherited).map(|held| &held.certificate().profile) {
-                        Some(old) => Profile {
-                            common_name: old.common_name.clone(),
-                            organization: old.organization.clone(),
-                            dns_names: &old.dns_names | &profile.dns_names,
-                            ip_addresses: &old.ip_addresses | &profile.ip_addresses,
-                            ..profile.clone()
-                        },
-                        None => profile.clone(),
+                    let profile = match held.filter(|_| inherited).map(Identity::certificate) {
+                        Some(old) => {
+                            let names: Vec<_> = old.names().filter(|name| ca.chain.permits_name(name)).collect();
+                            Profile {
+                                common_name: old.profile.common_name.clone(),
+                                organization: old.profile.organization.clone(),
+                                ..profile.named(names.iter().map(String::as_str))
+                            }
+                        }
+                        None => profile,
                     };
                     let issue = || {
                         keep_or_issue(&profile, Some(ca), held, self.lifetime(), now)
                             .map_err(|error| faults.push(error.of(&name)))
                             .ok()
                     };
-                    held.filter(serves).cloned().or_else(issue)
+                    let identity = held.filter(serves).cloned().or_else(issue);
+                    let forbidden = identity.as_ref().and_then(|own| violation(&name, attribute, own, Some(&ca.chain)));
+                    faults
+                        .extend(forbidden.map(|fault| if identity.as_ref() == held { fault.warning() } else { fault }));
+                    identity
                 }
                 (given, _) => {
                     let Some(identity) = given.or(held.cloned()) else {
@@ -305,7 +326,10 @@ fn keep_or_issue(
     let serves = |old: &&Identity| {
         let certificate = old.certificate();
         let signed = ca.is_none_or(|ca| certificate.signed_by(ca.certificate()));
-        signed && certificate.profile == *profile && lifetime.fits(certificate) && !lifetime.due(certificate, now)
+        signed
+            && certificate.profile == *profile
+            && lifetime.fits(certificate)
+            && !lifetime.needs_reissuing(certificate, now)
     };
     if let Some(old) = old.filter(serves) {
         return Ok(old.clone());

@@ -4,9 +4,6 @@ use super::{Authority, Fault};
 use crate::pki::{Certificate, Chain, Identity, Usage};
 use crate::support::{Timestamp, rfc3339};
 
-/// In seconds, for the clock of whoever issued a certificate.
-const CLOCK_SLACK: i64 = 60;
-
 impl Authority {
     pub(super) fn check(
         &self,
@@ -47,8 +44,9 @@ impl Authority {
         if !cas.is_empty() && !cas.iter().any(|ca| ca.may_sign || *ca == certificate) {
             faults.push(fault(format!("{what} was signed by a certificate that is not a CA, so etcd would reject it. Issue it from one with CA:TRUE.")));
         }
+        faults.extend(violation(name, attribute, identity, trusted));
         // A plan goes by the time of its refresh, which may lie before the certificate was made.
-        if certificate.not_before > now.max(crate::support::now()) + CLOCK_SLACK {
+        if certificate.is_not_yet_valid(now.max(crate::support::now())) {
             let start = rfc3339(certificate.not_before);
             faults.push(
                 fault(format!("{what} is not valid before {start}. Apply it then, or issue one that is valid now."))
@@ -82,4 +80,23 @@ impl Authority {
             )
         })
     }
+}
+
+/// A fault if the constraints of every trusted CA that signed the certificate forbid it.
+pub(super) fn violation(
+    name: &str,
+    attribute: &'static str,
+    identity: &Identity,
+    trusted: Option<&Chain>,
+) -> Option<Fault> {
+    let usages: &[Usage] =
+        if attribute == "peer_certificate" { &[Usage::SERVER, Usage::CLIENT] } else { &[Usage::SERVER] };
+    let signers = trusted?.iter().filter(|ca| identity.chain.leads_to(ca));
+    let violations: Option<Vec<_>> = signers.map(|ca| identity.chain.violation_under(ca, usages)).collect();
+    let message = format!(
+        "etcd would reject the {} of {name}, because {}. Use a CA that allows it, or other names.",
+        attribute.replace('_', " "),
+        violations?.first()?
+    );
+    Some(Fault::new(attribute, message).of(name))
 }

@@ -4,6 +4,7 @@ pub mod config;
 pub mod layout;
 pub mod outputs;
 mod ports;
+mod protection;
 pub mod words;
 
 use super::node::{Reader, Tell};
@@ -26,6 +27,7 @@ use config::Known;
 use layout::BLOCK;
 use outputs::Expected;
 use ports::{joiners_to_fit_in, picks_its_ports};
+use protection::{PROTECTION, refuse_if_protected};
 use tf_provider::schema::Schema;
 use tf_provider::value::ValueAny;
 use tf_provider::{AttributePath, Diagnostics, Resource};
@@ -64,21 +66,6 @@ fn resolve(
 
 fn pending_restore<'a>(wish: &'a Wish, old: &Spec) -> Option<&'a Restore> {
     wish.restore.as_ref().filter(|restore| old.restore_id.as_ref() != Some(&restore.id))
-}
-
-fn is_protected(state: &ValueAny) -> bool {
-    *state.field("deletion_protection") == ValueAny::Bool(true)
-}
-
-fn refuse_if_protected(diags: &mut Diagnostics, state: &ValueAny, deed: &str) -> Option<()> {
-    if is_protected(state) {
-        diags.error_out(
-            "The cluster is protected",
-            format!("deletion_protection refuses to {deed}. Set it to false and apply that first."),
-        );
-        return None;
-    }
-    Some(())
 }
 
 impl Cluster {
@@ -152,6 +139,9 @@ impl Resource for Cluster {
         if spec.members.is_empty() {
             return Some((state, Memory { now: Some(now()), hints: memory.hints, ..Memory::default() }));
         }
+        if self.0.postpones_refresh(diags, &format!("the cluster {}", spec.name), spec.members.values()) {
+            return Some((state, Memory { now: Some(now()), refresh_id: random_id(), ..memory }));
+        }
         let observer = Observer::new(&self.0.pool, actor(&spec, &spec, &memory));
         let survey =
             diags.check("The cluster cannot be read", self.0.unless_stopped(observer.steady_survey()).await)?;
@@ -210,23 +200,20 @@ impl Resource for Cluster {
         let (old, known) = (stored_spec(diags, &prior)?, Known::of(&config));
         let (wish, spec) = resolve(diags, &config, Some(&old), &memory.hints, memory.now.unwrap_or(0))?;
         let restore = pending_restore(&wish, &old).filter(|_| !old.members.is_empty());
-        let emptied = known > Known::Little && spec.members.is_empty() && !old.members.is_empty();
+        let has_no_members = protection::has_no_members(&config, &spec);
+        if !old.members.is_empty() {
+            protection::refuse_unplanned_emptying(diags, &old, &memory, has_no_members)?;
+        }
+        let emptied = has_no_members == Some(true) && !old.members.is_empty();
         let forecast = words::forecast(&actor(&spec, &old, &memory), &memory).filter(|_| {
             known > Known::Little && restore.is_none() && !spec.members.is_empty() && !old.members.is_empty()
         });
         if emptied {
-            refuse_if_protected(diags, &prior, "remove every member").and(refuse_if_protected(
-                diags,
-                &config,
-                "remove every member",
-            ))?;
-            diags.warn(
-                format!("The cluster {} will stop", spec.name),
-                "It has no members left, so all of its containers are removed.",
-            );
+            refuse_if_protected(diags, &[&prior, &config], "remove every member")?;
+            protection::warn_of_emptying(diags, &spec.name, &config);
         } else if let Some(restore) = restore {
             if memory.restoring() != Some(&restore.id) {
-                refuse_if_protected(diags, &config, "replace its data")?;
+                refuse_if_protected(diags, &[&prior, &config], "replace its data")?;
             }
             words::warn_of_restore(diags, &spec.name, restore);
         } else if let Some(forecast) = &forecast {
@@ -256,6 +243,7 @@ impl Resource for Cluster {
             running.or(settled) != Some(member.hash())
         };
         let same_data = restore.is_none()
+            && !emptied
             && !memory.unfinished
             && !old.members.is_empty()
             && !config.field("restore").has_unknown();
@@ -273,7 +261,9 @@ impl Resource for Cluster {
         memory: Memory,
         _: (),
     ) -> Option<Memory> {
-        refuse_if_protected(diags, &prior, "destroy it").map(|()| memory)
+        refuse_if_protected(diags, &[&prior], "destroy it")?;
+        words::warn_of_purge(diags, &prior);
+        Some(memory)
     }
 
     async fn create<'a>(
@@ -330,6 +320,15 @@ impl Resource for Cluster {
         if words::tell_outcome(diags, &engine, outcome, &mut memory) {
             return Some((finished(&planned, &prior, &spec, &engine), memory));
         }
+        // A restore needs the protection lifted first, and may be the only way to make the cluster serve again.
+        let lifts_protection =
+            *prior.field(PROTECTION) == ValueAny::Bool(true) && config.field(PROTECTION) != prior.field(PROTECTION);
+        let mut prior = prior;
+        prior.set(PROTECTION, config.field(PROTECTION));
+        if lifts_protection && spec == old && carried_over(&config, &prior, &BLOCK) == prior {
+            diags.warnings.append(&mut diags.errors);
+            return Some((finished(&planned, &prior, &spec, &engine), memory));
+        }
         // The arguments stay as they were, so the next plan shows the change again, and a revert is a change too.
         if let Some(survey) = &engine.last {
             memory.note(survey, &actor(&old, &old, &memory));
@@ -342,7 +341,7 @@ impl Resource for Cluster {
     }
 
     async fn destroy<'a>(&self, diags: &mut Diagnostics, prior: ValueAny, memory: Memory, _: ()) -> Option<()> {
-        refuse_if_protected(diags, &prior, "destroy or replace it")?;
+        refuse_if_protected(diags, &[&prior], "destroy or replace it")?;
         let spec = stored_spec(diags, &prior)?;
         self.tear_down(diags, &prior, &spec, &memory).await.map(drop)
     }

@@ -153,11 +153,11 @@ impl Expected<'_> {
             planned.set(name, Some(prior.field(name).clone()).filter(|old| *old != ValueAny::Null).unwrap_or(UNKNOWN))
         };
         keep(&mut planned, "id");
-        if self.known == Known::Little {
-            return planned;
-        }
         if self.same_data {
             keep(&mut planned, "cluster_id");
+        }
+        if self.known == Known::Little {
+            return planned;
         }
         let (certain, derived) = (self.known == Known::All && self.old.is_some(), of_spec(spec, None));
         for name in ["client_credentials", "client_certificates", "access"]

@@ -8,8 +8,10 @@ use crate::cluster::plan::{self, Forecast, Note};
 use crate::cluster::spec::Spec;
 use crate::cluster::spec::wish::{Restore, Source};
 use crate::resources::node::Tell;
+use crate::resources::value::Edit;
 use crate::support::now;
 use tf_provider::Diagnostics;
+use tf_provider::value::ValueAny;
 
 /// None before the first refresh.
 pub fn forecast(actor: &Actor, memory: &Memory) -> Option<Forecast> {
@@ -56,6 +58,15 @@ pub fn warn_of_unfinished_restore(diags: &mut Diagnostics, name: &str, id: &str)
 pub fn warn_of_unknown_restore(diags: &mut Diagnostics, name: &str) {
     let detail = "The restore block is not known until the apply. If its id is new, every member stops and starts again from it, and later writes are lost.";
     diags.warn(format!("The data of the cluster {name} may be replaced"), detail);
+}
+
+/// For a destroy, whose plan does not show `purge_data` any more than the other arguments.
+pub fn warn_of_purge(diags: &mut Diagnostics, state: &ValueAny) {
+    let spec = state.field("access").as_text().and_then(|access| Spec::from_access(access).ok());
+    if let Some(spec) = spec.filter(|spec| spec.purge_data && !spec.members.is_empty()) {
+        let detail = "purge_data is set, so nothing is left on the hosts to resume. To keep the data, apply purge_data = false first.";
+        diags.warn(format!("The data of the cluster {} will be deleted", spec.name), detail);
+    }
 }
 
 pub fn warn_of_plain_text(diags: &mut Diagnostics, spec: &Spec) {

@@ -10,7 +10,12 @@ fn has_quorum(world: &World) -> bool {
 fn copies(world: &World) -> usize {
     world
         .voters()
-        .filter(|voter| world.nodes.get(&voter.place).is_some_and(|node| node.data == Some(voter.id) && node.lag == 0))
+        .filter(|voter| {
+            world
+                .nodes
+                .get(&voter.place)
+                .is_some_and(|node| node.data == Some(voter.id) && node.lag == 0 && !node.damaged)
+        })
         .count()
 }
 
@@ -31,7 +36,9 @@ pub fn step(world: &World, goal: &Goal, step: &Step) -> Result<(), String> {
         kept = has_quorum(&after) || world.voters().count() <= 2;
     }
     after.execute(goal, step, false).ok();
-    if has_quorum(world) && !(kept && has_quorum(&after)) {
+    if let Some(harm) = harm_to_data(world, &after, goal) {
+        Err(format!("\"{step}\" {harm}"))
+    } else if has_quorum(world) && !(kept && has_quorum(&after)) {
         Err(format!("\"{step}\" cost the quorum"))
     } else if copies(world) > 0 && copies(&after) == 0 {
         Err(format!("\"{step}\" cost the last copy of the data"))
@@ -42,6 +49,27 @@ pub fn step(world: &World, goal: &Goal, step: &Step) -> Result<(), String> {
     } else {
         Ok(())
     }
+}
+
+fn harm_to_data(before: &World, after: &World, goal: &Goal) -> Option<&'static str> {
+    before.nodes.iter().find_map(|(place, node)| {
+        let is_wanted = goal.targets.contains_key(&place.seat());
+        let votes = |world: &World| world.voters().any(|voter| voter.place == *place);
+        let is_retired = before.record.contains(place) && !after.record.contains(place);
+        let is_purged = is_retired && node.data.is_some() && after.nodes[place].data.is_none();
+        let is_crashing = node.container.as_ref().is_some_and(|container| container.running);
+        if node.unmounted && is_wanted && votes(before) && !votes(after) && before.hosts[&place.host] == Host::Up {
+            Some("gave up on a disk that is not mounted")
+        } else if is_purged && !goal.purge_data {
+            Some("purged without purge_data")
+        } else if is_purged && node.damaged && is_crashing {
+            Some("purged damaged data")
+        } else if is_purged && is_wanted && node.data.is_some_and(|id| before.has_voted.contains(&id)) {
+            Some("purged the data of a wanted member")
+        } else {
+            None
+        }
+    })
 }
 
 pub fn finished(world: &World, config: &Config) -> Result<(), String> {
@@ -75,16 +103,15 @@ pub fn finished(world: &World, config: &Config) -> Result<(), String> {
 
 /// A refusal needs a cause in the world: a host that is away, or too little left to work with.
 pub fn excused(world: &World, config: &Config, settled: &Config) -> Result<(), String> {
-    let away = config
-        .members
-        .iter()
-        .chain(world.members.iter().map(|member| &member.place))
-        .any(|place| world.hosts[&place.host] != Host::Up);
+    let away =
+        config.members.iter().chain(world.members.iter().map(|member| &member.place)).any(|place| {
+            world.hosts[&place.host] != Host::Up || world.nodes.get(place).is_some_and(|node| node.unmounted)
+        });
     let lost = |voter: &&super::model::Member| {
         let node = world.nodes.get(&voter.place).cloned().unwrap_or_default();
         let unstartable =
             node.leaf.is_none() || node.container.as_ref().is_none_or(|container| container.settings == BROKEN);
-        node.data != Some(voter.id) || unstartable && !config.members.contains(&voter.place)
+        node.data != Some(voter.id) || node.damaged || unstartable && !config.members.contains(&voter.place)
     };
     let lost = world.voters().filter(lost).count();
     // A killed apply added it and no configuration has it, so nobody can replace the certificate that it lost.

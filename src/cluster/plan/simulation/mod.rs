@@ -27,6 +27,7 @@ fn random_config(random: &mut Rng, old: Option<&Config>) -> Config {
             _ => config.ca = random.u8(..3),
         }
     }
+    config.purge_data = random.bool();
     if config.members.is_empty() {
         config.members.push(Place { name: 1, host: 1, directory: 0 });
     }
@@ -38,6 +39,7 @@ fn simulate(seed: u64, waived: Option<Rule>) -> Result<String, String> {
     let mut random = Rng::with_seed(seed);
     let first = random_config(&mut random, None);
     let mut run = Run::new(World::founded(&first, random.bool()), first, waived);
+    run.world.single_file_mounts = random.u8(..6) == 0;
     let outcome = (|| {
         let mut config = run.settled.clone();
         for _ in 0..random.usize(1..6) {
@@ -51,6 +53,7 @@ fn simulate(seed: u64, waived: Option<Rule>) -> Result<String, String> {
         config.settings %= model::BROKEN;
         if random.bool() {
             run.world.hosts.values_mut().for_each(|host| *host = model::Host::Up);
+            run.world.nodes.values_mut().for_each(|node| node.unmounted = false);
         }
         match run.apply(&config, None)? {
             Some(Verdict::Done) => checker::finished(&run.world, &config).and_then(|()| run.is_at_rest(&config)),
@@ -85,14 +88,17 @@ fn no_step_costs_the_quorum_or_the_data() {
 fn every_safety_rule_is_needed() {
     // The search starts at a seed that is known to do, and goes on from there if the model changes.
     for (rule, start, violation) in [
-        (Rule::QuorumWithoutTheStopped, 8424, "cost the quorum"),
-        (Rule::QuorumWithoutTheRemoved, 350, "cost the quorum"),
-        (Rule::CopiesOutliveTheRemoved, 184, "the last copy"),
+        (Rule::QuorumWithoutTheStopped, 2220, "cost the quorum"),
+        (Rule::QuorumWithoutTheRemoved, 294, "cost the quorum"),
+        (Rule::CopiesOutliveTheRemoved, 10593, "the last copy"),
         (Rule::HandOverLeadership, 0, "took the leader down"),
         (Rule::CatchUpBeforePromotion, 3, "cost the quorum"),
-        (Rule::NeverStartWithoutData, 22, "without its data"),
-        (Rule::AdmitBeforeShowing, 7, "cost the quorum"),
-        (Rule::TrustWhatIsInUse, 6477, "cost the quorum"),
+        (Rule::NeverStartWithoutData, 18, "without its data"),
+        (Rule::AdmitBeforeShowing, 9, "cost the quorum"),
+        (Rule::TrustWhatIsInUse, 4463, "cost the quorum"),
+        (Rule::RepairNeverPurges, 22, "purged the data of a wanted member"),
+        (Rule::DamagedDataIsSetAside, 109, "purged damaged data"),
+        (Rule::MissingDiskIsNotLostData, 9, "gave up on a disk that is not mounted"),
     ] {
         let caught = |failure: String| failure.lines().last().is_some_and(|last| last.contains(violation));
         let seed = (start..100_000).find(|seed| simulate(*seed, Some(rule)).is_err_and(caught));

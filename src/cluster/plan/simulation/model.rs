@@ -1,7 +1,7 @@
 //! Hosts, containers and etcd's rules of membership.
 
 use crate::cluster::observation::{self as seen, Claim, Observation, Peer, Process, Pulse, Reload, Site, Spot};
-use crate::cluster::plan::{Goal, Leaves, Step, Target};
+use crate::cluster::plan::{Disposal, Goal, Leaves, Step, Target};
 use crate::cluster::spec::Seat;
 use crate::cluster::trust::{Badge, Ca, Trust};
 use crate::cluster::version::Version;
@@ -25,6 +25,7 @@ pub struct Config {
     pub members: Vec<Place>,
     pub settings: u8,
     pub ca: u8,
+    pub purge_data: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -49,6 +50,10 @@ pub struct Node {
     pub container: Option<Container>,
     /// The member whose data is on disk.
     pub data: Option<u64>,
+    /// etcd crashes on that data.
+    pub damaged: bool,
+    /// The disk with that data is not mounted, so nothing sees it.
+    pub unmounted: bool,
     /// Ticks until it has the leader's log.
     pub lag: u8,
     pub leaf: Option<u8>,
@@ -73,8 +78,12 @@ pub struct World {
     /// From 3.5.30, a member can be added while a minority is down.
     pub lenient: bool,
     pub no_space: bool,
+    /// As with some imported members, a running container does not see new certificate files.
+    pub single_file_mounts: bool,
     /// A voter was started on an empty directory, and has forgotten its promises.
     pub amnesia: bool,
+    /// The members that are or once were voters.
+    pub has_voted: BTreeSet<u64>,
     last_id: u64,
 }
 
@@ -148,6 +157,7 @@ impl Config {
             auth_enabled: None,
             quota: Some(1 << 30),
             tends_cluster: true,
+            purge_data: self.purge_data,
         }
     }
 }
@@ -175,6 +185,7 @@ impl World {
                     lag: 0,
                     leaf: Some(config.ca),
                     ca_file: [config.ca].into(),
+                    ..Node::default()
                 },
             )
         };
@@ -183,12 +194,14 @@ impl World {
         Self {
             hosts,
             nodes: members.iter().map(node).collect(),
+            has_voted: members.iter().map(|member| member.id).collect(),
             last_id: 100,
             members,
             leader: Some(1),
             record,
             lenient,
             no_space: false,
+            single_file_mounts: false,
             amnesia: false,
         }
     }
@@ -268,7 +281,7 @@ impl World {
                 (Claim::Vacant, None)
             };
             let site = if self.hosts[&place.host] == Host::Up {
-                Ok(site(&node.cloned().unwrap_or_default()))
+                Ok(site(&node.cloned().unwrap_or_default(), self.single_file_mounts))
             } else {
                 Err("it does not answer".into())
             };
@@ -331,7 +344,7 @@ impl World {
         else {
             return;
         };
-        let works = container.settings != BROKEN && node.leaf.is_some();
+        let works = container.settings != BROKEN && node.leaf.is_some() && !node.damaged && !node.unmounted;
         if let Some(member) = member.filter(|_| works && node.data.is_none()) {
             self.amnesia |= member.has_started && !member.learner;
             (node.data, node.lag, member.has_started) = (Some(member.id), 3, true);
@@ -372,13 +385,12 @@ impl World {
         let (voters, up) = (self.voters().count(), self.voters().filter(|voter| connected(voter)).count());
         let host_answers = step.seat().is_none_or(|seat| self.hosts[&Place::of(seat).host] == Host::Up);
         match step {
-            Step::Retire(seat) => {
+            Step::Retire(seat, disposal) => {
                 self.record.remove(&Place::of(seat));
-                self.nodes
-                    .get_mut(&Place::of(seat))
-                    .filter(|_| host_answers)
-                    .into_iter()
-                    .for_each(|node| (node.container, node.leaf) = (None, None));
+                if let Some(node) = self.nodes.get_mut(&Place::of(seat)).filter(|_| host_answers) {
+                    (node.container, node.leaf) = (None, None);
+                    node.data.take_if(|_| *disposal == Disposal::Purge && !node.unmounted);
+                }
             }
             Step::AddLearner(seat) => {
                 let taken =
@@ -404,7 +416,8 @@ impl World {
                 self.launch(goal, seat, trust, *leaves);
                 self.tick();
                 if !self.members.iter().any(|member| member.place == place && self.serves(member)) {
-                    self.nodes.insert(place, before);
+                    // Only the files that existed are put back, so a certificate that was missing stays.
+                    self.nodes.insert(place, Node { leaf: before.leaf.or(self.nodes[&place].leaf), ..before });
                     self.start(place);
                     return Err(Failure::Fatal("it did not come back, and was put back as it was"));
                 }
@@ -420,7 +433,8 @@ impl World {
                     .iter_mut()
                     .find(|member| member.id == peer.id && member.has_started)
                     .ok_or(Failure::NotNow)?
-                    .learner = false
+                    .learner = false;
+                self.has_voted.insert(peer.id);
             }
             Step::MoveLeader { to, .. } => {
                 self.leader = Some(self.member(to.id).filter(|heir| self.could_lead(heir)).ok_or(Failure::NotNow)?.id)
@@ -443,7 +457,7 @@ pub enum Failure {
     Fatal(&'static str),
 }
 
-fn site(node: &Node) -> Site {
+fn site(node: &Node, single_file_mounts: bool) -> Site {
     let process = |container: &Container| {
         let status = match (container.running, container.acts_as) {
             (false, _) => Status::Stopped,
@@ -456,8 +470,10 @@ fn site(node: &Node) -> Site {
             hash,
             trust: trust(&container.trusts),
             crashed,
-            damaged: false,
-            reload: Reload::Any,
+            damaged: node.damaged && status == Status::Restarting,
+            was_removed: false,
+            connection_failure: None,
+            reload: if single_file_mounts { Reload::Never } else { Reload::Any },
             adopted: false,
             quota: None,
         }
@@ -465,7 +481,8 @@ fn site(node: &Node) -> Site {
     Site {
         committed: None,
         process: node.container.as_ref().map(process),
-        has_data: node.data.is_some(),
+        has_data: node.data.is_some() && !node.unmounted,
+        missing_mount: node.unmounted.then(|| "/disk".into()),
         leaves: format!("{:?}", node.leaf),
         badge: badge(node.leaf),
         ca_file: trust(&node.ca_file).cas,

@@ -32,6 +32,8 @@ pub enum Mishap {
     ContainerStopped,
     ContainerRemoved,
     DataWiped,
+    DataDamaged,
+    DiskUnmounted,
     CertificateDeleted,
     RemovedWithEtcdctl,
 }
@@ -55,6 +57,8 @@ impl Run {
             ContainerStopped,
             ContainerRemoved,
             DataWiped,
+            DataDamaged,
+            DiskUnmounted,
             CertificateDeleted,
             RemovedWithEtcdctl,
         ];
@@ -75,7 +79,15 @@ impl Run {
             Mishap::HostReturns => drop(world.hosts.insert(place.host, Host::Up)),
             Mishap::ContainerStopped => world.stop(&place.seat()),
             Mishap::ContainerRemoved => node.container = None,
-            Mishap::DataWiped => node.data = None,
+            Mishap::DataWiped => (node.data, node.damaged) = (None, false),
+            Mishap::DataDamaged => {
+                node.damaged = node.data.is_some();
+                world.start(place);
+            }
+            Mishap::DiskUnmounted => {
+                node.unmounted = node.data.is_some();
+                world.stop(&place.seat());
+            }
             Mishap::CertificateDeleted => node.leaf = None,
             Mishap::RemovedWithEtcdctl if world.voters().count() > 2 && world.leader.is_some() => {
                 world.members.retain(|member| member.place != place)
@@ -170,5 +182,6 @@ fn describe(config: &Config) -> String {
     };
     let settings =
         if config.settings == super::model::BROKEN { "that etcd rejects".into() } else { config.settings.to_string() };
-    format!("{}; settings {settings}; CA {}", join(config.members.iter().map(member), ", "), config.ca)
+    let purge = if config.purge_data { "; purge_data" } else { "" };
+    format!("{}; settings {settings}; CA {}{purge}", join(config.members.iter().map(member), ", "), config.ca)
 }
