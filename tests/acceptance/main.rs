@@ -19,6 +19,7 @@ mod lab_checks;
 mod lifecycle;
 mod lost_sites;
 mod member_lifecycle;
+mod missing_data;
 mod operator;
 mod placement;
 mod plain_containers;
@@ -56,6 +57,7 @@ fn main() -> std::process::ExitCode {
     let modules = [
         install::TESTS,
         survival::TESTS,
+        missing_data::TESTS,
         bad_changes::TESTS,
         repairs::TESTS,
         interruptions::TESTS,
