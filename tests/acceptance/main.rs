@@ -31,6 +31,7 @@ mod runbook;
 mod secrets;
 mod sized_clusters;
 mod snapshot_uploads;
+mod stale_data;
 mod supervision;
 mod survival;
 mod takeover;
@@ -58,6 +59,7 @@ fn main() -> std::process::ExitCode {
         install::TESTS,
         survival::TESTS,
         missing_data::TESTS,
+        stale_data::TESTS,
         bad_changes::TESTS,
         repairs::TESTS,
         interruptions::TESTS,
