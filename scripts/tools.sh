@@ -156,7 +156,7 @@ case ${1:-} in
     build
     docker_engine
     packages sshd=openssh-server ssh=openssh-client ip=iproute2 nft=nftables openssl=openssl git=git zip=zip curl=curl \
-      shellcheck=shellcheck docker-registry=docker-registry htpasswd=apache2-utils
+      shellcheck=shellcheck docker-registry=docker-registry htpasswd=apache2-utils faketime=faketime
     program terraform terraform
     program tofu opentofu
     program weed seaweedfs

@@ -5,6 +5,7 @@ pub mod lab;
 
 mod access;
 mod backups;
+mod bad_certificates;
 mod bad_changes;
 mod certificates;
 mod compatibility;
@@ -60,6 +61,7 @@ fn main() -> std::process::ExitCode {
         survival::TESTS,
         missing_data::TESTS,
         stale_data::TESTS,
+        bad_certificates::TESTS,
         bad_changes::TESTS,
         repairs::TESTS,
         interruptions::TESTS,
