@@ -24,6 +24,7 @@ mod missing_data;
 mod operator;
 mod placement;
 mod plain_containers;
+mod protection;
 mod rebuilding;
 mod repairs;
 mod replaced_clusters;
@@ -62,6 +63,7 @@ fn main() -> std::process::ExitCode {
         missing_data::TESTS,
         stale_data::TESTS,
         bad_certificates::TESTS,
+        protection::TESTS,
         bad_changes::TESTS,
         repairs::TESTS,
         interruptions::TESTS,
