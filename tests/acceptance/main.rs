@@ -20,6 +20,7 @@ mod lab_checks;
 mod lifecycle;
 mod lost_sites;
 mod member_lifecycle;
+mod member_replacement;
 mod missing_data;
 mod operator;
 mod placement;
@@ -64,6 +65,7 @@ fn main() -> std::process::ExitCode {
         stale_data::TESTS,
         bad_certificates::TESTS,
         protection::TESTS,
+        member_replacement::TESTS,
         bad_changes::TESTS,
         repairs::TESTS,
         interruptions::TESTS,
