@@ -18,6 +18,7 @@ mod install;
 mod interruptions;
 mod lab_checks;
 mod lifecycle;
+mod locking;
 mod lost_sites;
 mod member_lifecycle;
 mod member_replacement;
@@ -66,6 +67,7 @@ fn main() -> std::process::ExitCode {
         bad_certificates::TESTS,
         protection::TESTS,
         member_replacement::TESTS,
+        locking::TESTS,
         bad_changes::TESTS,
         repairs::TESTS,
         interruptions::TESTS,
