@@ -1,13 +1,18 @@
 //! The provider's code, which is not an API: `docs/architecture.md` has the map.
 
+mod backup;
 mod cli;
 mod cluster;
-mod container;
-mod host;
+mod compat;
+mod etcd;
+mod import;
 mod pki;
 mod plugin;
 mod resources;
-mod snapshot;
+mod runtime;
+mod ssh;
+#[cfg(test)]
+mod stored_formats;
 mod support;
 
 use std::process::ExitCode;

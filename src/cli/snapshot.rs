@@ -1,8 +1,8 @@
 //! `snapshot`, and the flags that say where snapshots go.
 
 use super::state::Source;
-use crate::cluster::observe::Observer;
-use crate::snapshot::{self, Location, S3, Shelf};
+use crate::backup::{self, Location, S3, Shelf};
+use crate::cluster::observer::Observer;
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use std::num::NonZeroUsize;
@@ -67,7 +67,7 @@ pub async fn run(options: Options, stop: &CancellationToken) -> Result<()> {
     };
     let shelf = Shelf { place: place.clone(), incarnation: cluster.spec.incarnation };
     let taken = if is_file {
-        snapshot::take(&etcd.client, |_| place, stop, progress).await
+        backup::take(&etcd.client, |_| place, stop, progress).await
     } else {
         shelf.add(&etcd.client, stop, progress).await
     };

@@ -1,10 +1,10 @@
 //! Finds clusters in a Terraform state.
 
 use crate::cluster::Actor;
-use crate::cluster::memory::Memory;
+use crate::cluster::config::Spec;
+use crate::cluster::private_state::Memory;
 use crate::cluster::record::Record;
-use crate::cluster::spec::Spec;
-use crate::host::{Pool, Ssh, parse_private_key};
+use crate::ssh::{Pool, Ssh, parse_private_key};
 use crate::support::{Secret, decode_text, join};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::Engine;

@@ -1,8 +1,8 @@
 //! `status`.
 
 use super::state::Source;
-use crate::cluster::observe::Observer;
-use crate::cluster::report::{MemberReport, Report};
+use crate::cluster::observer::Observer;
+use crate::cluster::observer::report::{MemberReport, Report};
 use crate::support::{join, now};
 use anyhow::Result;
 use indicatif::BinaryBytes;

@@ -1,9 +1,9 @@
 //! `watch`: every put and delete under a prefix, once and in order, whichever members come and go.
 
 use super::state::{Cluster, Source};
-use crate::cluster::etcd::explain;
-use crate::cluster::observe::connect;
-use crate::host::Pool;
+use crate::cluster::observer::connect;
+use crate::etcd::explain;
+use crate::ssh::Pool;
 use anyhow::{Context, Result, bail};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;

@@ -1,12 +1,12 @@
 //! Whoever runs the loop: the cluster's resource or a member's, with what it wants and what it knows from before.
 
-use super::memory::Memory;
-use super::plan::Goal;
+use super::config::{Member, Seat, Spec};
+use super::planner::Goal;
+use super::private_state::Memory;
 use super::record::{Entry, Owner, Phase, Record};
-use super::spec::{Member, Seat, Spec};
-use crate::container::Helper;
-use crate::host::{HostKeys, Route};
 use crate::pki::{Certificate, Chain, Identity};
+use crate::runtime::Helper;
+use crate::ssh::{HostKeys, Route};
 use crate::support::Timestamp;
 use std::collections::BTreeMap;
 
@@ -157,7 +157,7 @@ impl Actor {
     /// A leaving member that logged in as the cluster did follows an edit of the cluster's `ssh` block.
     fn with_current_login(&self, route: &Route) -> Route {
         let (Some(own), Some(new)) = (&route.ssh, &self.spec.defaults.ssh) else { return route.clone() };
-        let login = |ssh: &crate::host::Ssh| (ssh.password.clone(), ssh.private_key.clone());
+        let login = |ssh: &crate::ssh::Ssh| (ssh.password.clone(), ssh.private_key.clone());
         let inherited = self
             .earlier
             .iter()
@@ -165,7 +165,7 @@ impl Actor {
             .any(|old| login(old) == login(own) && login(old) != login(new));
         match inherited {
             true => {
-                Route::over(crate::host::Ssh { address: own.address.clone(), ..new.clone() }.or(&own.without_secrets()))
+                Route::over(crate::ssh::Ssh { address: own.address.clone(), ..new.clone() }.or(&own.without_secrets()))
             }
             false => route.clone(),
         }

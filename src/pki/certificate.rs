@@ -3,6 +3,7 @@
 use super::pem::{self, PemError};
 use super::{PrivateKey, Profile, Usage};
 use crate::support::{Timestamp, stamp};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use std::net::IpAddr;
 use x509_parser::extensions::{GeneralName, ParsedExtension};

@@ -1,5 +1,6 @@
 //! PEM as people save it: any line ends, indentation, a byte-order mark, text around the blocks.
 
+use anyhow::Result;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 

@@ -1,7 +1,8 @@
-use super::pem::PemError;
+use super::issue::issue;
+use super::pem::{self, PemError};
 use super::renewal::{Renewal, Work};
 use super::tree::{Settings, Slot, Tree};
-use super::*;
+use super::{Algorithm, Chain, Identity, PrivateKey, Profile, Usage};
 use std::process::Command;
 
 const NOW: i64 = 1_800_000_000;

@@ -2,6 +2,7 @@
 
 use super::{Algorithm, Chain, Identity, Lifetime, Profile, Usage};
 use crate::support::{Secret, duration, yaml};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::fmt;

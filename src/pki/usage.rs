@@ -1,5 +1,6 @@
 //! Key usages, under the Go provider's names.
 
+use anyhow::Result;
 use rcgen::{ExtendedKeyUsagePurpose, KeyUsagePurpose};
 
 /// In the order of their bits.

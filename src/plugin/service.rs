@@ -1,9 +1,10 @@
 //! The gRPC service. Every failure is a diagnostic, a panic too, and never a gRPC status.
 
 use super::dispatch::Instance;
-use super::proto::{self, grpc_controller_server::GrpcController};
+use super::proto::grpc_controller_server::GrpcController;
 use super::wire::{self, decode, encode};
-use super::{Provider, ServedDataSource, ServedResource, schema};
+use super::{Provider, ServedDataSource, ServedResource, proto, schema};
+use anyhow::Result;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use std::collections::BTreeMap;

@@ -1,7 +1,10 @@
 //! Values and diagnostics on the wire.
 
-use super::proto::{self, attribute_path::step::Selector, diagnostic::Severity};
+use super::proto;
+use super::proto::attribute_path::step::Selector;
+use super::proto::diagnostic::Severity;
 use super::schema::nested;
+use anyhow::Result;
 use rmpv::Value as Packed;
 use tf_provider::schema::{AttributeType, Block};
 use tf_provider::value::ValueAny;

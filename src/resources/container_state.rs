@@ -2,10 +2,11 @@
 
 use super::schema::{Attributes, FLAG, NUMBER, TEXT, computed, list_of, map_of, object_of, secret, yaml_output};
 use super::value::{Edit, UNKNOWN, in_prior_order, list, map, object};
-use crate::container::fleet::{Fleet, Placed};
-use crate::container::{Socket, libflexkube};
-use crate::host::Ssh;
+use crate::compat::fleet::{Fleet, Placed};
+use crate::compat::libflexkube;
 use crate::pki::{Chain, pem};
+use crate::runtime::Socket;
+use crate::ssh::Ssh;
 use crate::support::{Secret, sha256};
 use tf_provider::value::ValueAny;
 

@@ -1,27 +1,26 @@
 //! `flexkube_etcd_member`: one member, managed apart from its cluster by the same loop.
 
 use super::cluster::config::{self, Known};
-use super::cluster::{layout, outputs, words};
-use super::node::{Reader, Tell};
+use super::cluster::{diagnostics, layout, outputs};
+use super::config_reader::{Reader, Tell};
 use super::schema::{self, TEXT, block, computed};
 use super::value::{self, Edit, UNKNOWN, carried_over, object};
 use super::{Flexkube, access_attribute, read_access};
 use crate::cluster::Actor;
-use crate::cluster::engine::Engine;
-use crate::cluster::etcd::Url;
-use crate::cluster::memory::Memory;
-use crate::cluster::observe::{Observer, Survey};
+use crate::cluster::config::{Fault, Member, Spec};
+use crate::cluster::observer::report::Report;
+use crate::cluster::observer::{Observer, Survey};
+use crate::cluster::private_state::Memory;
+use crate::cluster::reconciler::Engine;
 use crate::cluster::record::Entry;
-use crate::cluster::report::Report;
-use crate::cluster::spec::{Fault, Member, Spec};
+use crate::etcd::Url;
 use crate::plugin::Upgrade;
 use crate::support::{Timestamp, lock, now, random_id};
 use async_trait::async_trait;
 use std::collections::BTreeSet;
 use std::sync::{LazyLock, Mutex};
 use std::time::Duration;
-use tf_provider::schema::Block;
-use tf_provider::schema::Schema;
+use tf_provider::schema::{Block, Schema};
 use tf_provider::value::ValueAny;
 use tf_provider::{AttributePath, Diagnostics, Resource};
 
@@ -111,9 +110,9 @@ impl EtcdMember {
         let Some((spec, member)) = resolve(diags, &config, memory, memory.now.unwrap_or_else(now))? else {
             return Some(config.with(unknown));
         };
-        let forecast = words::forecast(&Actor::for_member(&spec, Some(&member), memory)?, memory);
+        let forecast = diagnostics::forecast(&Actor::for_member(&spec, Some(&member), memory)?, memory);
         if let Some(forecast) = &forecast {
-            words::tell_forecast(
+            diagnostics::tell_forecast(
                 diags,
                 &format!("the member {}", member.name),
                 forecast,
@@ -146,7 +145,7 @@ impl EtcdMember {
         engine.observer.suspect(memory.silent_hosts());
         let outcome = engine.update(None, TIME_LIMIT).await;
         let mut keys = engine.observer.engines.hosts.keys();
-        if !words::tell_outcome(diags, &engine, outcome, &mut memory) {
+        if !diagnostics::tell_outcome(diags, &engine, outcome, &mut memory) {
             return Some((seen(prior, memory.member.as_ref()?, engine.last.as_ref()), memory));
         }
         keys.retain(|name, _| member.route.may_need_key(name));
@@ -209,7 +208,7 @@ impl Resource for EtcdMember {
         let observer = Observer::new(&self.provider.pool, Actor::for_member(&spec, Some(&member), &memory)?);
         let survey =
             diags.check("The member cannot be read", self.provider.unless_stopped(observer.steady_survey()).await)?;
-        words::absorb(diags, &observer.actor, &survey, &mut memory);
+        diagnostics::absorb(diags, &observer.actor, &survey, &mut memory);
         Some((seen(state, &member, Some(&survey)), memory))
     }
 
@@ -270,7 +269,7 @@ impl Resource for EtcdMember {
         let mut engine = Engine::new(&self.provider.pool, actor, &self.provider.stop);
         engine.observer.suspect(memory.silent_hosts());
         let outcome = engine.leave(TIME_LIMIT).await;
-        words::tell_outcome(diags, &engine, outcome, &mut Memory::default()).then_some(())
+        diagnostics::tell_outcome(diags, &engine, outcome, &mut Memory::default()).then_some(())
     }
 
     async fn import<'a>(&self, diags: &mut Diagnostics, id: String) -> Option<(ValueAny, Memory)> {

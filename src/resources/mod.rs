@@ -2,12 +2,12 @@
 //! Unknown and null stop here.
 
 mod cluster;
+mod config_reader;
 mod container_state;
 mod containers;
 #[cfg(test)]
 mod docs;
 mod member;
-mod node;
 mod pki;
 mod role;
 mod schema;
@@ -17,12 +17,12 @@ mod status;
 mod user;
 mod value;
 
-use crate::cluster::etcd::{Etcd, says};
-use crate::cluster::spec::{Member, Spec};
-use crate::host::Pool;
+use crate::cluster::config::{Member, Spec};
+use crate::etcd::{Etcd, says};
 use crate::plugin::{Provider, ServedDataSource, ServedResource};
+use crate::ssh::Pool;
 use crate::support::Problem;
-use node::{Node, Reader, Tell};
+use config_reader::{Node, Reader, Tell};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -111,7 +111,7 @@ impl Flexkube {
         F: Future<Output = anyhow::Result<T>>,
     {
         let attempt = async || {
-            let etcd = crate::cluster::observe::connect(&self.pool, spec).await?;
+            let etcd = crate::cluster::observer::connect(&self.pool, spec).await?;
             tokio::time::timeout(Duration::from_secs(30), call(etcd)).await?
         };
         self.unless_stopped(async {
@@ -126,7 +126,7 @@ impl Flexkube {
     }
 
     /// Splits `<the cluster's import ID>#<name>`, and finds the cluster.
-    async fn import_within(&self, id: &str) -> anyhow::Result<(crate::cluster::import::Imported, String)> {
+    async fn import_within(&self, id: &str) -> anyhow::Result<(crate::import::Imported, String)> {
         let malformed = || {
             Problem::new(
                 "The import ID is malformed",
@@ -134,13 +134,13 @@ impl Flexkube {
             )
         };
         let (cluster, name) = id.trim().split_once('#').ok_or_else(malformed)?;
-        Ok((self.unless_stopped(crate::cluster::import::import(&self.pool, cluster)).await?, name.into()))
+        Ok((self.unless_stopped(crate::import::import(&self.pool, cluster)).await?, name.into()))
     }
 
     /// A user or a role. With auth on, only the cluster's `access` can read it, and an import is not given that.
     async fn import_account(&self, diags: &mut Diagnostics, failure: &'static str, id: &str) -> Option<ValueAny> {
         match (self.import_within(id).await, id.trim().split_once('#')) {
-            (Err(error), Some((_, name))) if says(&error, crate::cluster::import::AUTH_IS_ON) => {
+            (Err(error), Some((_, name))) if says(&error, crate::import::AUTH_IS_ON) => {
                 let detail =
                     "Auth is on, so it cannot be read yet. The next apply makes it what the configuration says.";
                 diags.warn(format!("Only the name of {name} was imported"), detail);

@@ -1,11 +1,11 @@
 //! `flexkube_etcd_role`.
 
-use super::node::{Node, Reader, Tell, word};
+use super::config_reader::{Node, Reader, Tell, word};
 use super::schema::{self, TEXT, any_number, block, optional, required};
 use super::value::{Edit, list, object};
 use super::{Flexkube, access_attribute, is_only_a_name, read_access};
-use crate::cluster::auth::{self, Access, Permission, ROOT};
-use crate::cluster::spec::Spec;
+use crate::cluster::config::Spec;
+use crate::etcd::auth::{self, Access, Permission, ROOT};
 use crate::plugin::Upgrade;
 use async_trait::async_trait;
 use std::collections::BTreeSet;

@@ -1,14 +1,14 @@
 //! `flexkube_etcd_snapshot`, and the `s3` block.
 
-use super::node::{Node, Reader, Tell};
+use super::config_reader::{Node, Reader, Tell};
 use super::schema::{self, NUMBER, TEXT, at_most_one, block, computed, map_of, optional, secret};
 use super::value::{self, Edit, UNKNOWN, carried_over, object};
 use super::{Flexkube, access_attribute, read_access};
+use crate::backup::{Location, S3, Shelf};
 use crate::cluster::Actor;
-use crate::cluster::observe::Observer;
-use crate::cluster::spec::Spec;
+use crate::cluster::config::Spec;
+use crate::cluster::observer::Observer;
 use crate::plugin::Upgrade;
-use crate::snapshot::{Location, S3, Shelf};
 use crate::support::{Timestamp, now, parse_rfc3339, rfc3339};
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};

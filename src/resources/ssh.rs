@@ -1,10 +1,10 @@
 //! The `ssh` and `host` blocks.
 
-use super::node::{Node, address};
+use super::config_reader::{Node, address};
 use super::schema::{self, Attributes, NUMBER, TEXT, at_most_one, optional, secret};
 use super::value::{list, object};
-use crate::cluster::spec::wish::HostWish;
-use crate::host::{HostKeyCheck, KeyError, Route, Ssh, parse_certificate, parse_host_keys, parse_private_key};
+use crate::cluster::config::input::HostWish;
+use crate::ssh::{HostKeyCheck, KeyError, Route, Ssh, parse_certificate, parse_host_keys, parse_private_key};
 use crate::support::duration;
 use tf_provider::schema::NestedBlock;
 use tf_provider::value::ValueAny;

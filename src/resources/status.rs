@@ -1,14 +1,14 @@
 //! The data source `flexkube_etcd_status`.
 
 use super::cluster::{layout, outputs};
-use super::node::{Node, Reader, Tell};
+use super::config_reader::{Node, Reader, Tell};
 use super::schema::{self, FLAG, NUMBER, TEXT, block, computed, list_of, optional};
 use super::value::{Edit, list, map, object};
 use super::{Flexkube, access_attribute, read_access};
 use crate::cluster::Actor;
-use crate::cluster::observe::Observer;
-use crate::cluster::report::Report;
-use crate::cluster::spec::Spec;
+use crate::cluster::config::Spec;
+use crate::cluster::observer::Observer;
+use crate::cluster::observer::report::Report;
 use crate::support::duration;
 use async_trait::async_trait;
 use std::time::Duration;

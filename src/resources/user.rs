@@ -1,11 +1,11 @@
 //! `flexkube_etcd_user`.
 
-use super::node::{Node, Reader, Tell, word};
+use super::config_reader::{Node, Reader, Tell, word};
 use super::schema::{self, TEXT, block, list_of, optional, required, secret};
 use super::value::{Edit, list};
 use super::{Flexkube, access_attribute, is_only_a_name, read_access};
-use crate::cluster::auth::{self, ROOT};
-use crate::cluster::spec::Spec;
+use crate::cluster::config::Spec;
+use crate::etcd::auth::{self, ROOT};
 use crate::plugin::Upgrade;
 use crate::support::Secret;
 use async_trait::async_trait;

@@ -1,5 +1,6 @@
 //! Durations as Go spells them.
 
+use anyhow::Result;
 use std::time::Duration;
 
 const UNITS: [(&str, f64); 8] =

@@ -1,7 +1,7 @@
 //! Small things that every layer uses.
 
 pub mod duration;
-pub mod receipt;
+pub mod pending_create;
 pub mod tls;
 pub mod yaml;
 
@@ -9,6 +9,7 @@ pub mod yaml;
 /// calls below it, so one of these stands every few levels. Without them this crate takes minutes to compile.
 pub use async_recursion::async_recursion as boxed;
 
+use anyhow::Result;
 use aws_lc_rs::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 use std::fmt;

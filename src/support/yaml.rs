@@ -1,5 +1,6 @@
 //! YAML with limits.
 
+use anyhow::Result;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

@@ -1,6 +1,6 @@
 //! The supervisor's metrics. They are made from its current knowledge at each scrape, so none outlives its subject.
 
-use crate::cluster::report::Report;
+use crate::cluster::observer::report::Report;
 use crate::support::{Timestamp, lock, now};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -114,7 +114,7 @@ impl Metrics {
             registry.register(name, help, family);
         };
         let whole = |value: Option<i64>| value.map(|value| (vec![], value)).into_iter().collect::<Vec<_>>();
-        let each = |watched: &Watched, value: fn(&crate::cluster::report::MemberReport) -> Option<i64>| {
+        let each = |watched: &Watched, value: fn(&crate::cluster::observer::report::MemberReport) -> Option<i64>| {
             let members = watched.report.iter().flat_map(|report| &report.members);
             members.filter_map(|member| Some((vec![("member", member.name.clone())], value(member)?))).collect()
         };

@@ -2,18 +2,18 @@
 
 mod http;
 mod metrics;
-mod tend;
+mod reconcile;
 
 use super::snapshot::S3Options;
 use super::state::Source;
 use crate::support::{duration, stamp};
 use anyhow::{Context, Result};
 use metrics::Metrics;
+use reconcile::{Duties, Tender};
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
-use tend::{Duties, Tender};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tracing_subscriber::layer::SubscriberExt;

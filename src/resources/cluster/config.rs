@@ -1,15 +1,16 @@
 //! Reads a cluster's or a member's configuration into a wish.
 
-use crate::cluster::spec::wish::{Certificates, MemberWish, Restore, Shared, Sizing, Source, Wish};
-use crate::cluster::spec::{Args, Fault, flags, is_name};
-use crate::cluster::version::Version;
-use crate::container::{Mount, RegistryAuth};
+use crate::backup::Location;
+use crate::cluster::config::input::{Certificates, MemberWish, Restore, Shared, Sizing, Source, Wish};
+use crate::cluster::config::{Args, Fault, flags, is_name};
+use crate::etcd::Version;
 use crate::pki::tree::{Slot, Tree};
 use crate::pki::{Chain, Identity, Lifetime, PrivateKey, pem};
-use crate::resources::node::{Node, absolute_path, address, word};
+use crate::resources::config_reader::{Node, absolute_path, address, word};
 use crate::resources::value::Edit;
 use crate::resources::{containers, snapshot, ssh};
-use crate::snapshot::Location;
+use crate::runtime::{Mount, RegistryAuth};
+use anyhow::Result;
 use std::collections::BTreeSet;
 use std::time::Duration;
 use tf_provider::value::ValueAny;

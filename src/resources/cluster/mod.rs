@@ -1,27 +1,28 @@
 //! `flexkube_etcd_cluster`.
 
 pub mod config;
+pub mod diagnostics;
 pub mod layout;
 pub mod outputs;
 mod ports;
 mod protection;
-pub mod words;
 
-use super::node::{Reader, Tell};
+use super::config_reader::{Reader, Tell};
 use super::value::{Edit, carried_over, list, object, without_go_blanks};
 use super::{Flexkube, schema, ssh};
-use crate::cluster::engine::{Engine, first_ports};
-use crate::cluster::memory::Memory;
-use crate::cluster::observe::Observer;
+use crate::cluster::Actor;
+use crate::cluster::config::input::{Restore, Wish};
+use crate::cluster::config::placement::Hints;
+use crate::cluster::config::{Member, Spec, flags};
+use crate::cluster::observer::Observer;
+use crate::cluster::private_state::Memory;
+use crate::cluster::reconciler::{Engine, first_ports};
 use crate::cluster::record::Phase;
-use crate::cluster::spec::placement::Hints;
-use crate::cluster::spec::wish::{Restore, Wish};
-use crate::cluster::spec::{Member, Spec, flags};
-use crate::cluster::{Actor, import};
-use crate::container::libflexkube;
+use crate::compat::libflexkube;
+use crate::import;
 use crate::pki::tree::Tree;
 use crate::plugin::Upgrade;
-use crate::support::{Timestamp, now, random_id, receipt};
+use crate::support::{Timestamp, now, pending_create, random_id};
 use async_trait::async_trait;
 use config::Known;
 use layout::BLOCK;
@@ -79,7 +80,7 @@ impl Cluster {
         let mut engine = Engine::new(&self.0.pool, Actor::for_cluster(&spec, None, None), &self.0.stop);
         let outcome = engine.create(&self.0.pool, wish.restore.as_ref(), config::timeout(planned, "create", 30)).await;
         let mut memory = Memory::default();
-        words::tell_outcome(diags, &engine, outcome, &mut memory).then_some(())?;
+        diagnostics::tell_outcome(diags, &engine, outcome, &mut memory).then_some(())?;
         spec.remember_hosts(engine.observer.engines.hosts.keys());
         Some((finished(planned, &ValueAny::Null, &spec, &engine), memory))
     }
@@ -158,7 +159,7 @@ impl Resource for Cluster {
             );
             return Some((ValueAny::Null, memory));
         }
-        words::absorb(diags, &observer.actor, &survey, &mut memory);
+        diagnostics::absorb(diags, &observer.actor, &survey, &mut memory);
         spec.remember_hosts(observer.engines.hosts.keys());
         let seen = outputs::of_survey(&spec, Some(&survey), &state, state.field("state"));
         Some((state.with(outputs::of_spec(&spec, Some(&survey))).with(seen), memory))
@@ -205,7 +206,7 @@ impl Resource for Cluster {
             protection::refuse_unplanned_emptying(diags, &old, &memory, has_no_members)?;
         }
         let emptied = has_no_members == Some(true) && !old.members.is_empty();
-        let forecast = words::forecast(&actor(&spec, &old, &memory), &memory).filter(|_| {
+        let forecast = diagnostics::forecast(&actor(&spec, &old, &memory), &memory).filter(|_| {
             known > Known::Little && restore.is_none() && !spec.members.is_empty() && !old.members.is_empty()
         });
         if emptied {
@@ -215,19 +216,19 @@ impl Resource for Cluster {
             if memory.restoring() != Some(&restore.id) {
                 refuse_if_protected(diags, &[&prior, &config], "replace its data")?;
             }
-            words::warn_of_restore(diags, &spec.name, restore);
+            diagnostics::warn_of_restore(diags, &spec.name, restore);
         } else if let Some(forecast) = &forecast {
-            words::tell_forecast(diags, &format!("the cluster {}", spec.name), forecast, known == Known::All);
+            diagnostics::tell_forecast(diags, &format!("the cluster {}", spec.name), forecast, known == Known::All);
         }
         if let Some(id) = memory.restoring().filter(|id| !emptied && restore.is_none_or(|own| own.id != **id)) {
-            words::warn_of_unfinished_restore(diags, &spec.name, id);
+            diagnostics::warn_of_unfinished_restore(diags, &spec.name, id);
         }
         let restore_id = config.field("restore").only().field("id").as_text();
         let done_before = restore_id.is_some() && restore_id == old.restore_id.as_deref();
         if wish.restore.is_none() && config.field("restore").has_unknown() && !done_before {
-            words::warn_of_unknown_restore(diags, &spec.name);
+            diagnostics::warn_of_unknown_restore(diags, &spec.name);
         }
-        words::warn_of_plain_text(diags, &spec);
+        diagnostics::warn_of_plain_text(diags, &spec);
         let idle = !memory.unfinished && forecast.as_ref().is_none_or(|forecast| forecast.is_idle());
         if idle && spec == old && carried_over(&config, &prior, &BLOCK) == prior {
             return Some((prior, memory, vec![]));
@@ -262,7 +263,7 @@ impl Resource for Cluster {
         _: (),
     ) -> Option<Memory> {
         refuse_if_protected(diags, &[&prior], "destroy it")?;
-        words::warn_of_purge(diags, &prior);
+        diagnostics::warn_of_purge(diags, &prior);
         Some(memory)
     }
 
@@ -317,7 +318,7 @@ impl Resource for Cluster {
         let outcome = engine.update(pending_restore(&wish, &old), config::timeout(&planned, "update", 60)).await;
         spec.remember_hosts(engine.observer.engines.hosts.keys());
         let hints = memory.hints.clone();
-        if words::tell_outcome(diags, &engine, outcome, &mut memory) {
+        if diagnostics::tell_outcome(diags, &engine, outcome, &mut memory) {
             return Some((finished(&planned, &prior, &spec, &engine), memory));
         }
         // A restore needs the protection lifted first, and may be the only way to make the cluster serve again.
@@ -349,7 +350,7 @@ impl Resource for Cluster {
     async fn import<'a>(&self, diags: &mut Diagnostics, id: String) -> Option<(ValueAny, Memory)> {
         let imported = self.0.unless_stopped(import::import(&self.0.pool, &id)).await;
         let spec = diags.check("The cluster cannot be taken over", imported)?.spec;
-        words::warn_of_plain_text(diags, &spec);
+        diagnostics::warn_of_plain_text(diags, &spec);
         let state = object! {
             id: &spec.incarnation,
             name: Some(&spec.name).filter(|name| *name != Spec::DEFAULT_NAME),
@@ -364,7 +365,7 @@ impl Resource for Cluster {
 impl Upgrade for Cluster {
     fn upgrade_state(&self, diags: &mut Diagnostics, stored: ValueAny) -> ValueAny {
         if let Some(access) = stored.field("access").as_text() {
-            Spec::from_access(access).iter().for_each(|spec| receipt::forget(&spec.incarnation));
+            Spec::from_access(access).iter().for_each(|spec| pending_create::forget(&spec.incarnation));
             return stored;
         }
         let state = without_go_blanks(stored, &BLOCK);

@@ -2,14 +2,15 @@
 
 use super::config::Known;
 use super::layout::BLOCK;
-use crate::cluster::observe::Survey;
-use crate::cluster::report::{MemberReport, Report};
-use crate::cluster::spec::{Launch, Member, Spec, flags};
-use crate::container::fleet::{Fleet, Placed, Seen};
-use crate::container::{Container, libflexkube, within};
+use crate::cluster::config::{Launch, Member, Spec, flags};
+use crate::cluster::observer::Survey;
+use crate::cluster::observer::report::{MemberReport, Report};
+use crate::compat::fleet::{Fleet, Placed, Seen};
+use crate::compat::libflexkube;
 use crate::pki::{Chain, Identity};
 use crate::resources::container_state;
 use crate::resources::value::{self, Edit, UNKNOWN, list, map, object};
+use crate::runtime::{Container, within};
 use crate::support::yaml;
 use serde_json::json;
 use tf_provider::value::ValueAny;
@@ -220,7 +221,7 @@ pub fn member_arguments(member: &Member, cluster_image: &str) -> ValueAny {
         server_address: &member.server.address,
         client_port: Some(member.server.port).filter(|port| *port != Spec::CLIENT_PORT),
         peer_port: Some(member.peer.port).filter(|port| *port != Spec::PEER_PORT),
-        data_dir: Some(&member.data_dir).filter(|path| **path != crate::cluster::spec::default_data_dir(&member.name)),
+        data_dir: Some(&member.data_dir).filter(|path| **path != crate::cluster::config::default_data_dir(&member.name)),
         image: Some(&member.image).filter(|image| *image != cluster_image),
         host: crate::resources::ssh::imported_host(&member.route),
     }

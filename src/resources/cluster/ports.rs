@@ -1,9 +1,9 @@
 //! Which clusters pick their own ports, and how their new members step aside for other clusters.
 
-use crate::cluster::engine::{ports_of_others, reserve_ports};
-use crate::cluster::spec::placement::Hints;
-use crate::cluster::spec::wish::Wish;
-use crate::cluster::spec::{Member, Spec};
+use crate::cluster::config::input::Wish;
+use crate::cluster::config::placement::Hints;
+use crate::cluster::config::{Member, Spec};
+use crate::cluster::reconciler::{ports_of_others, reserve_ports};
 use crate::resources::Flexkube;
 
 /// Clusters by size that have names of their own are taken to share their hosts.

@@ -1,11 +1,11 @@
 //! Keeps an apply from destroying what is protected, or what its plan did not show.
 
 use super::config::Known;
-use crate::cluster::memory::Memory;
-use crate::cluster::spec::Spec;
-use crate::resources::node::Tell;
+use crate::cluster::config::Spec;
+use crate::cluster::private_state::Memory;
+use crate::resources::config_reader::Tell;
 use crate::resources::value::{Edit, UNKNOWN};
-use crate::support::receipt::data_dir;
+use crate::support::pending_create::data_dir;
 use crate::support::stamp;
 use tf_provider::Diagnostics;
 use tf_provider::value::ValueAny;

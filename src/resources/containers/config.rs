@@ -1,13 +1,14 @@
 //! Reads the configuration of containers.
 
 use super::layout::BLOCKS;
-use crate::cluster::spec::wish::HostWish;
-use crate::container::fleet::{Fleet, Placed};
-use crate::container::{Container, Mount, Port, Socket};
-use crate::host::Route;
-use crate::resources::node::{Node, absolute_path, word};
+use crate::cluster::config::input::HostWish;
+use crate::compat::fleet::{Fleet, Placed};
+use crate::resources::config_reader::{Node, absolute_path, word};
 use crate::resources::ssh;
 use crate::resources::value::Edit;
+use crate::runtime::{Container, Mount, Port, Socket};
+use crate::ssh::Route;
+use anyhow::Result;
 use std::collections::BTreeSet;
 
 pub fn image(text: &str) -> Result<String, String> {
@@ -52,7 +53,7 @@ fn read_container(config: &Node) -> Container {
         let protocol = block.get("protocol").one_of(&["tcp", "udp", "sctp"]).unwrap_or("tcp").into();
         Some(Port { ip: ip.unwrap_or_default(), port: block.get("port").port()?, protocol, published: None })
     };
-    let name = |text: &str| match crate::cluster::spec::is_name(text) {
+    let name = |text: &str| match crate::cluster::config::is_name(text) {
         true => Ok(text.to_owned()),
         false => Err(format!(
             "{text:?} cannot name a container. Use letters, digits, '_', '.' and '-', starting with a letter or digit."

@@ -5,15 +5,16 @@ mod layout;
 
 pub use config::{distinct_mounts, image, mount};
 
-use super::node::{Reader, Tell};
+use super::config_reader::{Reader, Tell};
 use super::value::{self, Edit, UNKNOWN, carried_over, list, map, object, without_go_blanks};
 use super::{Flexkube, container_state, schema, ssh};
-use crate::cluster::import::Origin;
-use crate::container::fleet::{self, Fleet, Placed};
-use crate::container::{Engines, libflexkube};
-use crate::host::Hosts;
+use crate::compat::fleet::{self, Fleet, Placed};
+use crate::compat::libflexkube;
+use crate::import::Origin;
 use crate::plugin::Upgrade;
-use crate::support::{random_id, receipt};
+use crate::runtime::Engines;
+use crate::ssh::Hosts;
+use crate::support::{pending_create, random_id};
 use async_trait::async_trait;
 use config::read_fleet;
 use layout::{BLOCK, BLOCKS};
@@ -160,8 +161,8 @@ impl Resource for Containers {
             Fleet::new(),
         );
         let holders = self.0.stop.run_until_cancelled(fleet::holders(&engines, &wanted)).await;
-        let id = holders.into_iter().flatten().find(|id| receipt::vouches_for(id, 0)).unwrap_or_else(random_id);
-        receipt::write(&id, 0);
+        let id = holders.into_iter().flatten().find(|id| pending_create::vouches_for(id, 0)).unwrap_or_else(random_id);
+        pending_create::write(&id, 0);
         if self.reconcile(diags, (&engines, &id), &mut fleet, &wanted).await.is_none() {
             let patience = std::time::Duration::from_secs(if self.0.stop.is_cancelled() { 6 } else { 600 });
             tokio::time::timeout(patience, fleet::reconcile(&engines, &id, &mut fleet, &Fleet::new())).await.ok();
@@ -234,7 +235,7 @@ fn arguments((key, placed): (&String, &Placed)) -> ValueAny {
 
 impl Upgrade for Containers {
     fn upgrade_state(&self, _: &mut Diagnostics, stored: ValueAny) -> ValueAny {
-        receipt::forget(id_of(&stored));
+        pending_create::forget(id_of(&stored));
         if *stored.field("host_keys") == ValueAny::Null { without_go_blanks(stored, &BLOCK) } else { stored }
     }
 }

@@ -5,9 +5,10 @@ use crate::pki::renewal::Work;
 use crate::pki::tree::{Settings, Slot, Tree};
 use crate::pki::{Algorithm, Chain, Identity, PrivateKey, Usage};
 use crate::resources::cluster::config::san;
-use crate::resources::node::{Node, address, word};
+use crate::resources::config_reader::{Node, address, word};
 use crate::resources::value::{Edit, IntoValue, UNKNOWN, in_prior_order, list, map, object};
 use crate::support::{duration, rfc3339};
+use anyhow::Result;
 use std::collections::BTreeMap;
 use tf_provider::value::ValueAny;
 

@@ -3,7 +3,7 @@
 mod convert;
 mod layout;
 
-use super::node::{Reader, Tell};
+use super::config_reader::{Reader, Tell};
 use super::schema;
 use super::value::{self, Edit, UNKNOWN, carried_over, object, without_go_blanks};
 use crate::pki::pem;

@@ -1,0 +1,235 @@
+//! A member as a container with files, and the hash that decides whether it must restart.
+
+use super::trust::Trust;
+use super::{Heritage, Member, Paths, flags};
+use crate::pki::Identity;
+use crate::runtime::{Container, Mount};
+use crate::support::{join, json, stamp};
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+pub mod labels {
+    pub const CLUSTER: &str = "io.flexkube.cluster";
+    pub const INCARNATION: &str = "io.flexkube.incarnation";
+    pub const MEMBER: &str = "io.flexkube.member";
+    pub const SEAT: &str = "io.flexkube.seat";
+    pub const HASH: &str = "io.flexkube.spec-hash";
+    /// What etcd loaded at its start, which the CA file may no longer say.
+    pub const TRUST: &str = "io.flexkube.trust";
+    /// The container as it was made, to tell when somebody has made another with our labels.
+    pub const SHAPE: &str = "io.flexkube.shape";
+    pub const PORTS: &str = "io.flexkube.ports";
+}
+
+pub const GUARD: &str = "/flexkube-data-guard";
+const TOKEN_KEY: &str = "token.key";
+
+/// What etcd reads only when it has no data.
+#[derive(Clone, Default)]
+pub struct Bootstrap {
+    pub members: String,
+    /// Set for the founders of a new cluster only.
+    pub token: Option<String>,
+}
+
+pub struct Launch<'a> {
+    pub cluster: &'a str,
+    pub incarnation: &'a str,
+    pub heritage: &'a Heritage,
+    pub trust: &'a Trust,
+    /// The directory in use, below the member's `data_dir`.
+    pub data_path: &'a str,
+    pub bootstrap: Bootstrap,
+}
+
+impl Member {
+    /// Covers what the user chose and etcd reads only at its start. Changing its form would restart every member.
+    pub fn hash(&self) -> String {
+        let mounts: Vec<_> =
+            self.all_mounts().into_iter().map(|m| (m.source, m.target, m.propagation, m.read_only)).collect();
+        let dropped: Vec<_> = self.args.iter().filter(|(_, value)| value.is_none()).map(|(flag, _)| flag).collect();
+        stamp(json(&(&self.image, self.addresses(), self.chosen_flags(), dropped, mounts)))
+    }
+
+    pub fn addresses(&self) -> String {
+        format!("{} {}", self.server.url(), self.listen_address.as_deref().unwrap_or_default())
+    }
+
+    fn chosen_flags(&self) -> BTreeMap<String, String> {
+        let mut chosen = self.takeover.as_ref().map(|takeover| takeover.flags.clone()).unwrap_or_default();
+        for (flag, value) in &self.args {
+            match value {
+                Some(value) => chosen.insert(flag.clone(), value.clone()),
+                None => chosen.remove(flag),
+            };
+        }
+        chosen
+    }
+
+    /// In bytes.
+    pub fn quota(&self, heritage: &Heritage) -> i64 {
+        flags::quota(&self.flags(heritage, &Trust::default()))
+    }
+
+    pub(super) fn flag(&self, heritage: &Heritage, name: &str) -> Option<String> {
+        self.flags(heritage, &Trust::default()).remove(name)
+    }
+
+    fn all_mounts(&self) -> Vec<Mount> {
+        let inherited = self.takeover.iter().flat_map(|takeover| &takeover.container.mounts);
+        let by_target: BTreeMap<_, _> =
+            inherited.chain(&self.mounts).map(Mount::normal).map(|m| (m.target.clone(), m)).collect();
+        by_target.into_values().collect()
+    }
+
+    pub fn paths(&self) -> Paths {
+        if let Some(takeover) = &self.takeover {
+            return takeover.paths.clone();
+        }
+        let in_use = |flag: &str| if flag.starts_with("peer-") { !self.peer.plain } else { !self.server.plain };
+        let home = self.seat().home();
+        let files = flags::FILES.iter().filter(|(flag, _)| in_use(flag));
+        let files = files.map(|(flag, name)| (flag.to_string(), format!("{home}/{name}"))).collect();
+        Paths { container: format!("etcd-{}", self.name), files }
+    }
+
+    pub fn token_path(&self) -> String {
+        format!("{}/{TOKEN_KEY}", self.seat().home())
+    }
+
+    /// The files that etcd reads at every handshake, by their path on the host.
+    pub fn leaf_files(&self) -> BTreeMap<String, String> {
+        let paths = self.paths().files;
+        let pair = |identity: &Option<Identity>, certificate: &str, key: &str| {
+            let identity = identity.as_ref()?;
+            Some([
+                (paths.get(certificate)?.clone(), identity.chain.pem()),
+                (paths.get(key)?.clone(), identity.key.pem()),
+            ])
+        };
+        let server = pair(&self.server.identity, flags::SERVER_CERTIFICATE, flags::SERVER_KEY);
+        let peer = pair(&self.peer.identity, flags::PEER_CERTIFICATE, flags::PEER_KEY);
+        server.into_iter().chain(peer).flatten().collect()
+    }
+
+    pub fn owner(&self) -> (u64, u64) {
+        self.takeover.as_ref().map_or((0, 0), |takeover| takeover.container.owner())
+    }
+
+    /// The container without the parts that vary from one start to the next.
+    pub fn outline(&self, heritage: &Heritage, trust: &Trust) -> Container {
+        let home = self.seat().home();
+        let mut container = match &self.takeover {
+            Some(takeover) => Container { mounts: vec![], ..takeover.container.clone() },
+            None => Container {
+                name: self.paths().container,
+                entrypoint: vec!["/usr/local/bin/etcd".into()],
+                network_mode: Some("host".into()),
+                mounts: vec![Mount::bind(&self.data_dir, &self.data_target())],
+                ..Container::default()
+            },
+        };
+        container.image = self.image.clone();
+        container.rotate_logs = true;
+        container.mounts.extend(self.all_mounts());
+        if !container.mounts.iter().any(|mount| mount.target == home) {
+            container.mounts.push(Mount::bind(&home, &home));
+        }
+        let all = self.flags(heritage, trust);
+        // etcd dies when a setting comes both as a flag and as a variable.
+        container.env.retain(|name, _| {
+            flags::of_variable(name).is_none_or(|flag| !all.contains_key(&flag) && !self.args.contains_key(&flag))
+        });
+        container.args = flags::print(&all);
+        container
+    }
+
+    fn data_target(&self) -> String {
+        let inherited = self.takeover.as_ref().and_then(|takeover| takeover.flags.get("data-dir"));
+        inherited.cloned().unwrap_or_else(|| format!("/{}.etcd", self.name))
+    }
+
+    fn flags(&self, heritage: &Heritage, trust: &Trust) -> BTreeMap<String, String> {
+        let chosen = self.chosen_flags();
+        let mut all = if self.takeover.is_none() { heritage.flags.clone() } else { BTreeMap::new() };
+        // The mode and the retention make sense only together.
+        let compacts = |flag: &String| flag.starts_with("auto-compaction-");
+        all.retain(|flag, _| !(self.args.contains_key(flag) || compacts(flag) && self.args.keys().any(compacts)));
+        if heritage.token_key.is_some() && !self.args.contains_key(flags::TOKEN) {
+            all.insert(flags::TOKEN.into(), format!("jwt,priv-key={},sign-method=ES256,ttl=10m", self.token_path()));
+        }
+        if self.takeover.is_none() {
+            all.extend(self.paths().files);
+            let checks = [
+                ("client-cert-auth", !self.server.plain && !heritage.anonymous_clients),
+                ("peer-client-cert-auth", !self.peer.plain),
+            ];
+            all.extend(checks.iter().filter(|(_, on)| *on).map(|(flag, _)| (flag.to_string(), "true".into())));
+            all.retain(|flag, _| flag != flags::CA || !heritage.anonymous_clients);
+        }
+        all.extend(chosen);
+        if self.takeover.as_ref().is_none_or(|takeover| takeover.addresses != self.addresses()) {
+            // etcd listens on IP addresses only.
+            let listen = |endpoint: &super::Endpoint| {
+                let own = Some(&*endpoint.address)
+                    .filter(|address| address.parse::<IpAddr>().is_ok() || *address == "localhost");
+                endpoint.url_at(self.listen_address.as_deref().or(own).unwrap_or("0.0.0.0"))
+            };
+            all.extend(flags::URLS.map(String::from).into_iter().zip([
+                listen(&self.server),
+                listen(&self.peer),
+                self.server.url(),
+            ]));
+        }
+        all.remove(flags::ALLOWED_CN);
+        all.extend(trust.common_names.as_ref().map(|names| (flags::ALLOWED_CN.into(), join(names, ","))));
+        all.insert("name".into(), self.name.clone());
+        all.insert("data-dir".into(), self.data_target());
+        all.insert("initial-advertise-peer-urls".into(), self.peer.url());
+        all
+    }
+
+    pub fn container(&self, launch: &Launch) -> Container {
+        let mut container = self.outline(launch.heritage, launch.trust);
+        let mut all = self.flags(launch.heritage, launch.trust);
+        all.insert("data-dir".into(), self.data_target() + launch.data_path);
+        all.insert("initial-cluster".into(), launch.bootstrap.members.clone());
+        all.insert(
+            "initial-cluster-state".into(),
+            if launch.bootstrap.token.is_some() { "new" } else { "existing" }.into(),
+        );
+        all.extend(launch.bootstrap.token.clone().map(|token| ("initial-cluster-token".into(), token)));
+        container.args = flags::print(&all);
+        // Docker will not start a container whose mount has lost its source, so a wiped founder cannot found again.
+        let guarded = format!("{}{}/member/snap", self.data_dir, launch.data_path);
+        container.mounts.push(Mount { read_only: true, ..Mount::bind(&guarded, GUARD) });
+        let labels = [
+            (labels::CLUSTER, launch.cluster.to_owned()),
+            (labels::INCARNATION, launch.incarnation.to_owned()),
+            (labels::MEMBER, self.name.clone()),
+            (labels::SEAT, self.seat().stamp()),
+            (labels::HASH, self.hash()),
+            (labels::PORTS, format!("{},{}", self.server.port, self.peer.port)),
+        ];
+        container.labels = labels.map(|(name, value)| (name.to_owned(), value)).into();
+        Launch::seal(container, launch.trust)
+    }
+}
+
+impl Launch<'_> {
+    pub const GUARD: &'static str = GUARD;
+
+    pub fn seal(mut container: Container, trust: &Trust) -> Container {
+        container.labels.insert(labels::TRUST.into(), json(trust));
+        container.labels.insert(labels::SHAPE.into(), Self::shape(&container));
+        container
+    }
+
+    pub fn shape(container: &Container) -> String {
+        // A later image may bring volumes of its own.
+        let binds = container.mounts.iter().filter(|mount| mount.volume.is_none()).map(Mount::normal);
+        let mut mounts: Vec<_> = binds.map(|mount| (mount.target, mount.read_only)).collect();
+        mounts.sort();
+        stamp(json(&(&container.name, &container.image, &container.entrypoint, &container.args, mounts)))
+    }
+}

@@ -1,0 +1,95 @@
+//! A configuration as it was written: checked, but with no defaults and nothing generated.
+
+use super::Args;
+use crate::backup::Location;
+use crate::pki::tree::Tree;
+use crate::pki::{Chain, Identity, PrivateKey};
+use crate::runtime::{Mount, RegistryAuth};
+use crate::ssh::Ssh;
+use std::collections::{BTreeMap, BTreeSet};
+
+#[derive(Clone, Default)]
+pub struct Wish {
+    pub name: Option<String>,
+    pub version: Option<String>,
+    pub ssh: Option<Ssh>,
+    pub shared: Shared,
+    pub members: Vec<MemberWish>,
+    pub sizing: Option<Sizing>,
+    pub certificates: Certificates,
+    pub registry_auth: Vec<RegistryAuth>,
+    pub purge_data: bool,
+    pub auth_enabled: Option<bool>,
+    pub restore: Option<Restore>,
+}
+
+/// What the cluster and a member can both set.
+#[derive(Clone, Default)]
+pub struct Shared {
+    pub image: Option<String>,
+    pub args: Args,
+    pub mounts: Vec<Mount>,
+    pub allowed_cns: Option<BTreeSet<String>>,
+    pub ca: Option<Chain>,
+    pub client_port: Option<u16>,
+    pub peer_port: Option<u16>,
+}
+
+#[derive(Clone, Default)]
+pub struct Certificates {
+    pub tree: Option<Tree>,
+    pub ca_key: Option<PrivateKey>,
+    pub extra_cas: Vec<Chain>,
+    pub extra_sans: BTreeSet<String>,
+    pub client_cns: BTreeSet<String>,
+    pub validity: Option<i64>,
+    pub ca_validity: Option<i64>,
+    pub renew_threshold: Option<i64>,
+    /// Some are not known until the apply. The result then serves for a forecast only.
+    pub pending: bool,
+}
+
+#[derive(Clone, Default)]
+pub struct MemberWish {
+    pub name: String,
+    pub peer_address: String,
+    pub server_address: String,
+    pub listen_address: Option<String>,
+    pub data_dir: Option<String>,
+    pub host: HostWish,
+    pub shared: Shared,
+    pub peer: Option<Identity>,
+    pub server: Option<Identity>,
+    pub initial_cluster: Option<String>,
+    /// It comes from `size`, and not from a block.
+    pub placed: bool,
+}
+
+#[derive(Clone, Default)]
+pub enum HostWish {
+    /// Over SSH if the cluster has an `ssh` block.
+    #[default]
+    Inherited,
+    Local,
+    Ssh(Box<Ssh>),
+}
+
+#[derive(Clone, Default)]
+pub struct Sizing {
+    pub size: usize,
+    pub hosts: BTreeSet<String>,
+    pub zones: BTreeMap<String, String>,
+    pub anti_affinity: bool,
+}
+
+#[derive(Clone)]
+pub struct Restore {
+    pub id: String,
+    pub source: Source,
+}
+
+#[derive(Clone)]
+pub enum Source {
+    Snapshot(Location),
+    Survivor(String),
+}

@@ -1,0 +1,238 @@
+//! What is wanted: a cluster with every default and certificate filled in.
+
+mod container;
+mod credentials;
+pub mod flags;
+pub mod input;
+pub mod placement;
+mod resolve;
+#[cfg(test)]
+mod tests;
+pub mod trust;
+mod validate_certificates;
+
+pub use container::{Bootstrap, Launch, labels};
+pub use credentials::Authority;
+pub use resolve::Fault;
+
+use crate::pki::{Chain, Identity, PrivateKey};
+use crate::runtime::{Container, Mount, RegistryAuth};
+use crate::ssh::{HostKeys, Route, Ssh};
+use crate::support::{Timestamp, authority, json, stamp};
+use anyhow::Result;
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use trust::{Badge, Trust};
+
+/// Flag names without their dashes. None drops a flag that a member would otherwise get.
+pub type Args = BTreeMap<String, Option<String>>;
+
+/// Stored in `access`, so a field may be added, with a default, but never changed.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Spec {
+    pub incarnation: String,
+    pub name: String,
+    pub defaults: Defaults,
+    pub members: BTreeMap<String, Member>,
+    pub authority: Authority,
+    pub host_keys: HostKeys,
+    pub registry_auth: Vec<RegistryAuth>,
+    pub purge_data: bool,
+    pub auth_enabled: Option<bool>,
+    pub restore_id: Option<String>,
+    /// The number in the next generated name.
+    pub next_index: u32,
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Defaults {
+    pub image: String,
+    pub version: Option<String>,
+    pub ssh: Option<Ssh>,
+    pub args: Args,
+    pub mounts: Vec<Mount>,
+    pub allowed_cns: Option<BTreeSet<String>>,
+    pub client_port: Option<u16>,
+    pub peer_port: Option<u16>,
+    pub heritage: Heritage,
+}
+
+/// Fixed when a cluster is made or taken over, so that a later release's defaults never reach it.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Heritage {
+    pub flags: BTreeMap<String, String>,
+    pub token_key: Option<PrivateKey>,
+    /// The Go provider made it, and its members' token keys give way to a shared one as they roll.
+    pub from_libflexkube: bool,
+    pub plain_peers: bool,
+    pub plain_clients: bool,
+    pub anonymous_clients: bool,
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Member {
+    pub name: String,
+    pub route: Route,
+    pub peer: Endpoint,
+    pub server: Endpoint,
+    pub listen_address: Option<String>,
+    pub data_dir: String,
+    pub image: String,
+    pub args: Args,
+    pub mounts: Vec<Mount>,
+    pub trusted: Option<Chain>,
+    pub allowed_cns: Option<BTreeSet<String>>,
+    pub initial_cluster: Option<String>,
+    pub takeover: Option<Takeover>,
+    /// Its ports were chosen for it, so they stay until the configuration names others.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub placed: bool,
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Endpoint {
+    pub address: String,
+    pub port: u16,
+    pub plain: bool,
+    pub identity: Option<Identity>,
+}
+
+impl Endpoint {
+    pub fn url(&self) -> String {
+        self.url_at(&self.address)
+    }
+
+    fn url_at(&self, address: &str) -> String {
+        format!("{}://{}", if self.plain { "http" } else { "https" }, authority(address, self.port))
+    }
+}
+
+/// What a member that we did not start had when we took it over, and keeps.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Takeover {
+    /// Its container has no labels, so it is known by this, and stands for `hash` and `trust`.
+    pub container_id: String,
+    pub hash: String,
+    pub trust: Trust,
+    /// Without arguments or `ETCD_*` variables: those are in `flags`.
+    pub container: Container,
+    pub flags: BTreeMap<String, String>,
+    /// The addresses for which the URLs among `flags` hold.
+    pub addresses: String,
+    pub paths: Paths,
+}
+
+/// A member's container, and its certificates' places on the host.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Paths {
+    pub container: String,
+    /// By the flag that names the file.
+    pub files: BTreeMap<String, String>,
+}
+
+/// A member's identity. When any part of it changes, the member leaves and joins anew.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Seat {
+    pub name: String,
+    pub peer_url: String,
+    pub data_dir: String,
+}
+
+impl Seat {
+    /// Holds the record, and the certificates of a member that we started.
+    pub fn home(&self) -> String {
+        format!("{HOMES}/{}", self.name)
+    }
+
+    pub fn stamp(&self) -> String {
+        stamp(json(self))
+    }
+}
+
+impl fmt::Display for Seat {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)
+    }
+}
+
+pub const HOMES: &str = "/etc/flexkube/etcd";
+
+/// Whether a name is fit for a container, a directory and etcd's member lists alike.
+pub fn is_name(name: &str) -> bool {
+    let plain = |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c);
+    name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.chars().all(plain) && name.len() <= 128
+}
+
+pub fn default_data_dir(name: &str) -> String {
+    format!("/var/lib/etcd/{name}.etcd")
+}
+
+impl Member {
+    pub fn seat(&self) -> Seat {
+        Seat { name: self.name.clone(), peer_url: self.peer.url(), data_dir: self.data_dir.clone() }
+    }
+
+    pub fn trust(&self, now: Timestamp) -> Trust {
+        Trust::new(self.trusted.iter().flat_map(Chain::iter), self.allowed_cns.clone(), now)
+    }
+
+    pub fn badge(&self, now: Timestamp) -> Option<Badge> {
+        Some(Badge::new(&self.peer.identity.as_ref()?.chain, self.trusted.iter().flat_map(Chain::iter), now))
+    }
+
+    pub fn identities(&self) -> impl Iterator<Item = &Identity> {
+        self.server.identity.iter().chain(&self.peer.identity)
+    }
+
+    /// Holds the data while a cluster's only member makes room for its successor on the same ports or paths.
+    pub fn stand_in(&self) -> Self {
+        let spare = |endpoint: &Endpoint| Endpoint {
+            port: 20_000 + (endpoint.port % 10_000 + 1000) % 10_000,
+            ..endpoint.clone()
+        };
+        Self {
+            name: format!("{}-stand-in", self.name),
+            data_dir: format!("{}-stand-in", self.data_dir),
+            peer: spare(&self.peer),
+            server: spare(&self.server),
+            args: self.args.clone().into_iter().filter(|(flag, _)| !flag.contains("listen-")).collect(),
+            takeover: None,
+            ..self.clone()
+        }
+    }
+}
+
+impl Spec {
+    const FORMAT: &str = "flexkube1:";
+
+    pub fn to_access(&self) -> String {
+        format!("{}{}", Self::FORMAT, BASE64_STANDARD.encode(json(self)))
+    }
+
+    pub fn from_access(text: &str) -> Result<Self, String> {
+        let encoded = text.trim().strip_prefix(Self::FORMAT).and_then(|rest| BASE64_STANDARD.decode(rest).ok());
+        encoded.and_then(|bytes| serde_json::from_slice(&bytes).ok()).ok_or_else(|| {
+            "This is not a cluster's access value, or it comes from a newer provider. Give flexkube_etcd_cluster.<name>.access.".into()
+        })
+    }
+
+    pub fn endpoints(&self) -> Vec<String> {
+        self.members.values().map(|member| member.server.url()).collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
+    /// Keeps the keys of the hosts that members are on, and forgets the rest.
+    pub fn remember_hosts(&mut self, mut keys: HostKeys) {
+        keys.retain(|name, _| self.members.values().any(|member| member.route.may_need_key(name)));
+        self.host_keys = keys;
+    }
+}

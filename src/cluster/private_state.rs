@@ -1,0 +1,88 @@
+//! What a cluster or member resource keeps in Terraform's private state. A plan may not use the clock or the network,
+//! so refresh leaves here all that the plan needs of them. Later releases must read it: only add fields.
+
+use super::config::Member;
+use super::config::placement::Hints;
+use super::observer::Survey;
+use super::planner::observation::{Claim, Observation};
+use super::record::{Entry, Phase, Record};
+use crate::ssh::HostKeys;
+use crate::support::{Timestamp, now, random_id};
+use anyhow::Result;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, Serialize};
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Memory {
+    pub now: Option<Timestamp>,
+    /// The generation on the hosts that this state stands for.
+    pub applied: u64,
+    /// The next refresh makes it anew, so one that a later release cannot read is simply dropped.
+    #[serde(deserialize_with = "if_readable")]
+    pub seen: Option<Observation>,
+    /// As last read, for when no host that the spec names has it any more.
+    #[serde(deserialize_with = "if_readable")]
+    pub record: Option<Record>,
+    pub hints: Hints,
+    /// The hosts show a restore, a destroy or a join that was cut off.
+    pub unfinished: bool,
+    /// The `access` of an apply that failed, whose members and credentials may be in use.
+    pub attempt: Option<String>,
+    /// A member resource's member, and its host's key.
+    pub member: Option<Member>,
+    pub host_keys: HostKeys,
+    /// A member resource's ID in the record.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resource_id: Option<String>,
+    /// Random, and new with each refresh. An apply has the same one as the plan that it carries out.
+    pub refresh_id: String,
+}
+
+fn if_readable<'de, T: DeserializeOwned, D: Deserializer<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {
+    Ok(serde_json::from_value(serde_json::Value::deserialize(deserializer)?).ok())
+}
+
+impl Memory {
+    pub fn note(&mut self, survey: &Survey, actor: &crate::cluster::Actor) {
+        let (seen, record) = (&survey.seen, &survey.record);
+        // One that a killed apply has already taken out is not healthy either.
+        let mine = || seen.places.iter().filter(|place| place.claim != Claim::Theirs);
+        let own_entries = || record.entries.iter().filter(|entry| actor.owns(entry));
+        let staged = record.restoring.iter().flat_map(|restoring| &restoring.entries);
+        let unsettled = own_entries().chain(staged).filter(|entry| actor.wanted_member(&entry.seat).is_none());
+        let address = |url: &str| crate::etcd::Url::parse(url).map(|url| url.host).unwrap_or_default();
+        self.hints = Hints {
+            unhealthy: mine()
+                .filter(|place| seen.status_at(place) != "healthy")
+                .map(|place| place.seat.name.clone())
+                .collect(),
+            next_index: record.next_index,
+            unrecorded: unsettled.map(|entry| (entry.seat.name.clone(), address(&entry.seat.peer_url))).collect(),
+            ..Hints::default()
+        };
+        if survey.recorded {
+            self.record = Some(record.clone());
+        }
+        let is_anothers = |entry: &Entry| entry.resource_id.is_some() && entry.resource_id != actor.resource_id;
+        self.unfinished = record.restoring.is_some()
+            || record.phase != Phase::Live
+            || own_entries().any(|entry| entry.joining || is_anothers(entry));
+        self.refresh_id = random_id();
+        (self.now, self.seen) = (Some(now()), Some(seen.clone()));
+    }
+
+    /// The `id` of a restore that was cut off after its point of no return.
+    pub fn restoring(&self) -> Option<&String> {
+        Some(&self.record.as_ref()?.restoring.as_ref()?.id)
+    }
+
+    /// The hosts that the last look could not reach.
+    pub fn silent_hosts(&self) -> impl Iterator<Item = String> {
+        self.seen
+            .iter()
+            .flat_map(|seen| &seen.places)
+            .filter(|place| place.site.is_err())
+            .map(|place| place.spot.host_id.clone())
+    }
+}

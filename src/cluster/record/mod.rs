@@ -1,0 +1,265 @@
+//! The record that each member's host keeps, since Terraform saves nothing during an apply. It holds no secrets.
+//! Later releases must read it: add fields with defaults, and raise `format` only for what older ones must refuse.
+
+pub mod data_dir;
+
+use super::Actor;
+use super::config::trust::{Badge, Trust};
+use super::config::{Member, Paths, Seat};
+use crate::pki::Chain;
+use crate::runtime::{File, Item};
+use crate::ssh::{HostKeys, Route};
+use crate::support::{Problem, Timestamp, json, random_bytes};
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
+
+const FORMAT: u32 = 1;
+/// Written one after the other, so that a write which is cut off leaves one of them whole.
+const COPIES: [&str; 2] = [Record::FILE, "record.copy.json"];
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Record {
+    pub format: u32,
+    pub incarnation: String,
+    pub name: String,
+    /// Rises with each actor that changes anything.
+    pub generation: u64,
+    /// Rises with each write.
+    pub serial: u64,
+    /// The generation of the cluster's last apply. A supervisor's repairs leave it alone.
+    pub applied: u64,
+    /// The same for each member resource, by name. It outlives the member, so that a stale state cannot bring that back.
+    pub applied_apart: BTreeMap<String, u64>,
+    pub phase: Phase,
+    pub cluster_id: Option<u64>,
+    pub entries: Vec<Entry>,
+    pub next_index: u32,
+    /// The data path that a restore is filling. Nothing uses it until `restoring` takes it over.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub staging: Option<String>,
+    pub restoring: Option<Restoring>,
+    pub restored: BTreeSet<String>,
+    /// It was created from a snapshot, so until that create has finished, its data is only a copy.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub seeded: bool,
+    /// Members that an apply is about to add. A killed apply may have left helper containers on their hosts.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub candidates: Vec<Entry>,
+    /// See `Authority::fallback_certificate`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub fallback_certificates: Vec<Chain>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Phase {
+    /// Creation has not finished. With no token it starts from data that was already there.
+    Founding {
+        token: Option<String>,
+    },
+    #[default]
+    Live,
+    Destroyed,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Owner {
+    #[default]
+    Cluster,
+    /// The `flexkube_etcd_member` of this name.
+    Member(String),
+}
+
+/// A member that we own, from before it is added until after it is cleaned up.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub seat: Seat,
+    pub route: Route,
+    pub client_url: String,
+    pub paths: Paths,
+    pub owner: Owner,
+    /// The directory in use, below the seat's `data_dir`: empty, or `/flexkube/<n>`.
+    pub data_path: String,
+    /// Other data lay in its `data_dir` when it joined, so only its own directory may be purged.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lodger: bool,
+    /// A member resource has not finished adding it, and may never be applied again, so any actor may clean it up.
+    pub joining: bool,
+    /// As last seen, for actors that cannot reach its host.
+    pub trust: Option<Trust>,
+    pub badge: Option<Badge>,
+    /// Where the file system with its data was last seen mounted. It tells a disk that is missing from an empty one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mount_point: Option<String>,
+    /// The SSH keys of its host and bastion, for resources whose own state does not have them.
+    #[serde(default, skip_serializing_if = "HostKeys::is_empty")]
+    pub host_keys: HostKeys,
+    /// Which `flexkube_etcd_member` manages it. Two resources can have one name, as while one replaces the other.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resource_id: Option<String>,
+}
+
+impl Entry {
+    pub fn new(member: &Member, owner: &Owner) -> Self {
+        Self {
+            seat: member.seat(),
+            route: member.route.without_secrets(),
+            client_url: member.server.url(),
+            paths: member.paths(),
+            owner: owner.clone(),
+            data_path: String::new(),
+            lodger: false,
+            joining: false,
+            trust: None,
+            badge: None,
+            mount_point: None,
+            host_keys: HostKeys::new(),
+            resource_id: None,
+        }
+    }
+
+    pub fn data(&self) -> String {
+        format!("{}{}", self.seat.data_dir, self.data_path)
+    }
+}
+
+/// A restore whose data is staged on every host. From here on it can only be finished.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Restoring {
+    pub id: String,
+    pub entries: Vec<Entry>,
+}
+
+/// Below a `data_dir`: fresh data directories, staged restores and the snapshot before an upgrade.
+pub const ANNEX: &str = "flexkube";
+
+impl Record {
+    pub const FILE: &str = "record.json";
+
+    pub fn new(incarnation: &str, name: &str) -> Self {
+        Self { format: FORMAT, incarnation: incarnation.into(), name: name.into(), ..Self::default() }
+    }
+
+    pub fn read(home: &BTreeMap<String, File>) -> Result<Option<Self>, Problem> {
+        for file in COPIES.iter().filter_map(|name| home.get(*name)) {
+            let Ok(value) = serde_json::from_slice::<serde_json::Value>(&file.content) else { continue };
+            if value["format"].as_u64() > Some(FORMAT.into()) {
+                return Err(Problem::new(
+                    "The cluster is newer than this provider",
+                    "A newer release wrote the record on this host. Upgrade the provider.",
+                ));
+            }
+            if let Some(record) =
+                serde_json::from_value::<Self>(value).ok().filter(|record| !record.incarnation.is_empty())
+            {
+                return Ok(Some(record));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Each write has a modification time of its own, which can be checked far faster than the content.
+    pub fn items(&self) -> Vec<(String, Item)> {
+        let file = File { modified: nonce().into(), ..File::private(json(self)) };
+        COPIES.iter().map(|name| (name.to_string(), Item::File(file.clone()))).collect()
+    }
+
+    pub fn age(&self) -> (u64, u64) {
+        (self.generation, self.serial)
+    }
+
+    /// Whether this copy, from a state, wins over the newest one on the hosts that answer. Those hosts may have been
+    /// away while the cluster was rebuilt, and still run the cluster that was replaced.
+    pub fn outranks(&self, on_hosts: &Self) -> bool {
+        self.age() > on_hosts.age() && on_hosts.phase != Phase::Destroyed
+    }
+
+    /// The old members have stopped, and no apply has seen the restored ones through yet.
+    pub fn is_just_restored(&self) -> bool {
+        self.cluster_id.is_none() && !self.restored.is_empty()
+    }
+
+    pub fn entry(&self, seat: &Seat) -> Option<&Entry> {
+        self.entries.iter().find(|entry| entry.seat == *seat)
+    }
+
+    /// Marks this generation as an apply of `actor`, so that supervisors with an older state stop repairing.
+    pub fn note_apply(&mut self, actor: &Actor, now: Timestamp) {
+        if self.applied_by(&actor.owner) == self.generation {
+            return;
+        }
+        if actor.owner == Owner::Cluster {
+            (self.applied, self.name) = (self.generation, actor.spec.name.clone());
+            self.next_index = self.next_index.max(actor.spec.next_index);
+            let prior = actor.earlier.first().map(|prior| &prior.authority);
+            self.fallback_certificates
+                .extend(prior.and_then(|prior| actor.spec.authority.fallback_certificate(prior, now)));
+            return;
+        }
+        // A resource that only gives a name up must not stop the repairs of the one that has it now.
+        let has_successor =
+            |name: &String| self.entries.iter().any(|entry| entry.seat.name == *name && !actor.owns(entry));
+        let given_up = actor.settled.iter().map(|member| &member.name).filter(|name| !has_successor(name));
+        let names: Vec<_> = actor.wanted.iter().map(|member| &member.name).chain(given_up).cloned().collect();
+        self.applied_apart.extend(names.into_iter().map(|name| (name, self.generation)));
+        for entry in self.entries.iter_mut().filter(|entry| actor.owns(entry)) {
+            entry.resource_id = actor.resource_id.clone();
+        }
+    }
+
+    /// The generation of the last apply of this owner's resource.
+    pub fn applied_by(&self, owner: &Owner) -> u64 {
+        match owner {
+            Owner::Cluster => self.applied,
+            Owner::Member(name) => self.applied_apart.get(name).copied().unwrap_or(0),
+        }
+    }
+
+    /// A data path that nothing has had, here or in any earlier cluster.
+    pub fn fresh_path(&self) -> String {
+        format!("/{ANNEX}/{}-{}", self.generation, hex::encode(random_bytes::<3>()))
+    }
+}
+
+/// Says whose turn it is. It stands apart from the record, so that a slow write of an older actor cannot take it back.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Fence {
+    pub generation: u64,
+    /// Random, and also the file's modification time.
+    pub actor: u32,
+    pub incarnation: String,
+    /// etcd's applied index once the actor had the lease, which orders two actors that chose one generation.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lease_index: Option<u64>,
+}
+
+impl Fence {
+    pub const FILE: &str = "fence.json";
+
+    pub fn new(incarnation: &str, generation: u64, lease_index: Option<u64>) -> Self {
+        Self { generation, actor: nonce(), incarnation: incarnation.into(), lease_index }
+    }
+
+    /// Whether the actor that wrote `ours` must stop on seeing this fence. Where two cannot be ordered, both stop.
+    pub fn supersedes(&self, ours: &Self) -> bool {
+        let had_the_lease_earlier = self.lease_index.zip(ours.lease_index).is_some_and(|(theirs, ours)| theirs < ours);
+        self.generation > ours.generation
+            || self.generation == ours.generation && self != ours && !had_the_lease_earlier
+    }
+
+    pub fn read(home: &BTreeMap<String, File>) -> Option<Self> {
+        serde_json::from_slice(&home.get(Self::FILE)?.content).ok()
+    }
+
+    pub fn item(&self) -> (String, Item) {
+        (Self::FILE.into(), Item::File(File { modified: self.actor.into(), ..File::private(json(self)) }))
+    }
+}
+
+/// As a time, it lies in the past.
+fn nonce() -> u32 {
+    u32::from_le_bytes(random_bytes()) >> 2 | 1
+}

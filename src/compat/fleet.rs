@@ -1,0 +1,244 @@
+//! Plain containers with their files, across hosts: what `flexkube_containers` manages.
+
+use crate::runtime::{Container, Docker, Engines, File, Files, Found, Helper, Item, Mount, Status, parent_and_name};
+use crate::ssh::{HostError, Route};
+use crate::support::{Problem, all_ok, json, stamp};
+use anyhow::{Context, Result};
+use futures::future::join_all;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+/// These say which resource made a container, and from what, so that one made by a killed apply is known as ours.
+const OWNER: &str = "io.flexkube.owner";
+const LABEL: &str = "io.flexkube.container";
+const REFRESH_PATIENCE: Duration = Duration::from_secs(10);
+
+pub type Fleet = BTreeMap<String, Placed>;
+
+/// A container on a host, wanted or as last seen.
+#[derive(Clone, Default, PartialEq)]
+pub struct Placed {
+    pub route: Route,
+    pub container: Container,
+    /// By path on the host.
+    pub files: BTreeMap<String, String>,
+    pub status: Seen,
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Seen {
+    /// Empty if there is no container.
+    pub id: String,
+    pub status: String,
+}
+
+impl Seen {
+    pub fn of(found: Option<&Found>) -> Self {
+        let gone = Self { id: String::new(), status: "gone".into() };
+        found.map_or(gone, |found| Self { id: found.id.clone(), status: found.status_text.clone() })
+    }
+}
+
+impl Placed {
+    /// How the host is reached does not count.
+    pub fn is_settled_as(&self, wanted: &Self) -> bool {
+        self.status.status == "running" && !self.needs_recreating_as(wanted) && self.files == wanted.files
+    }
+
+    fn needs_recreating_as(&self, wanted: &Self) -> bool {
+        self.route.engine_id() != wanted.route.engine_id() || self.hash() != wanted.hash()
+    }
+
+    fn hash(&self) -> String {
+        let mut container = self.container.clone();
+        container.mounts = container.mounts.iter().map(Mount::normal).collect();
+        container.mounts.sort();
+        container.ports.sort();
+        stamp(json(&container))
+    }
+
+    /// Leaves out the environment, which may hold secrets that a hash would let others guess.
+    fn labels(&self, owner: &str, key: &str) -> BTreeMap<String, String> {
+        let origin = stamp(json(&(key, &self.container.name, &self.container.image, &self.container.args)));
+        [(OWNER.into(), owner.into()), (LABEL.into(), origin)].into()
+    }
+
+    fn files<'a>(&self, docker: &'a Docker, through: Option<&'a Found>) -> Files<'a> {
+        Files {
+            docker,
+            helper: Helper { owner: self.container.name.clone(), image: self.container.image.clone() },
+            through,
+        }
+    }
+}
+
+/// Reads the containers and files back. Gives a note for each that could not be seen, and keeps it as it was.
+pub async fn refresh(engines: &Engines, fleet: &mut Fleet) -> Vec<String> {
+    let notes = fleet.iter_mut().map(async |(key, placed)| {
+        match tokio::time::timeout(REFRESH_PATIENCE, look(&engines.get(&placed.route), placed)).await {
+            Ok(Ok(seen)) => *placed = seen,
+            Ok(Err(error)) => return Some(format!("{key} on {}: {error:#}", placed.route)),
+            Err(_) => return Some(format!("{key} on {}: no answer within 10 s", placed.route)),
+        }
+        None
+    });
+    join_all(notes).await.into_iter().flatten().collect()
+}
+
+async fn look(docker: &Docker, placed: &Placed) -> Result<Placed> {
+    let found = if placed.status.id.is_empty() { None } else { docker.inspect(&placed.status.id).await? };
+    let mut seen = Placed { status: Seen::of(found.as_ref()), files: BTreeMap::new(), ..placed.clone() };
+    if let Some(found) = found.as_ref().filter(|found| !placed.container.is_realised_by(&found.container)) {
+        seen.container = docker.as_configured(found).await?;
+    }
+    if found.as_ref().is_some_and(|found| !found.comes_back) {
+        seen.status.status = "altered".into();
+    }
+    let files = placed.files(docker, found.as_ref());
+    for path in placed.files.keys() {
+        match files.read_file(path).await {
+            Err(error) if Files::lacks_image(&error) => {}
+            file => seen.files.extend(file?.map(|file| (path.clone(), file.text()))),
+        }
+    }
+    Ok(seen)
+}
+
+pub async fn import(engines: &Engines, route: Route, name: &str) -> Result<Placed> {
+    let docker = engines.get(&route);
+    docker.host.reach().await?;
+    let found = docker.inspect(name).await?.with_context(|| format!("{route} has no container {name}"))?;
+    let container = docker.as_configured(&found).await?;
+    anyhow::ensure!(
+        !found.removes_itself,
+        "{name} was started with --rm, so Docker cannot keep it running. Start it without"
+    );
+    let beyond_schema = container.mounts.iter().any(|mount| mount.volume.is_some() || mount.read_only)
+        || container.ports.iter().any(|port| port.published.is_some());
+    anyhow::ensure!(
+        !beyond_schema,
+        "{name} has a volume, a read-only mount or a port published under another number. flexkube_containers cannot \
+         express those, and would drop them when it recreates the container"
+    );
+    Ok(Placed { route, container, files: BTreeMap::new(), status: Seen::of(Some(&found)) })
+}
+
+/// The resources that made the containers which hold the wanted names, on the hosts that answer.
+pub async fn holders(engines: &Engines, wanted: &Fleet) -> Vec<String> {
+    let holders = wanted.values().map(async |placed| {
+        let found = engines.get(&placed.route).inspect(&placed.container.name).await;
+        found.ok()??.container.labels.remove(OWNER)
+    });
+    join_all(holders).await.into_iter().flatten().collect()
+}
+
+/// Makes `fleet` into `wanted`. Whether or not that succeeds, `fleet` says what is true afterwards.
+pub async fn reconcile(engines: &Engines, owner: &str, fleet: &mut Fleet, wanted: &Fleet) -> Result<Vec<String>> {
+    for (key, placed) in fleet.iter_mut() {
+        let Some(route) = wanted.get(key).map(|wanted| &wanted.route) else { continue };
+        // Another address or port may lead to the same machine.
+        let finds_it = async {
+            let docker = engines.get(route);
+            docker.reach().await.with_context(|| format!("cannot reach the host of {key}"))?;
+            anyhow::Ok(!placed.status.id.is_empty() && docker.inspect(&placed.status.id).await?.is_some())
+        };
+        if route.engine_id() == placed.route.engine_id() || finds_it.await? {
+            placed.route = route.clone();
+        }
+    }
+    let pending = |key: &String| !fleet.get(key).is_some_and(|placed| placed.is_settled_as(&wanted[key]));
+    let pending: Vec<_> = wanted.iter().filter(|(key, _)| pending(key)).collect();
+    all_ok(pending.iter().map(|(key, placed)| check(engines, owner, fleet, key, placed))).await?;
+
+    let mut notes = vec![];
+    let leaves = |(key, placed): &(&String, &Placed)| {
+        wanted.get(*key).is_none_or(|new| placed.route.engine_id() != new.route.engine_id())
+    };
+    for (key, placed) in fleet.clone().iter().filter(leaves) {
+        let docker = engines.get(&placed.route);
+        let is_away = |error: &anyhow::Error| !matches!(error.downcast_ref(), Some(HostError::Denied(_)));
+        match docker.reach().await {
+            Err(error) if is_away(&error) && !wanted.is_empty() => {
+                notes.push(format!("The container {} stays on {}: {error}.", placed.container.name, placed.route));
+            }
+            reached => {
+                reached?;
+                discard(&docker, &placed.status.id).await.with_context(|| format!("cannot remove {key}"))?;
+            }
+        }
+        fleet.remove(key);
+    }
+    // All old containers go first, since new ones may take their names and ports.
+    for (key, new) in &pending {
+        if let Some(old) = fleet.get_mut(*key).filter(|old| old.needs_recreating_as(new)) {
+            discard(&engines.get(&old.route), &old.status.id).await.with_context(|| format!("cannot replace {key}"))?;
+            old.status = Seen::of(None);
+        }
+    }
+    for (key, placed) in pending {
+        settle(&engines.get(&placed.route), owner, key, placed, fleet)
+            .await
+            .with_context(|| format!("cannot run {key}"))?;
+    }
+    Ok(notes)
+}
+
+async fn check(engines: &Engines, owner: &str, fleet: &Fleet, key: &str, placed: &Placed) -> Result<()> {
+    let docker = engines.get(&placed.route);
+    docker.reach().await.with_context(|| format!("cannot reach the host of {key}"))?;
+    if let Some(holder) = docker.inspect(&placed.container.name).await?
+        && !fleet.values().any(|ours| ours.status.id == holder.id)
+        && !(placed.labels(owner, key).iter().all(|(name, value)| holder.container.labels.get(name) == Some(value))
+            && placed.container.is_realised_by(&holder.container))
+    {
+        let (name, host) = (&placed.container.name, &placed.route);
+        let detail = format!(
+            "{key}: a container that is not ours has the name {name} on {host}. Import it, remove it, or choose another name."
+        );
+        return Err(Problem::new("The container's name is taken", detail).into());
+    }
+    docker.ensure_image(&placed.container.image, &[]).await.map(drop).with_context(|| key.to_owned())
+}
+
+async fn discard(docker: &Docker, id: &str) -> Result<()> {
+    if !id.is_empty() {
+        docker.stop(id).await?;
+        docker.remove(id).await?;
+    }
+    Ok(())
+}
+
+async fn settle(docker: &Docker, resource: &str, key: &str, wanted: &Placed, fleet: &mut Fleet) -> Result<()> {
+    let (files, owner) = (wanted.files(docker, None), wanted.container.owner());
+    for leftover in docker.list().await?.iter().filter(|listed| files.helper.left_behind(listed)) {
+        docker.remove(&leftover.id).await?;
+    }
+    for mount in wanted.container.mounts.iter().filter(|mount| mount.source.ends_with('/')) {
+        files.ensure_directory(&mount.source, owner).await?;
+    }
+    for (path, content) in &wanted.files {
+        if fleet.get(key).filter(|old| old.container.owner() == owner).and_then(|old| old.files.get(path))
+            != Some(content)
+        {
+            let (directory, name) = parent_and_name(path);
+            files.write(directory, &[(name.into(), Item::File(File::private(content.as_str())))], owner).await?;
+        }
+    }
+    // `check` has seen to it that whatever holds the name is ours.
+    let id = match docker.inspect(&wanted.container.name).await? {
+        Some(found) => found.id,
+        None => docker.create(&Container { labels: wanted.labels(resource, key), ..wanted.container.clone() }).await?,
+    };
+    let found = docker.inspect(&id).await?.context("the container vanished")?;
+    fleet.insert(key.into(), Placed { status: Seen::of(Some(&found)), ..wanted.clone() });
+    if !found.comes_back {
+        docker.keep_running(&id).await?;
+    }
+    if found.status != Status::Running {
+        docker.resume(&found).await?;
+    }
+    fleet.insert(key.into(), Placed { status: Seen::of(docker.inspect(&id).await?.as_ref()), ..wanted.clone() });
+    Ok(())
+}

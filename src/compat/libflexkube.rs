@@ -1,0 +1,82 @@
+//! Containers as libflexkube writes them in YAML, which is also what the Go provider's `state_yaml` holds.
+
+use super::fleet::{Fleet, Placed, Seen};
+use crate::runtime::{Container, Socket};
+use crate::ssh::{Route, Ssh};
+use crate::support::yaml;
+use anyhow::Result;
+use serde::Deserialize;
+use serde_json::json;
+use std::collections::BTreeMap;
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Entry {
+    config_files: BTreeMap<String, String>,
+    container: Body,
+    host: Host,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Body {
+    config: Container,
+    runtime: BTreeMap<String, BTreeMap<String, String>>,
+    status: Seen,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Host {
+    ssh: Option<Ssh>,
+}
+
+pub fn read(containers: &serde_json::Value) -> Result<Fleet, String> {
+    let entries =
+        Option::<BTreeMap<String, Entry>>::deserialize(containers).map_err(|_| "it does not describe containers")?;
+    let place = |Entry { config_files, container, host }| {
+        let docker = container
+            .runtime
+            .get("docker")
+            .and_then(|docker| docker.get("host"))
+            .filter(|url| !["", Socket::DEFAULT].contains(&url.as_str()));
+        Placed {
+            route: Route { ssh: host.ssh, docker: docker.cloned(), recorded_keys: None },
+            container: container.config,
+            files: config_files,
+            status: container.status,
+        }
+    };
+    Ok(entries.into_iter().flatten().map(|(key, entry)| (key, place(entry))).collect())
+}
+
+pub fn read_state(text: &str) -> Result<Fleet, String> {
+    read(&yaml::parse::<serde_json::Value>(text)?["state"])
+}
+
+pub fn print_state(fleet: &Fleet) -> String {
+    print("state", fleet, true)
+}
+
+pub fn print_config(fleet: &Fleet) -> String {
+    print("containers", fleet, false)
+}
+
+pub fn host(route: &Route) -> serde_json::Value {
+    route.ssh.as_ref().map_or(json!({ "direct": {} }), |ssh| json!({ "ssh": ssh }))
+}
+
+fn print(root: &str, fleet: &Fleet, with_status: bool) -> String {
+    let entry = |placed: &Placed| {
+        json!({
+            "configFiles": Some(&placed.files).filter(|files| !files.is_empty()),
+            "container": {
+                "config": placed.container,
+                "runtime": { "docker": { "host": placed.route.docker.as_deref().unwrap_or(Socket::DEFAULT) } },
+                "status": Some(&placed.status).filter(|_| with_status),
+            },
+            "host": host(&Route { ssh: placed.route.ssh.clone().map(Ssh::with_defaults), ..Route::default() }),
+        })
+    };
+    yaml::print(&json!({ root: fleet.iter().map(|(key, placed)| (key, entry(placed))).collect::<BTreeMap<_, _>>() }))
+}

@@ -1,0 +1,54 @@
+//! What a member says of itself and of its cluster.
+
+use super::Version;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
+
+/// How a running member turned the provider away. None of these says that it does not vote.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum ConnectionFailure {
+    #[error("etcd answers \"permission denied\"")]
+    PermissionDenied,
+    #[error("etcd rejects the provider's client certificate")]
+    CertificateRejected,
+    #[error("etcd cannot load its own certificate")]
+    CannotLoadCertificate,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Peer {
+    pub id: u64,
+    /// Empty until it first starts.
+    pub name: String,
+    /// Several are joined by commas.
+    pub peer_url: String,
+    pub client_url: Option<String>,
+    pub learner: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Pulse {
+    pub id: u64,
+    pub cluster_id: u64,
+    /// Zero if it knows none.
+    pub leader: u64,
+    /// It answered a linearizable read, which takes a quorum.
+    pub serving: bool,
+    pub applied: u64,
+    pub revision: i64,
+    pub version: Version,
+    pub db_size: i64,
+    pub db_in_use: i64,
+    pub alarms: BTreeSet<String>,
+}
+
+pub fn quorum(voters: usize) -> usize {
+    voters / 2 + 1
+}
+
+impl Peer {
+    pub fn label(&self) -> String {
+        if self.name.is_empty() { self.peer_url.clone() } else { self.name.clone() }
+    }
+}

@@ -1,0 +1,102 @@
+//! etcd's versions, and the moves between them that it supports.
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Version(pub u32, pub u32, pub u32);
+
+impl Version {
+    pub fn parse(text: &str) -> Option<Self> {
+        let mut parts = text.trim().trim_start_matches('v').split(['.', '-', '+']).map(|part| part.parse().ok());
+        Some(Self(parts.next()??, parts.next()??, parts.next()??))
+    }
+
+    /// What an image's tag claims.
+    pub fn of_tag(image: &str) -> Option<Self> {
+        Self::parse(image.split('@').next()?.rsplit('/').next()?.split_once(':')?.1)
+    }
+
+    pub fn minor(self) -> (u32, u32) {
+        (self.0, self.1)
+    }
+
+    /// Older ones add a member only while every voter is up.
+    pub fn adds_despite_failures(self) -> bool {
+        self >= if self.minor() == (3, 5) { Self(3, 5, 30) } else { Self(3, 6, 11) }
+    }
+
+    pub fn bumps_revisions(self) -> bool {
+        self >= if self.minor() == (3, 4) { Self(3, 4, 27) } else { Self(3, 5, 10) }
+    }
+
+    /// Older ones may report a watch's progress ahead of its events.
+    pub fn reports_progress_in_order(self) -> bool {
+        self >= if self.minor() == (3, 4) { Self(3, 4, 31) } else { Self(3, 5, 13) }
+    }
+
+    pub fn takes_several_allowed_cns(self) -> bool {
+        self >= Self(3, 5, 15)
+    }
+
+    /// Whether this version can serve in a cluster whose oldest member is `oldest`, and if not, why.
+    pub fn may_follow(self, oldest: Option<Self>, auth_on: bool) -> Result<(), String> {
+        if self.minor() < (3, 4) {
+            return Err(format!("etcd {self} has no learners, so members cannot join safely. Use 3.4 or later."));
+        }
+        let Some(from) = oldest.filter(|from| from.minor() != self.minor()) else { return Ok(()) };
+        let stepping_stone = match from.minor() {
+            (3, 5) => Self(3, 5, 32),
+            (3, 6) => Self(3, 6, 11),
+            _ => from,
+        };
+        if self.minor() < from.minor() {
+            Err(format!(
+                "etcd cannot go back from {from} to {self}. Stay on {}.{}, or restore a snapshot from before the upgrade.",
+                from.0, from.1
+            ))
+        } else if self.minor() != (from.0, from.1 + 1) {
+            Err(format!(
+                "etcd cannot skip a minor version from {from} to {self}. Go to {}.{} first.",
+                from.0,
+                from.1 + 1
+            ))
+        } else if from < stepping_stone {
+            Err(format!("etcd {from} cannot move straight to {self}. Go to {stepping_stone} or a later patch first."))
+        } else if from.minor() == (3, 4) && auth_on {
+            Err("etcd cannot roll from 3.4 to 3.5 with auth on. Apply auth_enabled = false first, and turn it on again afterwards.".into())
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}.{}", self.0, self.1, self.2)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_supported_moves_pass() {
+        let check = |from, to, auth| {
+            Version::parse(to).unwrap().may_follow(Version::parse(from), auth).err().unwrap_or_default()
+        };
+        for (from, to) in
+            [("3.4.23", "3.5.16"), ("3.5.30", "3.5.16"), ("3.5.32", "3.6.0"), ("3.6.11", "v3.7.0-rc.1"), ("", "3.7.1")]
+        {
+            assert_eq!(check(from, to, false), "");
+        }
+        assert!(check("3.4.23", "3.6.14", false).contains("Go to 3.5 first"));
+        assert!(check("3.5.16", "3.4.23", false).contains("cannot go back"));
+        assert!(check("3.5.30", "3.6.14", false).contains("3.5.32"));
+        assert!(check("3.6.10", "3.7.1", false).contains("3.6.11"));
+        assert!(check("3.4.23", "3.5.16", true).contains("auth"));
+        assert!(check("", "3.3.27", false).contains("learners"));
+    }
+}

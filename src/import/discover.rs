@@ -1,0 +1,230 @@
+//! From one member's host, finds the others, their containers and their files.
+
+use super::external_managers::refuse_the_supervised;
+use super::settings::Settings;
+use super::{AUTH_IS_ON, Imported, adopt, assemble};
+use crate::cluster::Actor;
+use crate::cluster::config::placement::is_local;
+use crate::cluster::config::{Member, Spec, flags, labels};
+use crate::cluster::observer::{Door, Look, PATIENCE};
+use crate::cluster::record::{Entry, Owner, Record};
+use crate::compat::fleet::{Placed, Seen};
+use crate::etcd::{ConnectionFailure, Peer, Url};
+use crate::pki::PrivateKey;
+use crate::runtime::{Docker, Engines, Files, Found, Helper};
+use crate::ssh::{Hosts, Pool, Route, Ssh};
+use crate::support::{Problem, all_ok, join, json, stamp};
+use anyhow::{Context, Result, bail, ensure};
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+/// A host, and perhaps a container on it.
+pub struct Origin {
+    pub route: Route,
+    pub container: Option<String>,
+}
+
+impl Origin {
+    pub fn parse(id: &str) -> Result<Self, Problem> {
+        let (target, container) =
+            id.trim().split_once('/').map_or((id.trim(), None), |(target, name)| (target, Some(name.to_owned())));
+        let malformed = || {
+            Problem::new(
+                "The import ID is malformed",
+                format!("{id:?} is not of the form [user@]host[:port][/container]."),
+            )
+        };
+        let ssh = Ssh::parse_target(target).ok_or_else(malformed)?;
+        let local = ssh.address.as_deref().is_some_and(is_local) && ssh.user.is_none() && ssh.port.is_none();
+        Ok(Self { route: if local { Route::default() } else { Route::over(ssh) }, container })
+    }
+}
+
+struct Discovered {
+    member: Member,
+    settings: Settings,
+    found: Found,
+    record: Option<Record>,
+    token_key: Option<PrivateKey>,
+}
+
+pub async fn cluster(pool: &Arc<Pool>, origin: Origin) -> Result<Imported> {
+    let engines = Engines::new(Hosts::new(pool, Default::default()));
+    let docker = engines.get(&origin.route);
+    let mut candidates = candidates(&docker).await?;
+    candidates.retain(|found| origin.container.as_ref().is_none_or(|name| found.container.name == *name));
+    let first = match &candidates[..] {
+        [only] => examine(&docker, only).await?,
+        [] => bail!("{}", no_container(&origin.route)),
+        several => bail!(
+            "{} runs several etcd containers. Add one to the ID, after a slash: {}",
+            origin.route,
+            join(several.iter().map(|found| &found.container.name), ", ")
+        ),
+    };
+    let (cluster_id, roster) =
+        ask(&docker, &first).await.with_context(|| format!("cannot ask {} for its member list", first.member.name))?;
+    let all = all_ok(roster.iter().map(async |peer| {
+        let found = find(&engines, &first, peer).await;
+        found.with_context(|| format!("{} at {}", peer.label(), peer.peer_url))
+    }))
+    .await?;
+
+    let record = all.iter().filter_map(|one| one.record.clone()).max_by_key(Record::age);
+    // Not by the cluster's ID alone: the same data may have been taken over, and destroyed, before.
+    let containers: BTreeSet<_> = all.iter().map(|one| &one.found.id).collect();
+    let fresh = stamp(json(&(cluster_id, containers)))[..16].to_owned();
+    let incarnation = record.as_ref().map_or(fresh, |record| record.incarnation.clone());
+    let token_key = all.iter().find_map(|one| one.token_key.clone());
+    let mut spec = assemble(incarnation, all.into_iter().map(|one| (one.member, one.settings)).collect());
+    ensure!(spec.members.len() == roster.len(), "two members have the same name. Rename one first");
+    spec.defaults.heritage.token_key = token_key;
+    spec.remember_hosts(engines.hosts.keys());
+    let Some(record) = record else { return Ok(Imported { spec, apart: Default::default(), record: None }) };
+    (spec.name, spec.next_index) = (record.name.clone(), record.next_index);
+    let apart = spec
+        .members
+        .extract_if(.., |_, member| record.entry(&member.seat()).is_some_and(|entry| entry.owner != Owner::Cluster))
+        .collect();
+    Ok(Imported { spec, apart, record: Some(record) })
+}
+
+fn no_container(route: &Route) -> String {
+    format!(
+        "no such etcd container runs in Docker on {route}. Start it if it is stopped. An etcd that systemd or a kubelet runs is theirs to manage"
+    )
+}
+
+async fn candidates(docker: &Docker) -> Result<Vec<Found>> {
+    docker.reach().await?;
+    let runs_etcd = |command: &str| {
+        command.split_whitespace().any(|word| word.trim_matches(['\'', '"']).rsplit('/').next() == Some("etcd"))
+    };
+    let listed = docker.list().await?;
+    let found = all_ok(
+        listed
+            .iter()
+            .filter(|listed| listed.running && runs_etcd(&listed.command))
+            .map(|listed| docker.inspect(&listed.id)),
+    );
+    Ok(found.await?.into_iter().flatten().collect())
+}
+
+async fn find(engines: &Engines, first: &Discovered, peer: &Peer) -> Result<Discovered> {
+    ensure!(
+        !peer.name.is_empty() && !peer.learner,
+        "it has not finished joining. Promote or remove it with etcdctl first"
+    );
+    ensure!(
+        !peer.peer_url.contains(','),
+        "it has several peer URLs, and we give a member one. Use `etcdctl member update` first"
+    );
+    let url = Url::parse(&peer.peer_url).context("its peer URL has no port")?;
+    let entry =
+        first.record.iter().flat_map(|record| &record.entries).find(|entry| entry.seat.peer_url == peer.peer_url);
+    let address = entry.and_then(|entry| entry.route.ssh.as_ref()?.address.clone()).unwrap_or(url.host.clone());
+    let route = match first.member.route.ssh.clone() {
+        _ if url.host == first.member.peer.address || is_local(&url.host) => first.member.route.clone(),
+        ssh => Route::over(Ssh { address: Some(address), ..ssh.unwrap_or_default() }),
+    };
+    let docker = engines.get(&route);
+    let mut trouble = None;
+    for found in candidates(&docker).await? {
+        match settings_of(&docker, &found).await {
+            Ok(settings) if settings.flags.get("name").map_or("default", String::as_str) == peer.name => {
+                let mut one = examine(&docker, &found).await?;
+                // The flag counts at the first start only; the member list has the URL that is in use.
+                let same_port =
+                    one.member.peer.port == url.port || !settings.flags.contains_key("initial-advertise-peer-urls");
+                if same_port {
+                    (one.member.peer.address, one.member.peer.port) = (url.host, url.port);
+                    return Ok(one);
+                }
+            }
+            Ok(_) => {}
+            Err(error) => trouble = Some(error),
+        }
+    }
+    Err(trouble.unwrap_or_else(|| anyhow::anyhow!(no_container(&route))))
+}
+
+fn files<'a>(docker: &'a Docker, found: &'a Found) -> Files<'a> {
+    Files {
+        docker,
+        helper: Helper { owner: found.container.name.clone(), image: found.image_id.clone() },
+        through: Some(found),
+    }
+}
+
+async fn settings_of(docker: &Docker, found: &Found) -> Result<Settings> {
+    let container =
+        crate::runtime::Container { env: docker.as_configured(found).await?.env, ..found.container.clone() };
+    let settings = Settings::new(&container, None)?;
+    let Some(inside) = settings.config_file() else { return Ok(settings) };
+    let (path, _) =
+        container.host_path(inside).with_context(|| format!("its configuration file {inside} is not on a mount"))?;
+    let file = files(docker, found).read_file(&path).await?.with_context(|| format!("{path} cannot be read"))?;
+    Settings::new(&container, Some(&file.text()))
+}
+
+async fn examine(docker: &Docker, found: &Found) -> Result<Discovered> {
+    let (files, container) = (files(docker, found), &found.container);
+    refuse_the_supervised(&files, found).await?;
+    let settings = settings_of(docker, found).await?;
+    let mut placed = Placed {
+        route: docker.host.route.clone(),
+        container: container.clone(),
+        files: Default::default(),
+        status: Seen::of(Some(found)),
+    };
+    for path in adopt::paths(container, &settings)?.files.into_values() {
+        if !placed.files.contains_key(&path) {
+            placed.files.extend(files.read_file(&path).await?.map(|file| (path, file.text())));
+        }
+    }
+    let mut member = adopt::member(&placed, &settings, "")?;
+    ensure!(
+        crate::cluster::config::is_name(&member.name),
+        "its name {:?} cannot be a directory's. Restart it with a plain --name first",
+        member.name
+    );
+    let home = files.read_directory(&member.seat().home()).await?;
+    let ours = |record: &Record| {
+        let recorded = record.entries.iter().any(|entry| entry.paths.container == container.name)
+            && record.phase == crate::cluster::record::Phase::Live;
+        container.labels.get(labels::INCARNATION).map_or(recorded, |label| *label == record.incarnation)
+    };
+    let record = Record::read(&home)?.filter(ours);
+    if let Some(entry) = record.iter().flat_map(|record| &record.entries).find(|entry| entry.data() == member.data_dir)
+    {
+        member = adopt::member(&placed, &settings, &entry.data_path)?;
+    }
+    let uses_ours = settings.flags.get(flags::TOKEN).is_some_and(|token| token.contains(&member.token_path()));
+    let token_key = home.get("token.key").filter(|_| uses_ours).and_then(|file| PrivateKey::parse(&file.text()).ok());
+    Ok(Discovered { member: adopt::sealed(member), settings, found: found.clone(), record, token_key })
+}
+
+async fn ask(docker: &Docker, first: &Discovered) -> Result<(u64, Vec<Peer>)> {
+    let member = &first.member;
+    let actor = Actor::as_applied(&Spec { members: [(member.name.clone(), member.clone())].into(), ..Spec::default() });
+    let look = Look { found: Some(first.found.clone()), ..Look::default() };
+    let mut door = Door::new(&docker.host, &actor, &Entry::new(member, &Owner::Cluster), &look);
+    door.logins.extend(member.identities().cloned());
+    door.anchors.extend(member.identities().map(|identity| identity.certificate().clone()));
+    let asked = async { door.open().await?.pulse(PATIENCE).await };
+    let (pulse, roster) =
+        tokio::time::timeout(PATIENCE * 3, asked).await.context("it does not answer")?.map_err(|error| {
+            match error.downcast_ref() == Some(&ConnectionFailure::PermissionDenied) {
+                true => error.context(format!(
+                    "{AUTH_IS_ON}, so grant the role root to the user that its certificate's CN names"
+                )),
+                false => error,
+            }
+        })?;
+    Ok((
+        pulse.cluster_id,
+        roster.context(format!(
+            "it has no quorum, or {AUTH_IS_ON} and its certificate's CN is not a user with the role root"
+        ))?,
+    ))
+}

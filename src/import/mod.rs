@@ -1,0 +1,111 @@
+//! Takes over a cluster that is already running, and changes nothing on its hosts.
+
+mod adopt;
+mod discover;
+mod external_managers;
+mod settings;
+
+pub use discover::Origin;
+
+use crate::cluster::config::{Authority, Defaults, Heritage, Member, Spec, flags};
+use crate::cluster::record::Record;
+use crate::compat::fleet::Fleet;
+use crate::compat::libflexkube;
+use crate::pki::tree::Tree;
+use crate::ssh::Pool;
+use crate::support::{Problem, boxed, stamp, yaml};
+use anyhow::{Context, Result, anyhow};
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+const REFUSED: &str = "The cluster cannot be taken over";
+/// In the error of an import that etcd may have refused for that reason.
+pub const AUTH_IS_ON: &str = "auth is on";
+
+pub struct Imported {
+    pub spec: Spec,
+    /// Members that the hosts' record gives to resources of their own.
+    pub apart: BTreeMap<String, Member>,
+    pub record: Option<Record>,
+}
+
+/// `id` is `[user@]host[:port][/container]` or `file:<directory>`.
+#[boxed]
+pub async fn import(pool: &Arc<Pool>, id: &str) -> Result<Imported> {
+    let found = match id.trim().strip_prefix("file:") {
+        Some(directory) => {
+            from_directory(Path::new(directory)).map(|spec| Imported { spec, apart: BTreeMap::new(), record: None })
+        }
+        None => discover::cluster(pool, Origin::parse(id)?).await,
+    };
+    found.map_err(|error| Problem::new(REFUSED, format!("{error:#}.")).into())
+}
+
+fn from_directory(directory: &Path) -> Result<Spec> {
+    let read = |name: &str| {
+        std::fs::read(directory.join(name))
+            .map(|bytes| crate::support::decode_text(&bytes))
+            .with_context(|| format!("cannot read {}", directory.join(name).display()))
+    };
+    let text = read("state.yaml")?;
+    let state: serde_json::Value = yaml::parse(&text).map_err(|cause| anyhow!("state.yaml is not valid: {cause}"))?;
+    let containers =
+        state.pointer("/state/etcd").filter(|etcd| etcd.get("container").is_none()).unwrap_or(&state["state"]);
+    let fleet = libflexkube::read(containers).map_err(|cause| anyhow!("state.yaml is not libflexkube's: {cause}"))?;
+    let trees = [Ok(text), read("config.yaml")].into_iter().filter_map(|text| Tree::from_yaml(&text.ok()?).ok());
+    let tree = trees
+        .into_iter()
+        .find(|tree| tree.slots.get(&crate::pki::tree::Slot::EtcdCa).is_some_and(|ca| ca.identity().is_some()));
+    anyhow::ensure!(!fleet.is_empty(), "state.yaml has no etcd members");
+    from_fleet(&fleet, tree.as_ref(), &[])
+}
+
+/// From the containers that libflexkube or the Go provider recorded. Needs no host.
+/// The flags in `configured` are not inherited, since the configuration has them and may take them away.
+pub fn from_fleet(fleet: &Fleet, tree: Option<&Tree>, configured: &[&str]) -> Result<Spec> {
+    let mut members = vec![];
+    for (key, placed) in fleet {
+        let settings = settings::Settings::new(&placed.container, None).with_context(|| key.clone())?;
+        let mut member = adopt::member(placed, &settings, "").with_context(|| key.clone())?;
+        if let Some(takeover) = &mut member.takeover {
+            takeover.flags.retain(|flag, _| !configured.contains(&flag.as_str()));
+        }
+        members.push((adopt::sealed(member), settings));
+    }
+    let incarnation = stamp(crate::support::join(fleet.values().map(|placed| &placed.status.id), ","))[..16].to_owned();
+    let mut spec = assemble(incarnation, members);
+    spec.authority.learn_from(tree);
+    Ok(spec)
+}
+
+fn assemble(incarnation: String, members: Vec<(Member, settings::Settings)>) -> Spec {
+    let first = members.first();
+    let heritage = first.map(|(member, settings)| Heritage {
+        // A joiner with etcd's default quota, say, would stop the writes of a larger cluster.
+        flags: (settings.portable().into_iter())
+            .filter(|(flag, value)| members.iter().all(|(_, other)| other.portable().get(flag) == Some(value)))
+            .collect(),
+        from_libflexkube: settings.signs_tokens_like_libflexkube(),
+        plain_peers: member.peer.plain,
+        plain_clients: member.server.plain,
+        anonymous_clients: !member.server.plain && !settings.flags.contains_key(flags::CA),
+        ..Heritage::default()
+    });
+    let image = members
+        .iter()
+        .map(|(member, _)| &member.image)
+        .max_by_key(|image| members.iter().filter(|(member, _)| member.image == **image).count());
+    Spec {
+        incarnation,
+        name: Spec::DEFAULT_NAME.into(),
+        defaults: Defaults {
+            image: image.cloned().unwrap_or_default(),
+            heritage: heritage.unwrap_or_default(),
+            ..Defaults::default()
+        },
+        authority: Authority { ca: first.and_then(|(member, _)| member.trusted.clone()), ..Authority::default() },
+        members: members.into_iter().map(|(member, _)| (member.name.clone(), member)).collect(),
+        ..Spec::default()
+    }
+}

@@ -1,0 +1,54 @@
+//! Runs a program in a container to its end.
+
+use super::Docker;
+use super::helper_container::Window;
+use crate::runtime::Container;
+use crate::ssh::HostError;
+use crate::support::boxed;
+use anyhow::Result;
+use bollard::errors::Error;
+use futures::StreamExt;
+
+/// What a program did by itself. One that was stopped from outside has proved nothing, and gives an error instead.
+pub struct Finished {
+    pub succeeded: bool,
+    pub output: String,
+}
+
+impl Docker {
+    /// Removes the container afterwards, also when the caller is cancelled.
+    #[boxed]
+    pub async fn run(&self, container: &Container) -> Result<Finished> {
+        let created = Window::open(self, &container.name, container.to_api(false)).await?;
+        let finished = self.start_and_wait(&created.id).await;
+        created.close().await?;
+        finished
+    }
+
+    async fn start_and_wait(&self, id: &str) -> Result<Finished> {
+        match self.start(id).await {
+            Err(error) if cannot_execute(&error.to_string()) => {
+                return Ok(Finished { succeeded: false, output: error.to_string() });
+            }
+            started => started?,
+        }
+        let cut_short = || HostError::Silent(format!("Docker on {} stopped a program early", self.host.route));
+        let exit_code = match self.api.wait_container(id, None).next().await.ok_or_else(cut_short)? {
+            Ok(exit) => exit.status_code,
+            Err(Error::DockerContainerWaitError { code, .. }) => code,
+            Err(error) => return Err(self.explain(error)),
+        };
+        let output = self.logs(id, 400).await?;
+        // A signal adds 128 to the exit code, except that Go programs as process 1 may exit with 2 and say nothing.
+        let was_killed = exit_code > 128 || exit_code != 0 && output.trim().is_empty();
+        if was_killed && !cannot_execute(&output) {
+            return Err(cut_short().into());
+        }
+        Ok(Finished { succeeded: exit_code == 0, output })
+    }
+}
+
+/// Whether the runtime says that the image lacks the program, or that the host cannot execute it.
+fn cannot_execute(message: &str) -> bool {
+    ["exec: ", "executable file", "exec format error"].iter().any(|words| message.contains(words))
+}

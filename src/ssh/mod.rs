@@ -1,0 +1,188 @@
+//! Byte streams to a host's sockets and ports: direct, or through one SSH connection a host.
+
+mod algorithms;
+mod credential;
+mod handshake;
+mod host_certificate;
+mod host_key;
+mod known_hosts;
+mod link;
+mod login;
+mod pool;
+mod private_key;
+mod prompt;
+mod route;
+mod session;
+#[cfg(test)]
+mod tests;
+
+pub use credential::parse_certificate;
+pub use known_hosts::parse_host_keys;
+pub use pool::Pool;
+pub use private_key::{KeyError, parse_private_key};
+pub use route::{HostKeyCheck, Route, Ssh};
+
+use crate::support::{authority, lock};
+use anyhow::Result;
+use link::{Link, Trusted};
+use session::Session;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpStream, UnixStream};
+use tokio::time::Instant;
+
+/// The key that each `address:port` presented when it was first seen.
+pub type HostKeys = BTreeMap<String, String>;
+/// Comes before the name of a bastion's key.
+const BASTION: &str = "bastion ";
+
+pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum HostError {
+    /// May pass: the host is down, or the network is.
+    #[error("{0}")]
+    Silent(String),
+    /// Lasts until somebody changes a setting: a wrong key, login or permission.
+    #[error("{0}")]
+    Denied(String),
+    /// The host is there, but nothing listens on the port.
+    #[error("nothing answers on {0}")]
+    Closed(String),
+}
+
+/// One resource's view of the pool, with the host keys that it knows.
+#[derive(Clone)]
+pub struct Hosts {
+    pool: Arc<Pool>,
+    keys: Arc<Mutex<HostKeys>>,
+}
+
+impl Hosts {
+    pub fn new(pool: &Arc<Pool>, keys: HostKeys) -> Self {
+        Self { pool: pool.clone(), keys: Arc::new(keys.into()) }
+    }
+
+    pub fn get(&self, route: &Route) -> Host {
+        Host { route: route.clone(), hosts: self.clone() }
+    }
+
+    /// Those that were known, and those met since.
+    pub fn keys(&self) -> HostKeys {
+        lock(&self.keys).clone()
+    }
+
+    /// The known keys that this route may need. The resource's own win over those from the cluster's record.
+    pub fn keys_for(&self, route: &Route) -> HostKeys {
+        let own = lock(&self.keys);
+        let known = route.recorded_keys.iter().flatten().chain(own.iter());
+        known.filter(|(name, _)| route.may_need_key(name)).map(|(name, key)| (name.clone(), key.clone())).collect()
+    }
+}
+
+#[derive(Clone)]
+pub struct Host {
+    pub route: Route,
+    hosts: Hosts,
+}
+
+impl Host {
+    /// Logs in, trying as long as the retry settings say.
+    pub async fn reach(&self) -> Result<(), HostError> {
+        let Some((link, _)) = self.link() else { return Ok(()) };
+        let (patience, interval) = link.retries();
+        let deadline = Instant::now() + patience;
+        loop {
+            match self.session().await {
+                Err(HostError::Silent(_)) if Instant::now() + interval < deadline => tokio::time::sleep(interval).await,
+                outcome => return outcome.map(drop),
+            }
+        }
+    }
+
+    /// For how long this process has been trying in vain to log in.
+    pub fn silent_for(&self) -> Duration {
+        self.link().and_then(|(link, _)| *lock(&link.trying_since)).map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
+    pub fn patience(&self) -> Duration {
+        self.link().map_or(Duration::ZERO, |(link, _)| link.retries().0)
+    }
+
+    /// Whether a connection stands right now. If not, one is tried in the background.
+    pub fn is_connected(&self) -> bool {
+        self.check_settings_are_known().is_ok()
+            && self.link().is_none_or(|(link, trusted)| link.attempt(trusted).peek().is_some_and(Result::is_ok))
+    }
+
+    fn check_settings_are_known(&self) -> Result<(), HostError> {
+        self.route.ssh.iter().try_for_each(|ssh| self.hosts.pool.check_known(ssh))
+    }
+
+    /// Drops a connection that has stopped answering.
+    pub fn hang_up(&self) {
+        self.link().iter().for_each(|(link, _)| link.hang_up());
+    }
+
+    /// Looked up at each use, because the resource may have learned the host's key through another login since.
+    fn link(&self) -> Option<(Arc<Link>, Trusted)> {
+        let ssh = self.route.ssh.as_ref()?;
+        Some(self.hosts.pool.link(ssh, &self.hosts.keys_for(&self.route), self.route.recorded_keys.is_none()))
+    }
+
+    /// None for this machine.
+    async fn session(&self) -> Result<Option<Arc<dyn Session>>, HostError> {
+        self.check_settings_are_known()?;
+        while let Some((link, trusted)) = self.link() {
+            let session = link.session(trusted).await.map_err(|failure| failure.error)?;
+            // Another login may have shown a different key while this one was under way.
+            if self.link().is_some_and(|(current, _)| Arc::ptr_eq(&current, &link)) {
+                if self.route.recorded_keys.is_none() {
+                    lock(&self.hosts.keys).extend(session.keys());
+                }
+                return Ok(Some(session));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Connects from the host, so that only hosts need reach etcd's ports.
+    pub async fn tcp(&self, address: &str, port: u16) -> Result<Box<dyn Stream>, HostError> {
+        match self.session().await? {
+            Some(session) => session.tcp(address, port).await,
+            None => match TcpStream::connect((address, port)).await {
+                Ok(stream) => {
+                    stream.set_nodelay(true).ok();
+                    Ok(Box::new(stream))
+                }
+                Err(_) => Err(HostError::Closed(authority(address, port))),
+            },
+        }
+    }
+
+    pub async fn unix(&self, path: &str) -> Result<Box<dyn Stream>, HostError> {
+        match self.session().await? {
+            Some(session) => session.unix(path).await,
+            None => match UnixStream::connect(path).await {
+                Ok(stream) => Ok(Box::new(stream)),
+                Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => Err(HostError::Denied(format!(
+                    "this user may not open {path}. Add the user to the docker group, and log in again"
+                ))),
+                Err(error) => {
+                    Err(HostError::Silent(format!("cannot open {path}: {error}. Start Docker, or set DOCKER_HOST")))
+                }
+            },
+        }
+    }
+
+    pub async fn port_is_open(&self, address: &str, port: u16) -> Result<bool, HostError> {
+        match tokio::time::timeout(Duration::from_secs(2), self.tcp(address, port)).await {
+            Ok(Ok(_)) => Ok(true),
+            Ok(Err(HostError::Closed(_))) | Err(_) => Ok(false),
+            Ok(Err(error)) => Err(error),
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! The streams that a logged-in SSH connection carries.
+
+use super::handshake::Handler;
+use super::{HostError, HostKeys, Ssh, Stream};
+use crate::support::authority;
+use anyhow::Result;
+use async_trait::async_trait;
+use russh::ChannelOpenFailure;
+use russh::client::Handle;
+
+/// A trait object, because russh's types take the compiler seconds to prove `Send` in each future that holds them.
+#[async_trait]
+pub(super) trait Session: Send + Sync {
+    /// The keys to remember, a bastion's included.
+    fn keys(&self) -> HostKeys;
+    fn is_closed(&self) -> bool;
+    async fn tcp(&self, address: &str, port: u16) -> Result<Box<dyn Stream>, HostError>;
+    async fn unix(&self, path: &str) -> Result<Box<dyn Stream>, HostError>;
+}
+
+pub(super) struct LoggedIn {
+    pub handle: Handle<Handler>,
+    pub keys: HostKeys,
+    pub ssh: Ssh,
+}
+
+#[async_trait]
+impl Session for LoggedIn {
+    fn keys(&self) -> HostKeys {
+        self.keys.clone()
+    }
+
+    fn is_closed(&self) -> bool {
+        self.handle.is_closed()
+    }
+
+    async fn tcp(&self, address: &str, port: u16) -> Result<Box<dyn Stream>, HostError> {
+        match self.handle.channel_open_direct_tcpip(address, port.into(), "127.0.0.1", 0).await {
+            Ok(channel) => Ok(Box::new(channel.into_stream())),
+            Err(russh::Error::ChannelOpenFailure(ChannelOpenFailure::AdministrativelyProhibited)) => {
+                Err(HostError::Denied(format!(
+                    "sshd on {} refuses to forward to {}. Set AllowTcpForwarding to yes or local in its sshd_config, and \
+                     check DisableForwarding, PermitOpen and the key's options in authorized_keys",
+                    self.ssh.host(),
+                    authority(address, port)
+                )))
+            }
+            Err(russh::Error::ChannelOpenFailure(_)) => Err(HostError::Closed(authority(address, port))),
+            Err(error) => Err(self.dropped(&error)),
+        }
+    }
+
+    /// OpenSSH gives one answer for a forward that it forbids and for a socket that it cannot open.
+    async fn unix(&self, path: &str) -> Result<Box<dyn Stream>, HostError> {
+        match self.handle.channel_open_direct_streamlocal(path).await {
+            Ok(channel) => Ok(Box::new(channel.into_stream())),
+            Err(russh::Error::ChannelOpenFailure(_)) => Err(HostError::Silent(format!(
+                "sshd on {} cannot open {path}. Check that Docker runs there, that the user {} is in the docker group, and \
+                 that sshd_config leaves AllowStreamLocalForwarding and AllowTcpForwarding on, and PermitOpen at any",
+                self.ssh.host(),
+                self.ssh.login_name()
+            ))),
+            Err(error) => Err(self.dropped(&error)),
+        }
+    }
+}
+
+impl LoggedIn {
+    fn dropped(&self, error: &russh::Error) -> HostError {
+        HostError::Silent(format!("the SSH connection to {} was lost: {error}", self.ssh.endpoint()))
+    }
+}

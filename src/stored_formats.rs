@@ -1,0 +1,218 @@
+//! Holds everything that is stored in states and on hosts to the files in `tests/fixtures/format-*/golden/`.
+//!
+//! A field may be added. If one of these tests fails, mend the code and leave the file as it is: clusters that exist
+//! have stored exactly that.
+
+use crate::cluster::config::{Bootstrap, Launch, Spec};
+use crate::cluster::planner::Target;
+use crate::cluster::record::data_dir::Marker;
+use crate::cluster::record::{Fence, Record};
+use crate::plugin::Provider;
+use crate::resources::Flexkube;
+use crate::runtime::{File, Helper, Item};
+use crate::support::pending_create;
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use serde_json::{Value, json};
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+use tf_provider::Diagnostics;
+use tf_provider::value::ValueAny;
+
+fn golden(name: &str) -> Value {
+    golden_of_format(1, name)
+}
+
+/// With a fresh key and certificate in place of `@key@` and `@cert@`, since no private key is committed.
+fn golden_of_format(format: u8, name: &str) -> Value {
+    static PAIR: LazyLock<[String; 2]> = LazyLock::new(|| {
+        let pair = rcgen::generate_simple_self_signed(["etcd.example".to_owned()]).unwrap();
+        [pair.signing_key.serialize_pem(), pair.cert.pem()].map(|pem| json!(pem).to_string())
+    });
+    let path = format!("{}/tests/fixtures/format-{format}/golden/{name}.json", env!("CARGO_MANIFEST_DIR"));
+    let text = std::fs::read_to_string(path).unwrap();
+    serde_json::from_str(&text.replace("\"@key@\"", &PAIR[0]).replace("\"@cert@\"", &PAIR[1])).unwrap()
+}
+
+/// Fails unless `written` has every field of `golden` with the same value. `path` says where both lie in their files.
+#[track_caller]
+fn assert_keeps(golden: &Value, written: &Value, path: &str) {
+    match (golden, written) {
+        (Value::Object(golden), Value::Object(written)) => {
+            for (name, value) in golden {
+                let Some(found) = written.get(name) else { panic!("{path}.{name} is no longer written") };
+                assert_keeps(value, found, &format!("{path}.{name}"));
+            }
+        }
+        (Value::Array(golden), Value::Array(written)) if golden.len() == written.len() => {
+            for (index, value) in golden.iter().enumerate() {
+                assert_keeps(value, &written[index], &format!("{path}[{index}]"));
+            }
+        }
+        _ => assert_eq!(written, golden, "{path} has changed"),
+    }
+}
+
+fn parse(bytes: &[u8]) -> Value {
+    serde_json::from_slice(bytes).unwrap()
+}
+
+/// A member's directory on its host, with one file in it.
+fn directory_with(name: &str, content: &Value) -> BTreeMap<String, File> {
+    [(name.to_owned(), File::private(content.to_string()))].into()
+}
+
+fn file_of(item: &Item) -> &File {
+    let Item::File(file) = item else { panic!("a directory is written in place of a file") };
+    file
+}
+
+/// Its member m1 was started by the provider, and m2 was imported.
+fn golden_cluster() -> Spec {
+    Spec::from_access(&format!("flexkube1:{}", BASE64_STANDARD.encode(golden("access").to_string()))).unwrap()
+}
+
+#[test]
+fn the_record_keeps_its_fields_in_every_phase() {
+    let records = [1, 2].map(|format| golden_of_format(format, "records"));
+    for (case, golden) in records.iter().flat_map(|cases| cases.as_object().unwrap()) {
+        for name in ["record.json", "record.copy.json"] {
+            let record = Record::read(&directory_with(name, golden)).unwrap().expect(case);
+            let written = BTreeMap::from_iter(record.items());
+            assert_keeps(golden, &parse(&file_of(&written[name]).content), case);
+        }
+    }
+}
+
+#[test]
+fn the_fence_keeps_its_fields_and_its_modification_time() {
+    for golden in [1, 2].map(|format| golden_of_format(format, "fence")) {
+        let (name, item) = Fence::read(&directory_with("fence.json", &golden)).unwrap().item();
+        assert_eq!(name, "fence.json");
+        assert_keeps(&golden, &parse(&file_of(&item).content), "fence");
+        // Other runs notice a new fence by this time alone.
+        assert_eq!(file_of(&item).modified, golden["actor"]);
+    }
+}
+
+#[test]
+fn the_marker_keeps_its_path_and_fields() {
+    let golden = golden_of_format(2, "marker");
+    let written = BTreeMap::from_iter(serde_json::from_value::<Marker>(golden.clone()).unwrap().items());
+    assert_keeps(&golden, &parse(&file_of(&written["flexkube/current.json"]).content), "marker");
+}
+
+#[test]
+fn access_keeps_its_fields() {
+    let access = golden_cluster().to_access();
+    let written = BASE64_STANDARD.decode(access.strip_prefix("flexkube1:").unwrap()).unwrap();
+    assert_keeps(&golden("access"), &parse(&written), "access");
+}
+
+/// The plan of a destroy reads the private state and hands it back, and it needs no host.
+async fn assert_keeps_private_state(resource_type: &str, golden: Value) {
+    let resources = Flexkube::default().resources();
+    let plan = async |prior| {
+        let mut diagnostics = Diagnostics::default();
+        resources[resource_type].plan(&mut diagnostics, prior, ValueAny::Null, ValueAny::Null).await.unwrap().0
+    };
+    let mut prior = plan(Default::default()).await;
+    prior.private = golden.to_string().into();
+    assert_keeps(&golden, &parse(&plan(prior).await.private), resource_type);
+}
+
+#[tokio::test]
+async fn a_clusters_private_state_keeps_its_fields() {
+    assert_keeps_private_state("flexkube_etcd_cluster", golden("private-cluster")).await;
+}
+
+#[tokio::test]
+async fn a_members_private_state_keeps_its_fields() {
+    assert_keeps_private_state("flexkube_etcd_member", golden("private-member")).await;
+    assert_keeps_private_state("flexkube_etcd_member", golden_of_format(2, "private-member")).await;
+}
+
+#[tokio::test]
+async fn a_snapshots_private_state_keeps_its_fields() {
+    assert_keeps_private_state("flexkube_etcd_snapshot", golden("private-snapshot")).await;
+}
+
+#[tokio::test]
+async fn a_pkis_private_state_keeps_its_fields() {
+    assert_keeps_private_state("flexkube_pki", golden("private-pki")).await;
+}
+
+/// The labels hold the hashes of a member's settings and of its identity. A change to the first would restart every
+/// member, and a change to the second would lose track of it.
+#[test]
+fn a_members_labels_keep_their_names_and_hashes() {
+    let cluster = golden_cluster();
+    for (name, golden) in golden("labels").as_object().unwrap() {
+        let launch = Launch {
+            cluster: "etcd",
+            incarnation: "5f2b9c0d7e1a3b44",
+            heritage: &cluster.defaults.heritage,
+            trust: &serde_json::from_value(golden["io.flexkube.trust"].clone()).unwrap(),
+            data_path: "/flexkube/4-0a0b0c",
+            bootstrap: Bootstrap::default(),
+        };
+        let container = cluster.members[name].container(&launch);
+        assert_eq!(container.labels["io.flexkube.shape"], Launch::shape(&container));
+        let mut written = json!(container.labels);
+        // This label is JSON itself, and may gain fields too.
+        written["io.flexkube.trust"] = parse(written["io.flexkube.trust"].as_str().unwrap().as_bytes());
+        assert_keeps(golden, &written, name);
+    }
+}
+
+/// A new container may get other flags, so this hash is held for a given container and not in `labels.json`.
+#[test]
+fn the_hash_of_an_existing_container_stays() {
+    let mut container = golden("access")["members"]["m2"]["takeover"]["container"].take();
+    container["mounts"].as_array_mut().unwrap().extend([
+        json!({ "source": "/a", "target": "/z/" }),
+        json!({ "source": "/b", "target": "/c", "readOnly": true }),
+    ]);
+    assert_eq!(Launch::shape(&serde_json::from_value(container).unwrap()), "00810dabd09e69945558");
+}
+
+#[test]
+fn the_hash_of_certificate_files_stays() {
+    let files = [("/pki/peer.crt", "a certificate\n"), ("/pki/peer.key", "a key\n")];
+    assert_eq!(Target::leaves(&files.map(|(path, text)| (path.into(), text.into())).into()), "360bc60a20d49361f0b0");
+}
+
+/// A later run removes the helper containers of a killed one by these.
+#[test]
+fn a_helper_containers_labels_keep_their_names() {
+    let labels = Helper { owner: "etcd-m1".into(), image: "etcd".into() }.container().labels;
+    assert_eq!(labels["io.flexkube.helper"], "etcd-m1");
+    assert!(labels.contains_key("io.flexkube.process"));
+}
+
+#[test]
+fn the_create_receipt_keeps_its_name_and_fields() {
+    // A receipt lies in the working directory, which all tests share. So this test runs itself again in another.
+    if std::env::var_os("IN_OWN_DIRECTORY").is_none() {
+        let (directory, test) = (tempfile::tempdir().unwrap(), std::thread::current().name().unwrap().to_owned());
+        let mut again = std::process::Command::new(std::env::current_exe().unwrap());
+        again.args(["--exact", &test]).current_dir(&directory).env("IN_OWN_DIRECTORY", "1");
+        let output = again.env("TF_WORKSPACE", "staging").env_remove("TF_DATA_DIR").output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+        assert!(directory.path().join(".terraform").exists(), "the test did not run");
+        return;
+    }
+    let (id, path) = ("dccfb6b99a43c885", ".terraform/flexkube-created-2063dfcce59bbb51fc37");
+    let mut golden = golden("receipt");
+    golden["directory"] = json!(std::env::current_dir().unwrap());
+    std::fs::create_dir(".terraform").unwrap();
+    std::fs::write(path, golden.to_string()).unwrap();
+    assert!(pending_create::vouches_for(id, 7));
+
+    std::fs::remove_file(path).unwrap();
+    pending_create::write(id, 7);
+    let written = parse(&std::fs::read(path).unwrap());
+    // This field is random.
+    golden["process"] = json!(written["process"].as_str().unwrap());
+    assert_keeps(&golden, &written, "receipt");
+}
