@@ -3,8 +3,8 @@
 //! A field may be added. If one of these tests fails, mend the code and leave the file as it is: clusters that exist
 //! have stored exactly that.
 
-use crate::cluster::config::{Bootstrap, Launch, Spec};
-use crate::cluster::planner::Target;
+use crate::cluster::config::{Bootstrap, Spec, StartOptions};
+use crate::cluster::planner::DesiredMember;
 use crate::cluster::record::data_dir::Marker;
 use crate::cluster::record::{Fence, Record};
 use crate::plugin::Provider;
@@ -148,16 +148,16 @@ async fn a_pkis_private_state_keeps_its_fields() {
 fn a_members_labels_keep_their_names_and_hashes() {
     let cluster = golden_cluster();
     for (name, golden) in golden("labels").as_object().unwrap() {
-        let launch = Launch {
+        let options = StartOptions {
             cluster: "etcd",
             incarnation: "5f2b9c0d7e1a3b44",
-            heritage: &cluster.defaults.heritage,
+            pinned: &cluster.defaults.pinned,
             trust: &serde_json::from_value(golden["io.flexkube.trust"].clone()).unwrap(),
             data_path: "/flexkube/4-0a0b0c",
             bootstrap: Bootstrap::default(),
         };
-        let container = cluster.members[name].container(&launch);
-        assert_eq!(container.labels["io.flexkube.shape"], Launch::shape(&container));
+        let container = cluster.members[name].container(&options);
+        assert_eq!(container.labels["io.flexkube.shape"], StartOptions::shape(&container));
         let mut written = json!(container.labels);
         // This label is JSON itself, and may gain fields too.
         written["io.flexkube.trust"] = parse(written["io.flexkube.trust"].as_str().unwrap().as_bytes());
@@ -173,13 +173,16 @@ fn the_hash_of_an_existing_container_stays() {
         json!({ "source": "/a", "target": "/z/" }),
         json!({ "source": "/b", "target": "/c", "readOnly": true }),
     ]);
-    assert_eq!(Launch::shape(&serde_json::from_value(container).unwrap()), "00810dabd09e69945558");
+    assert_eq!(StartOptions::shape(&serde_json::from_value(container).unwrap()), "00810dabd09e69945558");
 }
 
 #[test]
 fn the_hash_of_certificate_files_stays() {
     let files = [("/pki/peer.crt", "a certificate\n"), ("/pki/peer.key", "a key\n")];
-    assert_eq!(Target::leaves(&files.map(|(path, text)| (path.into(), text.into())).into()), "360bc60a20d49361f0b0");
+    assert_eq!(
+        DesiredMember::leaf_certificates(&files.map(|(path, text)| (path.into(), text.into())).into()),
+        "360bc60a20d49361f0b0"
+    );
 }
 
 /// A later run removes the helper containers of a killed one by these.

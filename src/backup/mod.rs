@@ -5,11 +5,11 @@ mod retention;
 mod s3;
 mod store;
 
-pub use retention::Shelf;
+pub use retention::SnapshotSet;
 pub use s3::S3;
-pub use store::Location;
+pub use store::StorageLocation;
 
-use crate::support::{Problem, Timestamp, boxed, now};
+use crate::support::{Timestamp, UserError, boxed, now};
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
 use digest::Digest;
@@ -26,7 +26,7 @@ const BATCH_BYTES: usize = 1 << 20;
 /// A whole snapshot, whose embedded hash is right.
 #[derive(Clone)]
 pub struct Verified {
-    pub location: Location,
+    pub location: StorageLocation,
     pub size: u64,
     /// Of the whole file.
     pub sha256: String,
@@ -38,7 +38,7 @@ pub struct Verified {
 /// Gives the file its name only once it is whole. `progress` hears the bytes so far, and in all.
 pub async fn take(
     client: &etcd_client::Client,
-    name: impl FnOnce(i64) -> Location,
+    name: impl FnOnce(i64) -> StorageLocation,
     stop: &CancellationToken,
     progress: impl Fn(u64, u64),
 ) -> Result<Verified> {
@@ -72,21 +72,25 @@ pub async fn take(
             Err(error)
         }
     };
-    let (size, sha256) = stored.map_err(|error| Problem::new("The snapshot failed", format!("Cannot save {location}: {error:#}. Nothing was stored under that name, and no older snapshot was deleted.")))?;
+    let (size, sha256) = stored.map_err(|error| UserError::new("The snapshot failed", format!("Cannot save {location}: {error:#}. Nothing was stored under that name, and no older snapshot was deleted.")))?;
     Ok(Verified { location, size, sha256, revision, taken_at })
 }
 
 /// The file lasts as long as the directory.
 pub async fn take_temporary(client: &etcd_client::Client) -> Result<(tempfile::TempDir, Verified)> {
     let directory = tempfile::tempdir().context("Cannot make a temporary directory. Check TMPDIR")?;
-    let taken =
-        take(client, |_| Location::File(directory.path().join("snapshot.db")), &CancellationToken::new(), |_, _| {})
-            .await?;
+    let taken = take(
+        client,
+        |_| StorageLocation::File(directory.path().join("snapshot.db")),
+        &CancellationToken::new(),
+        |_, _| {},
+    )
+    .await?;
     Ok((directory, taken))
 }
 
 #[boxed]
-pub async fn verify(location: &Location) -> Result<Verified> {
+pub async fn verify(location: &StorageLocation) -> Result<Verified> {
     let read = async {
         let (mut content, mut digest) = (location.open().await?, Digest::default());
         while let Some(chunk) = content.try_next().await? {
@@ -95,7 +99,7 @@ pub async fn verify(location: &Location) -> Result<Verified> {
         digest.finish().map_err(|cause| anyhow!("it {cause}"))
     };
     let unusable = |error| {
-        Problem::new(
+        UserError::new(
             "The snapshot cannot be used",
             format!(
                 "{location}: {error:#}. Nothing was changed. Give a whole snapshot, as `etcdctl snapshot save` writes it."

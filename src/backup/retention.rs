@@ -2,7 +2,7 @@
 
 use super::Verified;
 use super::digest::looks_whole;
-use super::store::{Location, PARTIAL};
+use super::store::{PARTIAL, StorageLocation};
 use crate::support::{Timestamp, lock, now, parse_rfc3339, rfc3339};
 use anyhow::{Context, Result};
 use std::collections::BTreeMap;
@@ -11,13 +11,13 @@ use std::sync::Mutex;
 use std::time::SystemTime;
 
 /// One cluster's snapshots in a directory or under a prefix, which others may share.
-pub struct Shelf {
-    pub place: Location,
+pub struct SnapshotSet {
+    pub location: StorageLocation,
     /// Tells this cluster's files from another's, whatever the two are called.
     pub incarnation: String,
 }
 
-impl Shelf {
+impl SnapshotSet {
     fn prefix(&self) -> String {
         format!("etcd-{}-", self.incarnation)
     }
@@ -33,7 +33,7 @@ impl Shelf {
         let time = rfc3339(now()).replace(['-', ':'], "").replace('Z', &format!(".{millis:03}Z"));
         super::take(
             client,
-            |revision| self.place.child(&format!("{}{time}-r{revision}.db", self.prefix())),
+            |revision| self.location.child(&format!("{}{time}-r{revision}.db", self.prefix())),
             stop,
             progress,
         )
@@ -49,7 +49,7 @@ impl Shelf {
     /// Newest first. A file gets such a name only after it was verified, and one that was cut off since shows by its size.
     async fn snapshots(&self) -> Result<Vec<String>> {
         let listed = self
-            .place
+            .location
             .list()
             .await?
             .into_iter()
@@ -69,7 +69,7 @@ impl Shelf {
             .snapshots()
             .await?
             .iter()
-            .map(|name| self.place.child(name))
+            .map(|name| self.location.child(name))
             .filter(|old| *old != new.location)
             .collect();
         let mut kept = 1;
@@ -81,14 +81,14 @@ impl Shelf {
             }
         }
         // What a killed run left, once it is too old to be anybody's work in progress.
-        if let Location::File(directory) = &self.place {
+        if let StorageLocation::File(directory) = &self.location {
             let stale = |path: &PathBuf| {
                 path.metadata()
                     .and_then(|file| file.modified())
                     .is_ok_and(|at| at.elapsed().is_ok_and(|age| age > super::STALL * 60))
             };
             let partials = self
-                .place
+                .location
                 .list()
                 .await?
                 .into_iter()
@@ -101,9 +101,9 @@ impl Shelf {
 }
 
 /// A file is read once for as long as it stays unchanged, or a supervisor would read them all with each new one.
-async fn is_sound(snapshot: &Location) -> bool {
+async fn is_sound(snapshot: &StorageLocation) -> bool {
     static VERIFIED: Mutex<BTreeMap<PathBuf, SystemTime>> = Mutex::new(BTreeMap::new());
-    let Location::File(path) = snapshot else { return true };
+    let StorageLocation::File(path) = snapshot else { return true };
     let Ok(modified) = path.metadata().and_then(|file| file.modified()) else { return false };
     let known = lock(&VERIFIED).get(path) == Some(&modified);
     let sound = known || super::verify(snapshot).await.is_ok();

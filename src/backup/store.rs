@@ -22,12 +22,12 @@ pub(super) const PARTIAL: &str = ".flexkube-partial-";
 
 /// One file.
 #[derive(Clone, PartialEq)]
-pub enum Location {
+pub enum StorageLocation {
     File(PathBuf),
     Object(S3, String),
 }
 
-impl Location {
+impl StorageLocation {
     /// A path, or `s3://bucket/key` with the other settings from `s3`.
     pub fn parse(text: &str, s3: &S3) -> Result<Self, String> {
         let text = text.trim();
@@ -133,7 +133,7 @@ fn directory_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-impl fmt::Display for Location {
+impl fmt::Display for StorageLocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::File(path) => write!(f, "{}", path.display()),

@@ -1,7 +1,7 @@
 //! `snapshot`, and the flags that say where snapshots go.
 
 use super::state::Source;
-use crate::backup::{self, Location, S3, Shelf};
+use crate::backup::{self, S3, SnapshotSet, StorageLocation};
 use crate::cluster::observer::Observer;
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -33,8 +33,8 @@ pub struct S3Options {
 }
 
 impl S3Options {
-    pub fn locate(&self, text: &str) -> Result<Location> {
-        Location::parse(
+    pub fn locate(&self, text: &str) -> Result<StorageLocation> {
+        StorageLocation::parse(
             text,
             &S3 { endpoint: self.s3_endpoint.clone(), region: self.s3_region.clone(), ..S3::default() },
         )
@@ -43,15 +43,15 @@ impl S3Options {
 }
 
 pub async fn run(options: Options, stop: &CancellationToken) -> Result<()> {
-    let place = options.s3.locate(&options.to)?;
+    let location = options.s3.locate(&options.to)?;
     let dotted = |name: &str| !options.to.trim().ends_with('/') && std::path::Path::new(name).extension().is_some();
-    let is_file = match &place {
-        Location::File(path) => path.is_file() || !path.is_dir() && dotted(&options.to),
-        Location::Object(_, key) => dotted(key),
+    let is_file = match &location {
+        StorageLocation::File(path) => path.is_file() || !path.is_dir() && dotted(&options.to),
+        StorageLocation::Object(_, key) => dotted(key),
     };
     ensure!(
         !is_file || options.keep.is_none(),
-        "--keep needs a directory, and {place} names one file. End a directory's name with a slash"
+        "--keep needs a directory, and {location} names one file. End a directory's name with a slash"
     );
     let find = async {
         let cluster = options.source.one().await?;
@@ -65,18 +65,18 @@ pub async fn run(options: Options, stop: &CancellationToken) -> Result<()> {
         bar.set_length(total);
         bar.set_position(done);
     };
-    let shelf = Shelf { place: place.clone(), incarnation: cluster.spec.incarnation };
+    let snapshots = SnapshotSet { location: location.clone(), incarnation: cluster.spec.incarnation };
     let taken = if is_file {
-        backup::take(&etcd.client, |_| place, stop, progress).await
+        backup::take(&etcd.client, |_| location, stop, progress).await
     } else {
-        shelf.add(&etcd.client, stop, progress).await
+        snapshots.add(&etcd.client, stop, progress).await
     };
     bar.finish_and_clear();
     let taken = taken?;
     eprintln!("Saved revision {}: {} bytes, SHA-256 {}", taken.revision, taken.size, taken.sha256);
     super::print(&taken.location.to_string())?;
     match options.keep {
-        Some(keep) => stop.run_until_cancelled(shelf.prune(&taken, keep.get())).await.context("interrupted")?,
+        Some(keep) => stop.run_until_cancelled(snapshots.prune(&taken, keep.get())).await.context("interrupted")?,
         None => Ok(()),
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::cluster::Actor;
 use crate::cluster::config::Spec;
-use crate::cluster::private_state::Memory;
+use crate::cluster::private_state::PrivateState;
 use crate::cluster::record::Record;
 use crate::ssh::{Pool, Ssh, parse_private_key};
 use crate::support::{Secret, decode_text, join};
@@ -16,7 +16,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use tokio::io::AsyncReadExt;
 
-const COMMAND_PATIENCE: Duration = Duration::from_secs(120);
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Clone, clap::Args)]
 pub struct Source {
@@ -54,7 +54,7 @@ pub struct Cluster {
     pub spec: Spec,
     pub applied: u64,
     record: Option<Record>,
-    pub members: Vec<(Spec, Memory)>,
+    pub members: Vec<(Spec, PrivateState)>,
 }
 
 #[derive(Deserialize)]
@@ -123,7 +123,7 @@ impl Source {
                 .stdin(std::process::Stdio::null())
                 .kill_on_drop(true)
                 .output();
-            let output = tokio::time::timeout(COMMAND_PATIENCE, running)
+            let output = tokio::time::timeout(COMMAND_TIMEOUT, running)
                 .await
                 .context("--state-command takes over two minutes")??;
             ensure!(
@@ -169,7 +169,7 @@ impl Source {
                 Err(cause) => unreadable.push(format!("{address}: {cause}")),
                 Ok(spec) if spec.members.is_empty() => {}
                 Ok(spec) => {
-                    let Memory { applied, record, .. } = instance.memory();
+                    let PrivateState { applied, record, .. } = instance.memory();
                     clusters.insert(address.clone(), Cluster { address, spec, applied, record, members: vec![] });
                 }
             }
@@ -210,7 +210,7 @@ impl Source {
 }
 
 impl Instance {
-    fn memory(&self) -> Memory {
+    fn memory(&self) -> PrivateState {
         let bytes = self.private.as_ref().and_then(|text| BASE64_STANDARD.decode(text).ok());
         bytes.and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default()
     }
@@ -219,7 +219,7 @@ impl Instance {
 impl Cluster {
     /// Each with the generation of its last apply, the cluster's own first.
     pub fn actors(&self) -> Vec<(Actor, u64)> {
-        let member = |(spec, memory): &(Spec, Memory)| {
+        let member = |(spec, memory): &(Spec, PrivateState)| {
             Some((Actor::for_member(spec, memory.member.as_ref(), memory)?, memory.applied))
         };
         [(self.actor(), self.applied)].into_iter().chain(self.members.iter().filter_map(member)).collect()

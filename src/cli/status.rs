@@ -19,12 +19,12 @@ pub struct Options {
 
 pub async fn run(options: Options) -> Result<ExitCode> {
     let cluster = options.source.one().await?;
-    let survey = Observer::new(&options.source.pool()?, cluster.actor()).steady_survey().await?;
+    let survey = Observer::new(&options.source.pool()?, cluster.actor()).take_steady_inventory().await?;
     let report = Report::new(&survey);
     super::print(&if options.json {
         serde_json::to_string_pretty(&report)?
     } else {
-        table(&cluster.address, &report) + &survey.silences()
+        table(&cluster.address, &report) + &survey.connection_errors()
     })?;
     Ok(if report.healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

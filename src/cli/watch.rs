@@ -85,10 +85,10 @@ async fn follow(
     }
     loop {
         let Ok(response) = tokio::time::timeout(QUIET, stream.message()).await else {
-            let (pulse, roster) = etcd.pulse(QUIET).await?;
-            roster.context("the member has lost its quorum")?;
+            let (status, member_list) = etcd.endpoint_status(QUIET).await?;
+            member_list.context("the member has lost its quorum")?;
             // Otherwise a quiet prefix would resume from a revision that may have been compacted since.
-            if pulse.version.reports_progress_in_order() {
+            if status.version.reports_progress_in_order() {
                 stream.request_progress().await.map_err(explain)?;
             }
             continue;

@@ -1,8 +1,8 @@
 //! Whoever runs the loop: the cluster's resource or a member's, with what it wants and what it knows from before.
 
-use super::config::{Member, Seat, Spec};
-use super::planner::Goal;
-use super::private_state::Memory;
+use super::config::{Member, MemberKey, Spec};
+use super::planner::DesiredState;
+use super::private_state::PrivateState;
 use super::record::{Entry, Owner, Phase, Record};
 use crate::pki::{Certificate, Chain, Identity};
 use crate::runtime::Helper;
@@ -51,21 +51,21 @@ impl Actor {
     }
 
     /// None if the resource neither wants nor has a member.
-    pub fn for_member(spec: &Spec, wanted: Option<&Member>, memory: &Memory) -> Option<Self> {
-        let settled = memory.member.as_ref();
+    pub fn for_member(spec: &Spec, wanted: Option<&Member>, private_state: &PrivateState) -> Option<Self> {
+        let settled = private_state.member.as_ref();
         let actor = Self {
             spec: spec.clone(),
             owner: Owner::Member(wanted.or(settled)?.name.clone()),
             // A state from before resources had IDs gets the same one in every run, so that a killed run loses nothing.
-            resource_id: memory.resource_id.clone().or(settled.map(|member| member.seat().stamp())),
+            resource_id: private_state.resource_id.clone().or(settled.map(|member| member.key().stamp())),
             wanted: wanted.into_iter().cloned().collect(),
             settled: settled.into_iter().cloned().collect(),
             attempted: vec![],
             earlier: vec![],
             remembered: None,
-            host_keys: memory.host_keys.clone().into_iter().chain(spec.host_keys.clone()).collect(),
+            host_keys: private_state.host_keys.clone().into_iter().chain(spec.host_keys.clone()).collect(),
         };
-        Some(actor.remembering(memory.record.as_ref()))
+        Some(actor.remembering(private_state.record.as_ref()))
     }
 
     pub fn remembering(self, record: Option<&Record>) -> Self {
@@ -74,14 +74,14 @@ impl Actor {
         Self { remembered, ..self }
     }
 
-    pub fn goal(&self, now: Timestamp) -> Goal {
-        let mut goal = Goal::new(self.wanted.iter(), self.attempted.iter().chain(&self.settled), now);
-        goal.tends_cluster = self.owner == Owner::Cluster;
-        goal.purge_data = self.spec.purge_data;
-        goal.auth_enabled = self.spec.auth_enabled.filter(|_| goal.tends_cluster);
+    pub fn desired(&self, now: Timestamp) -> DesiredState {
+        let mut desired = DesiredState::new(self.wanted.iter(), self.attempted.iter().chain(&self.settled), now);
+        desired.is_cluster_resource = self.owner == Owner::Cluster;
+        desired.purge_data = self.spec.purge_data;
+        desired.auth_enabled = self.spec.auth_enabled.filter(|_| desired.is_cluster_resource);
         let members = self.wanted.iter().chain(self.spec.members.values());
-        goal.quota = members.map(|member| member.quota(&self.spec.defaults.heritage)).min();
-        goal
+        desired.quota = members.map(|member| member.quota(&self.spec.defaults.pinned)).min();
+        desired
     }
 
     /// Whether a supervisor that still has the earlier state would do harm, even where this apply has no step to take.
@@ -101,10 +101,10 @@ impl Actor {
             return self.owner == entry.owner;
         };
         let had_it_before_ids = |old: &Member| {
-            let predates_ids = self.resource_id == Some(old.seat().stamp());
-            old.seat() == entry.seat || predates_ids && [own_name, &old.name].contains(&name)
+            let predates_ids = self.resource_id == Some(old.key().stamp());
+            old.key() == entry.key || predates_ids && [own_name, &old.name].contains(&name)
         };
-        self.wanted.iter().any(|member| member.seat() == entry.seat)
+        self.wanted.iter().any(|member| member.key() == entry.key)
             || match entry.resource_id {
                 Some(_) => entry.resource_id == self.resource_id,
                 None => self.settled.iter().any(had_it_before_ids),
@@ -116,16 +116,16 @@ impl Actor {
         Entry { resource_id: self.resource_id.clone(), ..Entry::new(member, &self.owner) }
     }
 
-    pub fn wanted_member(&self, seat: &Seat) -> Option<Member> {
+    pub fn wanted_member(&self, member_key: &MemberKey) -> Option<Member> {
         self.wanted
             .iter()
             .cloned()
-            .chain(self.wanted.first().map(Member::stand_in))
-            .find(|member| member.seat() == *seat)
+            .chain(self.wanted.first().map(Member::temporary_member))
+            .find(|member| member.key() == *member_key)
     }
 
-    pub fn former_member(&self, seat: &Seat) -> Option<&Member> {
-        self.settled.iter().chain(&self.attempted).find(|member| member.seat() == *seat)
+    pub fn former_member(&self, member_key: &MemberKey) -> Option<&Member> {
+        self.settled.iter().chain(&self.attempted).find(|member| member.key() == *member_key)
     }
 
     /// The newest description first.
@@ -133,17 +133,17 @@ impl Actor {
         self.wanted.iter().chain(&self.settled).chain(&self.attempted).chain(self.spec.members.values())
     }
 
-    pub fn member(&self, seat: &Seat) -> Option<Member> {
-        self.wanted_member(seat).or_else(|| self.known().find(|member| member.seat() == *seat).cloned())
+    pub fn member(&self, member_key: &MemberKey) -> Option<Member> {
+        self.wanted_member(member_key).or_else(|| self.known().find(|member| member.key() == *member_key).cloned())
     }
 
     /// The newest way to a host that we know. The record's routes have no secrets, so those borrow the cluster's.
     pub fn route_to(&self, entry: &Entry) -> Route {
-        if let Some(member) = self.wanted.iter().find(|member| member.seat() == entry.seat) {
+        if let Some(member) = self.wanted.iter().find(|member| member.key() == entry.key) {
             return member.route.clone();
         }
         let on_that_host =
-            self.known().find(|member| member.seat() == entry.seat || member.route.host_id() == entry.route.host_id());
+            self.known().find(|member| member.key() == entry.key || member.route.host_id() == entry.route.host_id());
         let defaults = self.spec.defaults.ssh.as_ref();
         match on_that_host {
             Some(member) => self.with_current_login(&member.route),
@@ -177,14 +177,14 @@ impl Actor {
         if self.owner != Owner::Cluster {
             record.entries.extend(self.spec.members.values().map(|member| Entry::new(member, &Owner::Cluster)));
         }
-        let own: Vec<_> = self.settled.iter().filter(|member| record.entry(&member.seat()).is_none()).collect();
+        let own: Vec<_> = self.settled.iter().filter(|member| record.entry(&member.key()).is_none()).collect();
         record.entries.extend(own.into_iter().map(|member| self.entry_for(member)));
         record
     }
 
-    pub fn helper(&self, seat: &Seat) -> Helper {
-        let image = self.member(seat).map_or(self.spec.defaults.image.clone(), |member| member.image);
-        Helper { owner: format!("etcd-{}", seat.name), image }
+    pub fn helper(&self, member_key: &MemberKey) -> Helper {
+        let image = self.member(member_key).map_or(self.spec.defaults.image.clone(), |member| member.image);
+        Helper { owner: format!("etcd-{}", member_key.name), image }
     }
 
     /// By fingerprint.

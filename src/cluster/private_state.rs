@@ -3,8 +3,8 @@
 
 use super::config::Member;
 use super::config::placement::Hints;
-use super::observer::Survey;
-use super::planner::observation::{Claim, Observation};
+use super::observer::Inventory;
+use super::planner::observation::{Observation, Ownership};
 use super::record::{Entry, Phase, Record};
 use crate::ssh::HostKeys;
 use crate::support::{Timestamp, now, random_id};
@@ -14,13 +14,13 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Memory {
+pub struct PrivateState {
     pub now: Option<Timestamp>,
     /// The generation on the hosts that this state stands for.
     pub applied: u64,
     /// The next refresh makes it anew, so one that a later release cannot read is simply dropped.
-    #[serde(deserialize_with = "if_readable")]
-    pub seen: Option<Observation>,
+    #[serde(rename = "seen", deserialize_with = "if_readable")]
+    pub observation: Option<Observation>,
     /// As last read, for when no host that the spec names has it any more.
     #[serde(deserialize_with = "if_readable")]
     pub record: Option<Record>,
@@ -43,25 +43,26 @@ fn if_readable<'de, T: DeserializeOwned, D: Deserializer<'de>>(deserializer: D) 
     Ok(serde_json::from_value(serde_json::Value::deserialize(deserializer)?).ok())
 }
 
-impl Memory {
-    pub fn note(&mut self, survey: &Survey, actor: &crate::cluster::Actor) {
-        let (seen, record) = (&survey.seen, &survey.record);
+impl PrivateState {
+    pub fn note(&mut self, inventory: &Inventory, actor: &crate::cluster::Actor) {
+        let (observation, record) = (&inventory.observation, &inventory.record);
         // One that a killed apply has already taken out is not healthy either.
-        let mine = || seen.places.iter().filter(|place| place.claim != Claim::Theirs);
+        let own_members =
+            || observation.observed_members.iter().filter(|observed| observed.ownership != Ownership::OtherResource);
         let own_entries = || record.entries.iter().filter(|entry| actor.owns(entry));
         let staged = record.restoring.iter().flat_map(|restoring| &restoring.entries);
-        let unsettled = own_entries().chain(staged).filter(|entry| actor.wanted_member(&entry.seat).is_none());
+        let unsettled = own_entries().chain(staged).filter(|entry| actor.wanted_member(&entry.key).is_none());
         let address = |url: &str| crate::etcd::Url::parse(url).map(|url| url.host).unwrap_or_default();
         self.hints = Hints {
-            unhealthy: mine()
-                .filter(|place| seen.status_at(place) != "healthy")
-                .map(|place| place.seat.name.clone())
+            unhealthy: own_members()
+                .filter(|observed| observation.health_of(observed) != "healthy")
+                .map(|observed| observed.key.name.clone())
                 .collect(),
             next_index: record.next_index,
-            unrecorded: unsettled.map(|entry| (entry.seat.name.clone(), address(&entry.seat.peer_url))).collect(),
+            unrecorded: unsettled.map(|entry| (entry.key.name.clone(), address(&entry.key.peer_url))).collect(),
             ..Hints::default()
         };
-        if survey.recorded {
+        if inventory.recorded {
             self.record = Some(record.clone());
         }
         let is_anothers = |entry: &Entry| entry.resource_id.is_some() && entry.resource_id != actor.resource_id;
@@ -69,7 +70,7 @@ impl Memory {
             || record.phase != Phase::Live
             || own_entries().any(|entry| entry.joining || is_anothers(entry));
         self.refresh_id = random_id();
-        (self.now, self.seen) = (Some(now()), Some(seen.clone()));
+        (self.now, self.observation) = (Some(now()), Some(observation.clone()));
     }
 
     /// The `id` of a restore that was cut off after its point of no return.
@@ -78,11 +79,11 @@ impl Memory {
     }
 
     /// The hosts that the last look could not reach.
-    pub fn silent_hosts(&self) -> impl Iterator<Item = String> {
-        self.seen
+    pub fn unreachable_hosts(&self) -> impl Iterator<Item = String> {
+        self.observation
             .iter()
-            .flat_map(|seen| &seen.places)
-            .filter(|place| place.site.is_err())
-            .map(|place| place.spot.host_id.clone())
+            .flat_map(|observation| &observation.observed_members)
+            .filter(|observed| observed.host_state.is_err())
+            .map(|observed| observed.location.host_id.clone())
     }
 }

@@ -1,8 +1,10 @@
 //! Plain containers with their files, across hosts: what `flexkube_containers` manages.
 
-use crate::runtime::{Container, Docker, Engines, File, Files, Found, Helper, Item, Mount, Status, parent_and_name};
+use crate::runtime::{
+    Container, Docker, File, Files, Helper, InspectedContainer, Item, Mount, RunState, Runtimes, parent_and_name,
+};
 use crate::ssh::{HostError, Route};
-use crate::support::{Problem, all_ok, json, stamp};
+use crate::support::{UserError, all_ok, json, stamp};
 use anyhow::{Context, Result};
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
@@ -12,13 +14,13 @@ use std::time::Duration;
 /// These say which resource made a container, and from what, so that one made by a killed apply is known as ours.
 const OWNER: &str = "io.flexkube.owner";
 const LABEL: &str = "io.flexkube.container";
-const REFRESH_PATIENCE: Duration = Duration::from_secs(10);
+const REFRESH_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub type Fleet = BTreeMap<String, Placed>;
+pub type Fleet = BTreeMap<String, HostedContainer>;
 
 /// A container on a host, wanted or as last seen.
 #[derive(Clone, Default, PartialEq)]
-pub struct Placed {
+pub struct HostedContainer {
     pub route: Route,
     pub container: Container,
     /// By path on the host.
@@ -35,13 +37,13 @@ pub struct Seen {
 }
 
 impl Seen {
-    pub fn of(found: Option<&Found>) -> Self {
+    pub fn of(found: Option<&InspectedContainer>) -> Self {
         let gone = Self { id: String::new(), status: "gone".into() };
         found.map_or(gone, |found| Self { id: found.id.clone(), status: found.status_text.clone() })
     }
 }
 
-impl Placed {
+impl HostedContainer {
     /// How the host is reached does not count.
     pub fn is_settled_as(&self, wanted: &Self) -> bool {
         self.status.status == "running" && !self.needs_recreating_as(wanted) && self.files == wanted.files
@@ -65,7 +67,7 @@ impl Placed {
         [(OWNER.into(), owner.into()), (LABEL.into(), origin)].into()
     }
 
-    fn files<'a>(&self, docker: &'a Docker, through: Option<&'a Found>) -> Files<'a> {
+    fn files<'a>(&self, docker: &'a Docker, through: Option<&'a InspectedContainer>) -> Files<'a> {
         Files {
             docker,
             helper: Helper { owner: self.container.name.clone(), image: self.container.image.clone() },
@@ -75,9 +77,9 @@ impl Placed {
 }
 
 /// Reads the containers and files back. Gives a note for each that could not be seen, and keeps it as it was.
-pub async fn refresh(engines: &Engines, fleet: &mut Fleet) -> Vec<String> {
+pub async fn refresh(runtimes: &Runtimes, fleet: &mut Fleet) -> Vec<String> {
     let notes = fleet.iter_mut().map(async |(key, placed)| {
-        match tokio::time::timeout(REFRESH_PATIENCE, look(&engines.get(&placed.route), placed)).await {
+        match tokio::time::timeout(REFRESH_TIMEOUT, inspect(&runtimes.get(&placed.route), placed)).await {
             Ok(Ok(seen)) => *placed = seen,
             Ok(Err(error)) => return Some(format!("{key} on {}: {error:#}", placed.route)),
             Err(_) => return Some(format!("{key} on {}: no answer within 10 s", placed.route)),
@@ -87,9 +89,9 @@ pub async fn refresh(engines: &Engines, fleet: &mut Fleet) -> Vec<String> {
     join_all(notes).await.into_iter().flatten().collect()
 }
 
-async fn look(docker: &Docker, placed: &Placed) -> Result<Placed> {
+async fn inspect(docker: &Docker, placed: &HostedContainer) -> Result<HostedContainer> {
     let found = if placed.status.id.is_empty() { None } else { docker.inspect(&placed.status.id).await? };
-    let mut seen = Placed { status: Seen::of(found.as_ref()), files: BTreeMap::new(), ..placed.clone() };
+    let mut seen = HostedContainer { status: Seen::of(found.as_ref()), files: BTreeMap::new(), ..placed.clone() };
     if let Some(found) = found.as_ref().filter(|found| !placed.container.is_realised_by(&found.container)) {
         seen.container = docker.as_configured(found).await?;
     }
@@ -106,8 +108,8 @@ async fn look(docker: &Docker, placed: &Placed) -> Result<Placed> {
     Ok(seen)
 }
 
-pub async fn import(engines: &Engines, route: Route, name: &str) -> Result<Placed> {
-    let docker = engines.get(&route);
+pub async fn import(runtimes: &Runtimes, route: Route, name: &str) -> Result<HostedContainer> {
+    let docker = runtimes.get(&route);
     docker.host.reach().await?;
     let found = docker.inspect(name).await?.with_context(|| format!("{route} has no container {name}"))?;
     let container = docker.as_configured(&found).await?;
@@ -122,25 +124,25 @@ pub async fn import(engines: &Engines, route: Route, name: &str) -> Result<Place
         "{name} has a volume, a read-only mount or a port published under another number. flexkube_containers cannot \
          express those, and would drop them when it recreates the container"
     );
-    Ok(Placed { route, container, files: BTreeMap::new(), status: Seen::of(Some(&found)) })
+    Ok(HostedContainer { route, container, files: BTreeMap::new(), status: Seen::of(Some(&found)) })
 }
 
 /// The resources that made the containers which hold the wanted names, on the hosts that answer.
-pub async fn holders(engines: &Engines, wanted: &Fleet) -> Vec<String> {
+pub async fn holders(runtimes: &Runtimes, wanted: &Fleet) -> Vec<String> {
     let holders = wanted.values().map(async |placed| {
-        let found = engines.get(&placed.route).inspect(&placed.container.name).await;
+        let found = runtimes.get(&placed.route).inspect(&placed.container.name).await;
         found.ok()??.container.labels.remove(OWNER)
     });
     join_all(holders).await.into_iter().flatten().collect()
 }
 
 /// Makes `fleet` into `wanted`. Whether or not that succeeds, `fleet` says what is true afterwards.
-pub async fn reconcile(engines: &Engines, owner: &str, fleet: &mut Fleet, wanted: &Fleet) -> Result<Vec<String>> {
+pub async fn reconcile(runtimes: &Runtimes, owner: &str, fleet: &mut Fleet, wanted: &Fleet) -> Result<Vec<String>> {
     for (key, placed) in fleet.iter_mut() {
         let Some(route) = wanted.get(key).map(|wanted| &wanted.route) else { continue };
         // Another address or port may lead to the same machine.
         let finds_it = async {
-            let docker = engines.get(route);
+            let docker = runtimes.get(route);
             docker.reach().await.with_context(|| format!("cannot reach the host of {key}"))?;
             anyhow::Ok(!placed.status.id.is_empty() && docker.inspect(&placed.status.id).await?.is_some())
         };
@@ -150,14 +152,14 @@ pub async fn reconcile(engines: &Engines, owner: &str, fleet: &mut Fleet, wanted
     }
     let pending = |key: &String| !fleet.get(key).is_some_and(|placed| placed.is_settled_as(&wanted[key]));
     let pending: Vec<_> = wanted.iter().filter(|(key, _)| pending(key)).collect();
-    all_ok(pending.iter().map(|(key, placed)| check(engines, owner, fleet, key, placed))).await?;
+    all_ok(pending.iter().map(|(key, placed)| check(runtimes, owner, fleet, key, placed))).await?;
 
     let mut notes = vec![];
-    let leaves = |(key, placed): &(&String, &Placed)| {
+    let leaves = |(key, placed): &(&String, &HostedContainer)| {
         wanted.get(*key).is_none_or(|new| placed.route.engine_id() != new.route.engine_id())
     };
     for (key, placed) in fleet.clone().iter().filter(leaves) {
-        let docker = engines.get(&placed.route);
+        let docker = runtimes.get(&placed.route);
         let is_away = |error: &anyhow::Error| !matches!(error.downcast_ref(), Some(HostError::Denied(_)));
         match docker.reach().await {
             Err(error) if is_away(&error) && !wanted.is_empty() => {
@@ -173,20 +175,22 @@ pub async fn reconcile(engines: &Engines, owner: &str, fleet: &mut Fleet, wanted
     // All old containers go first, since new ones may take their names and ports.
     for (key, new) in &pending {
         if let Some(old) = fleet.get_mut(*key).filter(|old| old.needs_recreating_as(new)) {
-            discard(&engines.get(&old.route), &old.status.id).await.with_context(|| format!("cannot replace {key}"))?;
+            discard(&runtimes.get(&old.route), &old.status.id)
+                .await
+                .with_context(|| format!("cannot replace {key}"))?;
             old.status = Seen::of(None);
         }
     }
     for (key, placed) in pending {
-        settle(&engines.get(&placed.route), owner, key, placed, fleet)
+        settle(&runtimes.get(&placed.route), owner, key, placed, fleet)
             .await
             .with_context(|| format!("cannot run {key}"))?;
     }
     Ok(notes)
 }
 
-async fn check(engines: &Engines, owner: &str, fleet: &Fleet, key: &str, placed: &Placed) -> Result<()> {
-    let docker = engines.get(&placed.route);
+async fn check(runtimes: &Runtimes, owner: &str, fleet: &Fleet, key: &str, placed: &HostedContainer) -> Result<()> {
+    let docker = runtimes.get(&placed.route);
     docker.reach().await.with_context(|| format!("cannot reach the host of {key}"))?;
     if let Some(holder) = docker.inspect(&placed.container.name).await?
         && !fleet.values().any(|ours| ours.status.id == holder.id)
@@ -197,7 +201,7 @@ async fn check(engines: &Engines, owner: &str, fleet: &Fleet, key: &str, placed:
         let detail = format!(
             "{key}: a container that is not ours has the name {name} on {host}. Import it, remove it, or choose another name."
         );
-        return Err(Problem::new("The container's name is taken", detail).into());
+        return Err(UserError::new("The container's name is taken", detail).into());
     }
     docker.ensure_image(&placed.container.image, &[]).await.map(drop).with_context(|| key.to_owned())
 }
@@ -210,7 +214,7 @@ async fn discard(docker: &Docker, id: &str) -> Result<()> {
     Ok(())
 }
 
-async fn settle(docker: &Docker, resource: &str, key: &str, wanted: &Placed, fleet: &mut Fleet) -> Result<()> {
+async fn settle(docker: &Docker, resource: &str, key: &str, wanted: &HostedContainer, fleet: &mut Fleet) -> Result<()> {
     let (files, owner) = (wanted.files(docker, None), wanted.container.owner());
     for leftover in docker.list().await?.iter().filter(|listed| files.helper.left_behind(listed)) {
         docker.remove(&leftover.id).await?;
@@ -232,13 +236,16 @@ async fn settle(docker: &Docker, resource: &str, key: &str, wanted: &Placed, fle
         None => docker.create(&Container { labels: wanted.labels(resource, key), ..wanted.container.clone() }).await?,
     };
     let found = docker.inspect(&id).await?.context("the container vanished")?;
-    fleet.insert(key.into(), Placed { status: Seen::of(Some(&found)), ..wanted.clone() });
+    fleet.insert(key.into(), HostedContainer { status: Seen::of(Some(&found)), ..wanted.clone() });
     if !found.comes_back {
         docker.keep_running(&id).await?;
     }
-    if found.status != Status::Running {
+    if found.status != RunState::Running {
         docker.resume(&found).await?;
     }
-    fleet.insert(key.into(), Placed { status: Seen::of(docker.inspect(&id).await?.as_ref()), ..wanted.clone() });
+    fleet.insert(
+        key.into(),
+        HostedContainer { status: Seen::of(docker.inspect(&id).await?.as_ref()), ..wanted.clone() },
+    );
     Ok(())
 }

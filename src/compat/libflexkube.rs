@@ -1,6 +1,6 @@
 //! Containers as libflexkube writes them in YAML, which is also what the Go provider's `state_yaml` holds.
 
-use super::fleet::{Fleet, Placed, Seen};
+use super::fleet::{Fleet, HostedContainer, Seen};
 use crate::runtime::{Container, Socket};
 use crate::ssh::{Route, Ssh};
 use crate::support::yaml;
@@ -40,7 +40,7 @@ pub fn read(containers: &serde_json::Value) -> Result<Fleet, String> {
             .get("docker")
             .and_then(|docker| docker.get("host"))
             .filter(|url| !["", Socket::DEFAULT].contains(&url.as_str()));
-        Placed {
+        HostedContainer {
             route: Route { ssh: host.ssh, docker: docker.cloned(), recorded_keys: None },
             container: container.config,
             files: config_files,
@@ -67,7 +67,7 @@ pub fn host(route: &Route) -> serde_json::Value {
 }
 
 fn print(root: &str, fleet: &Fleet, with_status: bool) -> String {
-    let entry = |placed: &Placed| {
+    let entry = |placed: &HostedContainer| {
         json!({
             "configFiles": Some(&placed.files).filter(|files| !files.is_empty()),
             "container": {

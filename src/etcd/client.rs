@@ -1,6 +1,6 @@
 //! A connection to one member, tunnelled through a host.
 
-use super::{ConnectionFailure, Peer, Pulse, Version};
+use super::{ConnectionFailure, EndpointStatus, Peer, Version};
 use crate::pki::{Certificate, Chain, Identity};
 use crate::ssh::{Host, HostError, Stream};
 use crate::support::tls::{self, Pin};
@@ -128,8 +128,8 @@ impl Etcd {
 
     /// The member list comes only after a linearizable read, so it is as new as anything that a quorum has agreed on.
     #[boxed]
-    pub async fn pulse(&self, patience: Duration) -> Result<(Pulse, Option<Vec<Peer>>)> {
-        let roster = async {
+    pub async fn endpoint_status(&self, time_limit: Duration) -> Result<(EndpointStatus, Option<Vec<Peer>>)> {
+        let member_list = async {
             let mut client = self.client.clone();
             // An election fails the reads that were waiting for it.
             while let Err(error) = client.get("health", Some(GetOptions::new().with_count_only())).await {
@@ -140,7 +140,8 @@ impl Etcd {
             client.member_list().await
         };
         let mut client = self.client.clone();
-        let (status, roster) = tokio::join!(timeout(patience, client.status()), timeout(patience, roster));
+        let (status, member_list) =
+            tokio::join!(timeout(time_limit, client.status()), timeout(time_limit, member_list));
         let status = status.context("it does not answer")?.map_err(explain)?;
         let header = status.header().context("its answer has no header")?;
         let peer = |member: &etcd_client::Member| Peer {
@@ -150,16 +151,16 @@ impl Etcd {
             client_url: member.client_urls().first().cloned(),
             learner: member.is_learner(),
         };
-        let roster: Option<Vec<_>> = match roster.map(|answer| answer.map_err(explain)) {
+        let member_list: Option<Vec<_>> = match member_list.map(|answer| answer.map_err(explain)) {
             Ok(Ok(list)) => Some(list.members().iter().map(peer).collect()),
             Ok(Err(error)) if error.is::<ConnectionFailure>() => return Err(error),
             _ => None,
         };
-        let pulse = Pulse {
+        let endpoint_status = EndpointStatus {
             id: header.member_id(),
             cluster_id: header.cluster_id(),
             leader: status.leader(),
-            serving: roster.is_some(),
+            serving: member_list.is_some(),
             applied: status.raft_applied_index(),
             revision: header.revision(),
             version: Version::parse(status.version()).unwrap_or_default(),
@@ -171,7 +172,7 @@ impl Etcd {
                 .filter_map(|error| Some(error.split_once("alarm:")?.1.trim().to_owned()))
                 .collect(),
         };
-        Ok((pulse, roster))
+        Ok((endpoint_status, member_list))
     }
 
     /// A lease goes through the log like any write, and leaves no key and no revision behind.

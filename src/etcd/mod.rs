@@ -8,5 +8,5 @@ mod version;
 
 pub use client::{Etcd, Url, explain, says};
 pub use handshake::handshake;
-pub use status::{ConnectionFailure, Peer, Pulse, quorum};
+pub use status::{ConnectionFailure, EndpointStatus, Peer, quorum};
 pub use version::Version;

@@ -28,7 +28,7 @@ pub struct Peer {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Pulse {
+pub struct EndpointStatus {
     pub id: u64,
     pub cluster_id: u64,
     /// Zero if it knows none.

@@ -1,8 +1,8 @@
 //! Describes a container that somebody else started as a member, so that a roll makes the same again.
 
 use super::settings::Settings;
-use crate::cluster::config::{Endpoint, Launch, Member, Paths, Takeover, flags};
-use crate::compat::fleet::Placed;
+use crate::cluster::config::{Endpoint, Member, Paths, StartOptions, Takeover, flags};
+use crate::compat::fleet::HostedContainer;
 use crate::etcd::Url;
 use crate::pki::{Chain, Identity};
 use crate::runtime::Container;
@@ -22,7 +22,7 @@ pub fn paths(container: &Container, settings: &Settings) -> Result<Paths> {
 }
 
 /// `placed.files` holds what `paths` names. `data_path` is set where it runs in a fresh directory of ours.
-pub fn member(placed: &Placed, settings: &Settings, data_path: &str) -> Result<Member> {
+pub fn member(placed: &HostedContainer, settings: &Settings, data_path: &str) -> Result<Member> {
     let (container, flag) = (&placed.container, |name: &str| settings.flags.get(name));
     let on = |name: &str| flag(name).is_some_and(|value| value != "false");
     ensure!(
@@ -90,7 +90,7 @@ pub fn member(placed: &Placed, settings: &Settings, data_path: &str) -> Result<M
         env: settings.env.clone(),
         ..container.clone()
     };
-    kept.mounts.retain(|mount| mount.target != Launch::GUARD);
+    kept.mounts.retain(|mount| mount.target != StartOptions::GUARD);
     (kept.labels, kept.rotate_logs) = Default::default();
     // Files that its flags name but its URLs do not use are none of our business.
     let in_use = |flag: &String| if flag.starts_with("peer-") { !peer.plain } else { !server.plain };

@@ -6,14 +6,14 @@ use super::{AUTH_IS_ON, Imported, adopt, assemble};
 use crate::cluster::Actor;
 use crate::cluster::config::placement::is_local;
 use crate::cluster::config::{Member, Spec, flags, labels};
-use crate::cluster::observer::{Door, Look, PATIENCE};
+use crate::cluster::observer::{ConnectOptions, ETCD_TIMEOUT, Inspection};
 use crate::cluster::record::{Entry, Owner, Record};
-use crate::compat::fleet::{Placed, Seen};
+use crate::compat::fleet::{HostedContainer, Seen};
 use crate::etcd::{ConnectionFailure, Peer, Url};
 use crate::pki::PrivateKey;
-use crate::runtime::{Docker, Engines, Files, Found, Helper};
+use crate::runtime::{Docker, Files, Helper, InspectedContainer, Runtimes};
 use crate::ssh::{Hosts, Pool, Route, Ssh};
-use crate::support::{Problem, all_ok, join, json, stamp};
+use crate::support::{UserError, all_ok, join, json, stamp};
 use anyhow::{Context, Result, bail, ensure};
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -25,11 +25,11 @@ pub struct Origin {
 }
 
 impl Origin {
-    pub fn parse(id: &str) -> Result<Self, Problem> {
+    pub fn parse(id: &str) -> Result<Self, UserError> {
         let (target, container) =
             id.trim().split_once('/').map_or((id.trim(), None), |(target, name)| (target, Some(name.to_owned())));
         let malformed = || {
-            Problem::new(
+            UserError::new(
                 "The import ID is malformed",
                 format!("{id:?} is not of the form [user@]host[:port][/container]."),
             )
@@ -43,14 +43,14 @@ impl Origin {
 struct Discovered {
     member: Member,
     settings: Settings,
-    found: Found,
+    found: InspectedContainer,
     record: Option<Record>,
     token_key: Option<PrivateKey>,
 }
 
 pub async fn cluster(pool: &Arc<Pool>, origin: Origin) -> Result<Imported> {
-    let engines = Engines::new(Hosts::new(pool, Default::default()));
-    let docker = engines.get(&origin.route);
+    let runtimes = Runtimes::new(Hosts::new(pool, Default::default()));
+    let docker = runtimes.get(&origin.route);
     let mut candidates = candidates(&docker).await?;
     candidates.retain(|found| origin.container.as_ref().is_none_or(|name| found.container.name == *name));
     let first = match &candidates[..] {
@@ -62,10 +62,10 @@ pub async fn cluster(pool: &Arc<Pool>, origin: Origin) -> Result<Imported> {
             join(several.iter().map(|found| &found.container.name), ", ")
         ),
     };
-    let (cluster_id, roster) =
+    let (cluster_id, member_list) =
         ask(&docker, &first).await.with_context(|| format!("cannot ask {} for its member list", first.member.name))?;
-    let all = all_ok(roster.iter().map(async |peer| {
-        let found = find(&engines, &first, peer).await;
+    let all = all_ok(member_list.iter().map(async |peer| {
+        let found = find(&runtimes, &first, peer).await;
         found.with_context(|| format!("{} at {}", peer.label(), peer.peer_url))
     }))
     .await?;
@@ -77,14 +77,14 @@ pub async fn cluster(pool: &Arc<Pool>, origin: Origin) -> Result<Imported> {
     let incarnation = record.as_ref().map_or(fresh, |record| record.incarnation.clone());
     let token_key = all.iter().find_map(|one| one.token_key.clone());
     let mut spec = assemble(incarnation, all.into_iter().map(|one| (one.member, one.settings)).collect());
-    ensure!(spec.members.len() == roster.len(), "two members have the same name. Rename one first");
-    spec.defaults.heritage.token_key = token_key;
-    spec.remember_hosts(engines.hosts.keys());
+    ensure!(spec.members.len() == member_list.len(), "two members have the same name. Rename one first");
+    spec.defaults.pinned.token_key = token_key;
+    spec.remember_hosts(runtimes.hosts.keys());
     let Some(record) = record else { return Ok(Imported { spec, apart: Default::default(), record: None }) };
     (spec.name, spec.next_index) = (record.name.clone(), record.next_index);
     let apart = spec
         .members
-        .extract_if(.., |_, member| record.entry(&member.seat()).is_some_and(|entry| entry.owner != Owner::Cluster))
+        .extract_if(.., |_, member| record.entry(&member.key()).is_some_and(|entry| entry.owner != Owner::Cluster))
         .collect();
     Ok(Imported { spec, apart, record: Some(record) })
 }
@@ -95,7 +95,7 @@ fn no_container(route: &Route) -> String {
     )
 }
 
-async fn candidates(docker: &Docker) -> Result<Vec<Found>> {
+async fn candidates(docker: &Docker) -> Result<Vec<InspectedContainer>> {
     docker.reach().await?;
     let runs_etcd = |command: &str| {
         command.split_whitespace().any(|word| word.trim_matches(['\'', '"']).rsplit('/').next() == Some("etcd"))
@@ -110,7 +110,7 @@ async fn candidates(docker: &Docker) -> Result<Vec<Found>> {
     Ok(found.await?.into_iter().flatten().collect())
 }
 
-async fn find(engines: &Engines, first: &Discovered, peer: &Peer) -> Result<Discovered> {
+async fn find(runtimes: &Runtimes, first: &Discovered, peer: &Peer) -> Result<Discovered> {
     ensure!(
         !peer.name.is_empty() && !peer.learner,
         "it has not finished joining. Promote or remove it with etcdctl first"
@@ -121,13 +121,13 @@ async fn find(engines: &Engines, first: &Discovered, peer: &Peer) -> Result<Disc
     );
     let url = Url::parse(&peer.peer_url).context("its peer URL has no port")?;
     let entry =
-        first.record.iter().flat_map(|record| &record.entries).find(|entry| entry.seat.peer_url == peer.peer_url);
+        first.record.iter().flat_map(|record| &record.entries).find(|entry| entry.key.peer_url == peer.peer_url);
     let address = entry.and_then(|entry| entry.route.ssh.as_ref()?.address.clone()).unwrap_or(url.host.clone());
     let route = match first.member.route.ssh.clone() {
         _ if url.host == first.member.peer.address || is_local(&url.host) => first.member.route.clone(),
         ssh => Route::over(Ssh { address: Some(address), ..ssh.unwrap_or_default() }),
     };
-    let docker = engines.get(&route);
+    let docker = runtimes.get(&route);
     let mut trouble = None;
     for found in candidates(&docker).await? {
         match settings_of(&docker, &found).await {
@@ -148,7 +148,7 @@ async fn find(engines: &Engines, first: &Discovered, peer: &Peer) -> Result<Disc
     Err(trouble.unwrap_or_else(|| anyhow::anyhow!(no_container(&route))))
 }
 
-fn files<'a>(docker: &'a Docker, found: &'a Found) -> Files<'a> {
+fn files<'a>(docker: &'a Docker, found: &'a InspectedContainer) -> Files<'a> {
     Files {
         docker,
         helper: Helper { owner: found.container.name.clone(), image: found.image_id.clone() },
@@ -156,7 +156,7 @@ fn files<'a>(docker: &'a Docker, found: &'a Found) -> Files<'a> {
     }
 }
 
-async fn settings_of(docker: &Docker, found: &Found) -> Result<Settings> {
+async fn settings_of(docker: &Docker, found: &InspectedContainer) -> Result<Settings> {
     let container =
         crate::runtime::Container { env: docker.as_configured(found).await?.env, ..found.container.clone() };
     let settings = Settings::new(&container, None)?;
@@ -167,11 +167,11 @@ async fn settings_of(docker: &Docker, found: &Found) -> Result<Settings> {
     Settings::new(&container, Some(&file.text()))
 }
 
-async fn examine(docker: &Docker, found: &Found) -> Result<Discovered> {
+async fn examine(docker: &Docker, found: &InspectedContainer) -> Result<Discovered> {
     let (files, container) = (files(docker, found), &found.container);
     refuse_the_supervised(&files, found).await?;
     let settings = settings_of(docker, found).await?;
-    let mut placed = Placed {
+    let mut placed = HostedContainer {
         route: docker.host.route.clone(),
         container: container.clone(),
         files: Default::default(),
@@ -188,42 +188,43 @@ async fn examine(docker: &Docker, found: &Found) -> Result<Discovered> {
         "its name {:?} cannot be a directory's. Restart it with a plain --name first",
         member.name
     );
-    let home = files.read_directory(&member.seat().home()).await?;
+    let config_dir = files.read_directory(&member.key().config_dir()).await?;
     let ours = |record: &Record| {
         let recorded = record.entries.iter().any(|entry| entry.paths.container == container.name)
             && record.phase == crate::cluster::record::Phase::Live;
         container.labels.get(labels::INCARNATION).map_or(recorded, |label| *label == record.incarnation)
     };
-    let record = Record::read(&home)?.filter(ours);
+    let record = Record::read(&config_dir)?.filter(ours);
     if let Some(entry) = record.iter().flat_map(|record| &record.entries).find(|entry| entry.data() == member.data_dir)
     {
         member = adopt::member(&placed, &settings, &entry.data_path)?;
     }
     let uses_ours = settings.flags.get(flags::TOKEN).is_some_and(|token| token.contains(&member.token_path()));
-    let token_key = home.get("token.key").filter(|_| uses_ours).and_then(|file| PrivateKey::parse(&file.text()).ok());
+    let token_key =
+        config_dir.get("token.key").filter(|_| uses_ours).and_then(|file| PrivateKey::parse(&file.text()).ok());
     Ok(Discovered { member: adopt::sealed(member), settings, found: found.clone(), record, token_key })
 }
 
 async fn ask(docker: &Docker, first: &Discovered) -> Result<(u64, Vec<Peer>)> {
     let member = &first.member;
     let actor = Actor::as_applied(&Spec { members: [(member.name.clone(), member.clone())].into(), ..Spec::default() });
-    let look = Look { found: Some(first.found.clone()), ..Look::default() };
-    let mut door = Door::new(&docker.host, &actor, &Entry::new(member, &Owner::Cluster), &look);
-    door.logins.extend(member.identities().cloned());
-    door.anchors.extend(member.identities().map(|identity| identity.certificate().clone()));
-    let asked = async { door.open().await?.pulse(PATIENCE).await };
-    let (pulse, roster) =
-        tokio::time::timeout(PATIENCE * 3, asked).await.context("it does not answer")?.map_err(|error| {
-            match error.downcast_ref() == Some(&ConnectionFailure::PermissionDenied) {
-                true => error.context(format!(
-                    "{AUTH_IS_ON}, so grant the role root to the user that its certificate's CN names"
-                )),
-                false => error,
-            }
+    let inspection = Inspection { found: Some(first.found.clone()), ..Inspection::default() };
+    let mut connect_options =
+        ConnectOptions::new(&docker.host, &actor, &Entry::new(member, &Owner::Cluster), &inspection);
+    connect_options.logins.extend(member.identities().cloned());
+    connect_options.anchors.extend(member.identities().map(|identity| identity.certificate().clone()));
+    let asked = async { connect_options.open().await?.endpoint_status(ETCD_TIMEOUT).await };
+    let (status, member_list) = tokio::time::timeout(ETCD_TIMEOUT * 3, asked)
+        .await
+        .context("it does not answer")?
+        .map_err(|error| match error.downcast_ref() == Some(&ConnectionFailure::PermissionDenied) {
+            true => error
+                .context(format!("{AUTH_IS_ON}, so grant the role root to the user that its certificate's CN names")),
+            false => error,
         })?;
     Ok((
-        pulse.cluster_id,
-        roster.context(format!(
+        status.cluster_id,
+        member_list.context(format!(
             "it has no quorum, or {AUTH_IS_ON} and its certificate's CN is not a user with the role root"
         ))?,
     ))

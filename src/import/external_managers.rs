@@ -1,9 +1,9 @@
 //! Whoever else recreates a container would undo our changes, and we theirs.
 
-use crate::runtime::{Files, Found};
+use crate::runtime::{Files, InspectedContainer};
 use anyhow::{Result, bail, ensure};
 
-pub(super) async fn refuse_the_supervised(files: &Files<'_>, found: &Found) -> Result<()> {
+pub(super) async fn refuse_the_supervised(files: &Files<'_>, found: &InspectedContainer) -> Result<()> {
     let name = &found.container.name;
     ensure!(
         !found.container.labels.keys().any(|label| label.starts_with("io.kubernetes.")),

@@ -7,13 +7,13 @@ mod settings;
 
 pub use discover::Origin;
 
-use crate::cluster::config::{Authority, Defaults, Heritage, Member, Spec, flags};
+use crate::cluster::config::{Authority, Defaults, Member, PinnedSettings, Spec, flags};
 use crate::cluster::record::Record;
 use crate::compat::fleet::Fleet;
 use crate::compat::libflexkube;
 use crate::pki::tree::Tree;
 use crate::ssh::Pool;
-use crate::support::{Problem, boxed, stamp, yaml};
+use crate::support::{UserError, boxed, stamp, yaml};
 use anyhow::{Context, Result, anyhow};
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -39,7 +39,7 @@ pub async fn import(pool: &Arc<Pool>, id: &str) -> Result<Imported> {
         }
         None => discover::cluster(pool, Origin::parse(id)?).await,
     };
-    found.map_err(|error| Problem::new(REFUSED, format!("{error:#}.")).into())
+    found.map_err(|error| UserError::new(REFUSED, format!("{error:#}.")).into())
 }
 
 fn from_directory(directory: &Path) -> Result<Spec> {
@@ -81,7 +81,7 @@ pub fn from_fleet(fleet: &Fleet, tree: Option<&Tree>, configured: &[&str]) -> Re
 
 fn assemble(incarnation: String, members: Vec<(Member, settings::Settings)>) -> Spec {
     let first = members.first();
-    let heritage = first.map(|(member, settings)| Heritage {
+    let pinned = first.map(|(member, settings)| PinnedSettings {
         // A joiner with etcd's default quota, say, would stop the writes of a larger cluster.
         flags: (settings.portable().into_iter())
             .filter(|(flag, value)| members.iter().all(|(_, other)| other.portable().get(flag) == Some(value)))
@@ -90,7 +90,7 @@ fn assemble(incarnation: String, members: Vec<(Member, settings::Settings)>) -> 
         plain_peers: member.peer.plain,
         plain_clients: member.server.plain,
         anonymous_clients: !member.server.plain && !settings.flags.contains_key(flags::CA),
-        ..Heritage::default()
+        ..PinnedSettings::default()
     });
     let image = members
         .iter()
@@ -101,7 +101,7 @@ fn assemble(incarnation: String, members: Vec<(Member, settings::Settings)>) -> 
         name: Spec::DEFAULT_NAME.into(),
         defaults: Defaults {
             image: image.cloned().unwrap_or_default(),
-            heritage: heritage.unwrap_or_default(),
+            pinned: pinned.unwrap_or_default(),
             ..Defaults::default()
         },
         authority: Authority { ca: first.and_then(|(member, _)| member.trusted.clone()), ..Authority::default() },

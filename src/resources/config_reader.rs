@@ -3,7 +3,7 @@
 use super::value::Edit;
 use crate::pki::pem::{self, PemError};
 use crate::pki::{Chain, PrivateKey};
-use crate::support::{Problem, Secret, duration};
+use crate::support::{Secret, UserError, duration};
 use anyhow::Result;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -16,9 +16,9 @@ pub struct Reader(RefCell<Diagnostics>);
 
 impl Reader {
     /// None if `read` found a fault.
-    pub fn run<T>(diags: &mut Diagnostics, value: &ValueAny, read: impl FnOnce(Node) -> T) -> Option<T> {
+    pub fn run<T>(diags: &mut Diagnostics, value: &ValueAny, read: impl FnOnce(ConfigReader) -> T) -> Option<T> {
         let reader = Self(RefCell::default());
-        let outcome = read(Node { value, path: AttributePath::default(), reader: &reader });
+        let outcome = read(ConfigReader { value, path: AttributePath::default(), reader: &reader });
         let found = reader.0.into_inner();
         let sound = found.errors.is_empty();
         diags.errors.extend(found.errors);
@@ -27,7 +27,7 @@ impl Reader {
     }
 
     /// For what validation has already passed and warned about: only errors are reported.
-    pub fn quietly<T>(diags: &mut Diagnostics, value: &ValueAny, read: impl FnOnce(Node) -> T) -> Option<T> {
+    pub fn quietly<T>(diags: &mut Diagnostics, value: &ValueAny, read: impl FnOnce(ConfigReader) -> T) -> Option<T> {
         let warnings = diags.warnings.len();
         let outcome = Self::run(diags, value, read);
         diags.warnings.truncate(warnings);
@@ -37,13 +37,13 @@ impl Reader {
 
 /// A value and its place. What is unknown, null or faulty reads as None.
 #[derive(Clone)]
-pub struct Node<'a> {
+pub struct ConfigReader<'a> {
     pub value: &'a ValueAny,
     path: AttributePath,
     reader: &'a Reader,
 }
 
-impl<'a> Node<'a> {
+impl<'a> ConfigReader<'a> {
     pub fn get(&self, name: &'static str) -> Self {
         let value = if *self.value == ValueAny::Unknown { self.value } else { self.value.field(name) };
         Self { value, path: self.path.clone().attribute(name), reader: self.reader }
@@ -269,7 +269,7 @@ pub trait Tell {
     fn check<T>(&mut self, summary: &'static str, outcome: anyhow::Result<T>) -> Option<T> {
         let report = |error: anyhow::Error| {
             self.error_out(
-                error.downcast_ref::<Problem>().map_or(summary, |problem| problem.summary),
+                error.downcast_ref::<UserError>().map_or(summary, |problem| problem.summary),
                 format!("{error:#}"),
             )
         };

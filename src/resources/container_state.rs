@@ -2,7 +2,7 @@
 
 use super::schema::{Attributes, FLAG, NUMBER, TEXT, computed, list_of, map_of, object_of, secret, yaml_output};
 use super::value::{Edit, UNKNOWN, in_prior_order, list, map, object};
-use crate::compat::fleet::{Fleet, Placed};
+use crate::compat::fleet::{Fleet, HostedContainer};
 use crate::compat::libflexkube;
 use crate::pki::{Chain, pem};
 use crate::runtime::Socket;
@@ -65,7 +65,7 @@ pub fn outputs(fleet: &Fleet, order: &ValueAny) -> ValueAny {
 /// Plans only the leaves that may differ as unknown, since Terraform prints all of an unknown value's old content.
 /// Where `files_known` is false, only the files' paths are.
 pub fn planned(wanted: &Fleet, prior: &ValueAny, files_known: bool) -> ValueAny {
-    let plan = |(key, placed): (&String, &Placed)| {
+    let plan = |(key, placed): (&String, &HostedContainer)| {
         if !prior.elements().iter().any(|old| old.field("name").as_text() == Some(key)) {
             return object! { name: key, config_files: UNKNOWN, container: UNKNOWN, host: UNKNOWN };
         }
@@ -98,7 +98,7 @@ pub fn show_changed_secrets(planned: &mut ValueAny, wanted: &Fleet, seen: &Fleet
     }
 }
 
-fn element(key: &str, placed: &Placed, hide: fn(&str) -> String) -> ValueAny {
+fn element(key: &str, placed: &HostedContainer, hide: fn(&str) -> String) -> ValueAny {
     let (container, blank) = (&placed.container, |text: &Option<String>| text.clone().unwrap_or_default());
     let config = object! {
         name: &container.name,

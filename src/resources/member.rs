@@ -7,11 +7,11 @@ use super::schema::{self, TEXT, block, computed};
 use super::value::{self, Edit, UNKNOWN, carried_over, object};
 use super::{Flexkube, access_attribute, read_access};
 use crate::cluster::Actor;
-use crate::cluster::config::{Fault, Member, Spec};
+use crate::cluster::config::{ConfigError, Member, Spec};
 use crate::cluster::observer::report::Report;
-use crate::cluster::observer::{Observer, Survey};
-use crate::cluster::private_state::Memory;
-use crate::cluster::reconciler::Engine;
+use crate::cluster::observer::{Inventory, Observer};
+use crate::cluster::private_state::PrivateState;
+use crate::cluster::reconciler::Reconciler;
 use crate::cluster::record::Entry;
 use crate::etcd::Url;
 use crate::plugin::Upgrade;
@@ -56,16 +56,16 @@ fn cluster_and_name(config: &ValueAny) -> Option<(String, String)> {
 fn resolve(
     diags: &mut Diagnostics,
     config: &ValueAny,
-    memory: &Memory,
+    private_state: &PrivateState,
     now: Timestamp,
 ) -> Option<Option<(Spec, Member)>> {
     let known = Known::of(config);
     Reader::run(diags, config, |config| {
-        let (spec, wish) = read_access(&config).zip(config::member(&config)).filter(|_| known > Known::Little)?;
+        let (spec, parsed) = read_access(&config).zip(config::member(&config)).filter(|_| known > Known::Little)?;
         let mut faults = vec![];
-        let member = spec.member(&wish, memory.member.as_ref(), known < Known::All, now, &mut faults);
+        let member = spec.member(&parsed, private_state.member.as_ref(), known < Known::All, now, &mut faults);
         if spec.members.contains_key(&member.name) {
-            faults.push(Fault::new(
+            faults.push(ConfigError::new(
                 "name",
                 format!("The cluster has a member {} of its own. Choose another name.", member.name),
             ));
@@ -86,8 +86,8 @@ fn urls(member: &Member) -> ValueAny {
     object! { client_url: member.server.url(), peer_url: member.peer.url() }
 }
 
-fn seen(state: ValueAny, member: &Member, survey: Option<&Survey>) -> ValueAny {
-    let report = survey
+fn seen(state: ValueAny, member: &Member, inventory: Option<&Inventory>) -> ValueAny {
+    let report = inventory
         .map(Report::new)
         .and_then(|report| report.members.into_iter().find(|seen| seen.peer_url == member.peer.url()));
     let id = report.as_ref().and_then(|report| report.id.clone()).or(state.field("id").as_text().map(String::from));
@@ -99,7 +99,13 @@ impl EtcdMember {
         Self { provider, planned: Mutex::default() }
     }
 
-    fn plan(&self, diags: &mut Diagnostics, prior: &ValueAny, config: ValueAny, memory: &Memory) -> Option<ValueAny> {
+    fn plan(
+        &self,
+        diags: &mut Diagnostics,
+        prior: &ValueAny,
+        config: ValueAny,
+        private_state: &PrivateState,
+    ) -> Option<ValueAny> {
         if let Some((_, name)) = cluster_and_name(&config).filter(|member| !lock(&self.planned).insert(member.clone()))
         {
             let detail =
@@ -107,10 +113,11 @@ impl EtcdMember {
             Reader::run(diags, &config, |config| config.get("name").fault(detail))?;
         }
         let unknown = value::outputs(&BLOCK, |_| UNKNOWN);
-        let Some((spec, member)) = resolve(diags, &config, memory, memory.now.unwrap_or_else(now))? else {
+        let Some((spec, member)) = resolve(diags, &config, private_state, private_state.now.unwrap_or_else(now))?
+        else {
             return Some(config.with(unknown));
         };
-        let forecast = diagnostics::forecast(&Actor::for_member(&spec, Some(&member), memory)?, memory);
+        let forecast = diagnostics::forecast(&Actor::for_member(&spec, Some(&member), private_state)?, private_state);
         if let Some(forecast) = &forecast {
             diagnostics::tell_forecast(
                 diags,
@@ -119,9 +126,9 @@ impl EtcdMember {
                 Known::of(&config) == Known::All,
             );
         }
-        let idle = !memory.unfinished
+        let idle = !private_state.unfinished
             && forecast.is_none_or(|forecast| forecast.is_idle())
-            && memory.member.as_ref() == Some(&member);
+            && private_state.member.as_ref() == Some(&member);
         Some(if idle && carried_over(&config, prior, &BLOCK) == *prior {
             prior.clone()
         } else {
@@ -135,41 +142,49 @@ impl EtcdMember {
         prior: ValueAny,
         planned: ValueAny,
         config: &ValueAny,
-        mut memory: Memory,
-    ) -> Option<(ValueAny, Memory)> {
-        let (spec, member) = resolve(diags, config, &memory, now())??;
+        mut private_state: PrivateState,
+    ) -> Option<(ValueAny, PrivateState)> {
+        let (spec, member) = resolve(diags, config, &private_state, now())??;
         diags.warnings.clear();
-        let actor = Actor::for_member(&spec, Some(&member), &memory)?;
-        memory.resource_id = actor.resource_id.clone();
-        let mut engine = Engine::new(&self.provider.pool, actor, &self.provider.stop);
-        engine.observer.suspect(memory.silent_hosts());
-        let outcome = engine.update(None, TIME_LIMIT).await;
-        let mut keys = engine.observer.engines.hosts.keys();
-        if !diagnostics::tell_outcome(diags, &engine, outcome, &mut memory) {
-            return Some((seen(prior, memory.member.as_ref()?, engine.last.as_ref()), memory));
+        let actor = Actor::for_member(&spec, Some(&member), &private_state)?;
+        private_state.resource_id = actor.resource_id.clone();
+        let mut reconciler = Reconciler::new(&self.provider.pool, actor, &self.provider.stop);
+        reconciler.observer.suspect(private_state.unreachable_hosts());
+        let outcome = reconciler.update(None, TIME_LIMIT).await;
+        let mut keys = reconciler.observer.runtimes.hosts.keys();
+        if !diagnostics::tell_outcome(diags, &reconciler, outcome, &mut private_state) {
+            return Some((seen(prior, private_state.member.as_ref()?, reconciler.last.as_ref()), private_state));
         }
         keys.retain(|name, _| member.route.may_need_key(name));
-        Some((seen(planned, &member, engine.last.as_ref()), Memory { member: Some(member), host_keys: keys, ..memory }))
+        Some((
+            seen(planned, &member, reconciler.last.as_ref()),
+            PrivateState { member: Some(member), host_keys: keys, ..private_state },
+        ))
     }
 
     /// Terraform destroys a tainted resource without its private data. The arguments and the record have the same.
-    async fn recover_memory(&self, diags: &mut Diagnostics, spec: &Spec, state: &ValueAny) -> Option<Memory> {
-        let wish = Reader::quietly(diags, state, |state| config::member(&state))??;
-        let mut member = spec.member(&wish, None, true, now(), &mut vec![]);
+    async fn recover_private_state(
+        &self,
+        diags: &mut Diagnostics,
+        spec: &Spec,
+        state: &ValueAny,
+    ) -> Option<PrivateState> {
+        let parsed = Reader::quietly(diags, state, |state| config::member(&state))??;
+        let mut member = spec.member(&parsed, None, true, now(), &mut vec![]);
         let observer = Observer::new(&self.provider.pool, Actor::as_applied(spec));
-        let survey =
-            diags.check("The member cannot be read", self.provider.unless_stopped(observer.survey(None)).await)?;
+        let inventory = diags
+            .check("The member cannot be read", self.provider.unless_stopped(observer.take_inventory(None)).await)?;
         let is_it = |entry: &&Entry| {
-            entry.seat.name == member.name && Some(&*entry.seat.peer_url) == state.field("peer_url").as_text()
+            entry.key.name == member.name && Some(&*entry.key.peer_url) == state.field("peer_url").as_text()
         };
-        let Some(entry) = survey.record.entries.iter().find(is_it) else {
-            return Some(Memory { member: Some(member), ..Memory::default() });
+        let Some(entry) = inventory.record.entries.iter().find(is_it) else {
+            return Some(PrivateState { member: Some(member), ..PrivateState::default() });
         };
         // A member that was imported may have a port and a directory that its arguments leave out.
-        member.peer.port = Url::parse(&entry.seat.peer_url).map_or(member.peer.port, |url| url.port);
-        member.data_dir = entry.seat.data_dir.clone();
+        member.peer.port = Url::parse(&entry.key.peer_url).map_or(member.peer.port, |url| url.port);
+        member.data_dir = entry.key.data_dir.clone();
         member.route.recorded_keys = Some(entry.host_keys.clone());
-        Some(Memory { member: Some(member), resource_id: entry.resource_id.clone(), ..Memory::default() })
+        Some(PrivateState { member: Some(member), resource_id: entry.resource_id.clone(), ..PrivateState::default() })
     }
 }
 
@@ -182,7 +197,7 @@ impl Upgrade for EtcdMember {
 #[async_trait]
 impl Resource for EtcdMember {
     type State<'a> = ValueAny;
-    type PrivateState<'a> = Memory;
+    type PrivateState<'a> = PrivateState;
     type ProviderMetaState<'a> = ();
 
     fn schema(&self, _: &mut Diagnostics) -> Option<Schema> {
@@ -197,19 +212,19 @@ impl Resource for EtcdMember {
         &self,
         diags: &mut Diagnostics,
         state: ValueAny,
-        mut memory: Memory,
+        mut private_state: PrivateState,
         _: (),
-    ) -> Option<(ValueAny, Memory)> {
+    ) -> Option<(ValueAny, PrivateState)> {
         let spec = Reader::run(diags, &state, |state| read_access(&state))??;
-        let member = memory.member.clone()?;
+        let member = private_state.member.clone()?;
         if self.provider.postpones_refresh(diags, &format!("the member {}", member.name), [&member].into_iter()) {
-            return Some((state, Memory { now: Some(now()), ..memory }));
+            return Some((state, PrivateState { now: Some(now()), ..private_state }));
         }
-        let observer = Observer::new(&self.provider.pool, Actor::for_member(&spec, Some(&member), &memory)?);
-        let survey =
-            diags.check("The member cannot be read", self.provider.unless_stopped(observer.steady_survey()).await)?;
-        diagnostics::absorb(diags, &observer.actor, &survey, &mut memory);
-        Some((seen(state, &member, Some(&survey)), memory))
+        let observer = Observer::new(&self.provider.pool, Actor::for_member(&spec, Some(&member), &private_state)?);
+        let inventory = diags
+            .check("The member cannot be read", self.provider.unless_stopped(observer.take_steady_inventory()).await)?;
+        diagnostics::absorb(diags, &observer.actor, &inventory, &mut private_state);
+        Some((seen(state, &member, Some(&inventory)), private_state))
     }
 
     async fn plan_create<'a>(
@@ -218,8 +233,8 @@ impl Resource for EtcdMember {
         _: ValueAny,
         config: ValueAny,
         _: (),
-    ) -> Option<(ValueAny, Memory)> {
-        Some((self.plan(diags, &ValueAny::Null, config, &Memory::default())?, Memory::default()))
+    ) -> Option<(ValueAny, PrivateState)> {
+        Some((self.plan(diags, &ValueAny::Null, config, &PrivateState::default())?, PrivateState::default()))
     }
 
     async fn plan_update<'a>(
@@ -228,14 +243,20 @@ impl Resource for EtcdMember {
         prior: ValueAny,
         _: ValueAny,
         config: ValueAny,
-        memory: Memory,
+        private_state: PrivateState,
         _: (),
-    ) -> Option<(ValueAny, Memory, Vec<AttributePath>)> {
-        Some((self.plan(diags, &prior, config, &memory)?, memory, vec![]))
+    ) -> Option<(ValueAny, PrivateState, Vec<AttributePath>)> {
+        Some((self.plan(diags, &prior, config, &private_state)?, private_state, vec![]))
     }
 
-    async fn plan_destroy<'a>(&self, _: &mut Diagnostics, _: ValueAny, memory: Memory, _: ()) -> Option<Memory> {
-        Some(memory)
+    async fn plan_destroy<'a>(
+        &self,
+        _: &mut Diagnostics,
+        _: ValueAny,
+        private_state: PrivateState,
+        _: (),
+    ) -> Option<PrivateState> {
+        Some(private_state)
     }
 
     async fn create<'a>(
@@ -243,11 +264,11 @@ impl Resource for EtcdMember {
         diags: &mut Diagnostics,
         planned: ValueAny,
         config: ValueAny,
-        _: Memory,
+        _: PrivateState,
         _: (),
-    ) -> Option<(ValueAny, Memory)> {
-        let memory = Memory { resource_id: Some(random_id()), ..Memory::default() };
-        self.apply(diags, ValueAny::Null, planned, &config, memory).await
+    ) -> Option<(ValueAny, PrivateState)> {
+        let private_state = PrivateState { resource_id: Some(random_id()), ..PrivateState::default() };
+        self.apply(diags, ValueAny::Null, planned, &config, private_state).await
     }
 
     async fn update<'a>(
@@ -256,23 +277,33 @@ impl Resource for EtcdMember {
         prior: ValueAny,
         planned: ValueAny,
         config: ValueAny,
-        memory: Memory,
+        private_state: PrivateState,
         _: (),
-    ) -> Option<(ValueAny, Memory)> {
-        self.apply(diags, prior, planned, &config, memory).await
+    ) -> Option<(ValueAny, PrivateState)> {
+        self.apply(diags, prior, planned, &config, private_state).await
     }
 
-    async fn destroy<'a>(&self, diags: &mut Diagnostics, prior: ValueAny, memory: Memory, _: ()) -> Option<()> {
+    async fn destroy<'a>(
+        &self,
+        diags: &mut Diagnostics,
+        prior: ValueAny,
+        private_state: PrivateState,
+        _: (),
+    ) -> Option<()> {
         let spec = Reader::run(diags, &prior, |state| read_access(&state))??;
-        let memory = if memory.member.is_some() { memory } else { self.recover_memory(diags, &spec, &prior).await? };
-        let actor = Actor::for_member(&spec, None, &memory)?;
-        let mut engine = Engine::new(&self.provider.pool, actor, &self.provider.stop);
-        engine.observer.suspect(memory.silent_hosts());
-        let outcome = engine.leave(TIME_LIMIT).await;
-        diagnostics::tell_outcome(diags, &engine, outcome, &mut Memory::default()).then_some(())
+        let private_state = if private_state.member.is_some() {
+            private_state
+        } else {
+            self.recover_private_state(diags, &spec, &prior).await?
+        };
+        let actor = Actor::for_member(&spec, None, &private_state)?;
+        let mut reconciler = Reconciler::new(&self.provider.pool, actor, &self.provider.stop);
+        reconciler.observer.suspect(private_state.unreachable_hosts());
+        let outcome = reconciler.leave(TIME_LIMIT).await;
+        diagnostics::tell_outcome(diags, &reconciler, outcome, &mut PrivateState::default()).then_some(())
     }
 
-    async fn import<'a>(&self, diags: &mut Diagnostics, id: String) -> Option<(ValueAny, Memory)> {
+    async fn import<'a>(&self, diags: &mut Diagnostics, id: String) -> Option<(ValueAny, PrivateState)> {
         let (mut imported, name) =
             diags.check("The member cannot be taken over", self.provider.import_within(&id).await)?;
         let Some(member) = imported.apart.remove(&name).or_else(|| imported.spec.members.remove(&name)) else {
@@ -284,10 +315,15 @@ impl Resource for EtcdMember {
         };
         let state = outputs::member_arguments(&member, &imported.spec.defaults.image)
             .with(object! { cluster: imported.spec.to_access() });
-        let resource_id = imported.record.and_then(|record| record.entry(&member.seat())?.resource_id.clone());
+        let resource_id = imported.record.and_then(|record| record.entry(&member.key())?.resource_id.clone());
         Some((
             state,
-            Memory { member: Some(member), resource_id, host_keys: imported.spec.host_keys, ..Memory::default() },
+            PrivateState {
+                member: Some(member),
+                resource_id,
+                host_keys: imported.spec.host_keys,
+                ..PrivateState::default()
+            },
         ))
     }
 }

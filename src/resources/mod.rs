@@ -21,8 +21,8 @@ use crate::cluster::config::{Member, Spec};
 use crate::etcd::{Etcd, says};
 use crate::plugin::{Provider, ServedDataSource, ServedResource};
 use crate::ssh::Pool;
-use crate::support::Problem;
-use config_reader::{Node, Reader, Tell};
+use crate::support::UserError;
+use config_reader::{ConfigReader, Reader, Tell};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -102,7 +102,7 @@ impl Flexkube {
         self.stop
             .run_until_cancelled(work)
             .await
-            .unwrap_or_else(|| Err(Problem::new("Interrupted", "Run again to go on.").into()))
+            .unwrap_or_else(|| Err(UserError::new("Interrupted", "Run again to go on.").into()))
     }
 
     /// Makes calls to any member that serves. They must be safe to repeat, as a member may be restarting.
@@ -128,7 +128,7 @@ impl Flexkube {
     /// Splits `<the cluster's import ID>#<name>`, and finds the cluster.
     async fn import_within(&self, id: &str) -> anyhow::Result<(crate::import::Imported, String)> {
         let malformed = || {
-            Problem::new(
+            UserError::new(
                 "The import ID is malformed",
                 format!("{id:?} is not of the form <the cluster's import ID>#<name>."),
             )
@@ -180,6 +180,6 @@ fn is_only_a_name(state: &ValueAny) -> bool {
     *state.field("cluster") == ValueAny::Null
 }
 
-fn read_access(config: &Node) -> Option<Spec> {
+fn read_access(config: &ConfigReader) -> Option<Spec> {
     config.get("cluster").required(Spec::from_access)
 }

@@ -1,6 +1,6 @@
 //! `flexkube_etcd_role`.
 
-use super::config_reader::{Node, Reader, Tell, word};
+use super::config_reader::{ConfigReader, Reader, Tell, word};
 use super::schema::{self, TEXT, any_number, block, optional, required};
 use super::value::{Edit, list, object};
 use super::{Flexkube, access_attribute, is_only_a_name, read_access};
@@ -36,7 +36,7 @@ static BLOCK: LazyLock<Block> = LazyLock::new(|| {
 });
 
 /// Each with its block.
-fn permissions<'a>(config: &Node<'a>) -> Vec<(Node<'a>, Permission)> {
+fn permissions<'a>(config: &ConfigReader<'a>) -> Vec<(ConfigReader<'a>, Permission)> {
     let mut permissions = vec![];
     for block in config.get("permission").items() {
         let access = block
@@ -59,7 +59,7 @@ fn permissions<'a>(config: &Node<'a>) -> Vec<(Node<'a>, Permission)> {
 }
 
 /// A state may hold these, since etcd allows them.
-fn refuse_repeats(config: &Node) {
+fn refuse_repeats(config: &ConfigReader) {
     let all = permissions(config);
     for (index, (block, new)) in all.iter().enumerate() {
         if all[..index].iter().any(|(_, old)| old.has_range_of(new)) {
@@ -68,13 +68,13 @@ fn refuse_repeats(config: &Node) {
     }
 }
 
-fn settings(config: Node) -> Option<(Spec, String, BTreeSet<Permission>)> {
+fn settings(config: ConfigReader) -> Option<(Spec, String, BTreeSet<Permission>)> {
     let permissions = permissions(&config).into_iter().map(|(_, permission)| permission).collect();
     subject(&config).map(|(spec, name)| (spec, name, permissions))
 }
 
 /// The cluster, and the role's name.
-fn subject(config: &Node) -> Option<(Spec, String)> {
+fn subject(config: &ConfigReader) -> Option<(Spec, String)> {
     let name = config.get("name").required(|name| match name {
         ROOT => Err("The role root is built in, and the provider depends on it. Grant it to a user instead.".into()),
         name => word(name),

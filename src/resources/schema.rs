@@ -62,7 +62,7 @@ pub fn is_output(name: &str, attribute: &Attribute) -> bool {
     attribute.constraint == AttributeConstraint::Computed || YAML_OUTPUTS.contains(&name)
 }
 
-pub fn refuse_outputs(config: &super::config_reader::Node) {
+pub fn refuse_outputs(config: &super::config_reader::ConfigReader) {
     for output in YAML_OUTPUTS.map(|name| config.get(name)).iter().filter(|output| output.value.as_text().is_some()) {
         output.fault("This is an output, and cannot be set. To take over what it describes, use terraform import.");
     }

@@ -1,10 +1,10 @@
 //! `flexkube_etcd_snapshot`, and the `s3` block.
 
-use super::config_reader::{Node, Reader, Tell};
+use super::config_reader::{ConfigReader, Reader, Tell};
 use super::schema::{self, NUMBER, TEXT, at_most_one, block, computed, map_of, optional, secret};
 use super::value::{self, Edit, UNKNOWN, carried_over, object};
 use super::{Flexkube, access_attribute, read_access};
-use crate::backup::{Location, S3, Shelf};
+use crate::backup::{S3, SnapshotSet, StorageLocation};
 use crate::cluster::Actor;
 use crate::cluster::config::Spec;
 use crate::cluster::observer::Observer;
@@ -57,7 +57,7 @@ pub fn s3_block(description: &str) -> NestedBlock {
     at_most_one(block(description, attributes, []))
 }
 
-pub fn read_s3(block: &Node) -> S3 {
+pub fn read_s3(block: &ConfigReader) -> S3 {
     let (access_key, secret_key) = (block.get("access_key"), block.get("secret_key"));
     for (absent, given) in [(&access_key, "secret_key"), (&secret_key, "access_key")]
         .into_iter()
@@ -84,12 +84,12 @@ pub fn read_s3(block: &Node) -> S3 {
 
 struct Settings {
     spec: Option<Spec>,
-    place: Option<Location>,
+    location: Option<StorageLocation>,
     max_age: Option<Duration>,
     keep: Option<usize>,
 }
 
-fn settings(config: Node) -> Settings {
+fn settings(config: ConfigReader) -> Settings {
     let (directory, blocks) = (config.get("directory"), config.get("s3"));
     if directory.is_set() == blocks.is_set() && *directory.value != UNKNOWN && *blocks.value != UNKNOWN {
         directory.fault("Set one of directory and s3.");
@@ -100,11 +100,13 @@ fn settings(config: Node) -> Settings {
             block.get("bucket").fault("The bucket is missing. Say which one to keep snapshots in.");
         }
         let prefix = block.get("prefix").word().unwrap_or_default();
-        block.get("bucket").parse(|bucket| Location::parse(&format!("s3://{bucket}/{}", prefix.trim_matches('/')), &s3))
+        block
+            .get("bucket")
+            .parse(|bucket| StorageLocation::parse(&format!("s3://{bucket}/{}", prefix.trim_matches('/')), &s3))
     });
     Settings {
         spec: read_access(&config),
-        place: directory.parse(|text| Location::parse(text, &S3::default())).or(in_s3),
+        location: directory.parse(|text| StorageLocation::parse(text, &S3::default())).or(in_s3),
         max_age: config.get("max_age").duration(),
         keep: config.get("keep").number(1..=100_000),
     }
@@ -121,17 +123,19 @@ pub struct Snapshot(pub Flexkube);
 
 impl Snapshot {
     async fn take(&self, diags: &mut Diagnostics, planned: ValueAny) -> Option<(ValueAny, Refreshed)> {
-        let Settings { spec, place, keep, .. } = Reader::quietly(diags, &planned, settings)?;
-        let (spec, place) = spec.zip(place)?;
-        let (observer, shelf) =
-            (Observer::new(&self.0.pool, Actor::as_applied(&spec)), Shelf { place, incarnation: spec.incarnation });
+        let Settings { spec, location, keep, .. } = Reader::quietly(diags, &planned, settings)?;
+        let (spec, location) = spec.zip(location)?;
+        let (observer, snapshots) = (
+            Observer::new(&self.0.pool, Actor::as_applied(&spec)),
+            SnapshotSet { location, incarnation: spec.incarnation },
+        );
         let take = async {
             let source = self.0.unless_stopped(observer.snapshot_source()).await?;
-            shelf.add(&source.client, &self.0.stop, |_, _| {}).await
+            snapshots.add(&source.client, &self.0.stop, |_, _| {}).await
         };
         let taken = diags.check("The snapshot failed", take.await)?;
         if let Some(keep) = keep
-            && let Err(error) = self.0.unless_stopped(shelf.prune(&taken, keep)).await
+            && let Err(error) = self.0.unless_stopped(snapshots.prune(&taken, keep)).await
         {
             diags.warn("Old snapshots were not deleted", format!("{error:#}"));
         }
@@ -163,12 +167,12 @@ impl Resource for Snapshot {
         _: Refreshed,
         _: (),
     ) -> Option<(ValueAny, Refreshed)> {
-        let s3 = if let Some(Location::Object(s3, _)) = Reader::quietly(diags, &state, settings)?.place {
+        let s3 = if let Some(StorageLocation::Object(s3, _)) = Reader::quietly(diags, &state, settings)?.location {
             s3
         } else {
             S3::default()
         };
-        let location = Location::parse(state.field("url").as_text()?, &s3).ok()?;
+        let location = StorageLocation::parse(state.field("url").as_text()?, &s3).ok()?;
         let size = tokio::time::timeout(Duration::from_secs(10), location.size())
             .await
             .unwrap_or_else(|late| Err(late.into()));
@@ -205,7 +209,8 @@ impl Resource for Snapshot {
             Some(state.field("triggers").clone())
                 .filter(|triggers| *triggers != ValueAny::Null && *triggers != object! {})
         };
-        let moved = new.place.map(|place| place.to_string()) != old.place.map(|place| place.to_string());
+        let moved =
+            new.location.map(|location| location.to_string()) != old.location.map(|location| location.to_string());
         let undecided = ["directory", "s3", "max_age"].iter().any(|name| config.field(name).has_unknown());
         let due = private.vanished
             || moved

@@ -1,9 +1,9 @@
 //! The `ssh` and `host` blocks.
 
-use super::config_reader::{Node, address};
+use super::config_reader::{ConfigReader, address};
 use super::schema::{self, Attributes, NUMBER, TEXT, at_most_one, optional, secret};
 use super::value::{list, object};
-use crate::cluster::config::input::HostWish;
+use crate::cluster::config::input::HostConfig;
 use crate::ssh::{HostKeyCheck, KeyError, Route, Ssh, parse_certificate, parse_host_keys, parse_private_key};
 use crate::support::duration;
 use tf_provider::schema::NestedBlock;
@@ -76,38 +76,42 @@ pub fn host_block() -> (&'static str, NestedBlock) {
     ("host", at_most_one(schema::block("Where it runs.", [], [("direct", direct), ("ssh", ssh)])))
 }
 
-pub fn read(blocks: &Node) -> Option<Ssh> {
-    let node = blocks.first()?;
-    let mut ssh = read_hop(&node);
-    ssh.bastion = node.get("bastion").first().map(|bastion| read_hop(&bastion).into());
+pub fn read(blocks: &ConfigReader) -> Option<Ssh> {
+    let reader = blocks.first()?;
+    let mut ssh = read_hop(&reader);
+    ssh.bastion = reader.get("bastion").first().map(|bastion| read_hop(&bastion).into());
     Some(ssh)
 }
 
-fn read_hop(node: &Node) -> Ssh {
+fn read_hop(reader: &ConfigReader) -> Ssh {
     let sentence = |cause: String| format!("{cause}.");
-    let span = |name| node.get(name).parse(|text| duration::parse(text).map(|_| text.to_owned()));
+    let span = |name| reader.get(name).parse(|text| duration::parse(text).map(|_| text.to_owned()));
     // The passphrase may come from another block, and unlocking is slow, so that waits for the login.
-    node.get("private_key").parse(|text| match parse_private_key(text, None) {
+    reader.get("private_key").parse(|text| match parse_private_key(text, None) {
         Err(error) if error != KeyError::Locked => Err(sentence(error.to_string())),
         _ => Ok(()),
     });
     Ssh {
-        address: node.get("address").parse(address),
-        port: Some(node.get("port")).filter(|port| *port.value != ValueAny::Number(0)).and_then(|port| port.port()),
-        user: node.get("user").word(),
-        password: node.get("password").secret(),
-        private_key: node.get("private_key").secret(),
-        private_key_passphrase: node.get("private_key_passphrase").secret(),
-        certificate: node
+        address: reader.get("address").parse(address),
+        port: Some(reader.get("port")).filter(|port| *port.value != ValueAny::Number(0)).and_then(|port| port.port()),
+        user: reader.get("user").word(),
+        password: reader.get("password").secret(),
+        private_key: reader.get("private_key").secret(),
+        private_key_passphrase: reader.get("private_key_passphrase").secret(),
+        certificate: reader
             .get("certificate")
             .public(|text| parse_certificate(text).map(|_| text.to_owned()).map_err(sentence)),
-        host_key: node.get("host_key").public(|text| parse_host_keys(text).map(|_| text.to_owned()).map_err(sentence)),
-        known_hosts_file: node.get("known_hosts_file").word(),
-        host_key_check: node.get("host_key_check").one_of(&["accept-new", "strict", "off"]).map(|check| match check {
-            "strict" => HostKeyCheck::Strict,
-            "off" => HostKeyCheck::Off,
-            _ => HostKeyCheck::AcceptNew,
-        }),
+        host_key: reader
+            .get("host_key")
+            .public(|text| parse_host_keys(text).map(|_| text.to_owned()).map_err(sentence)),
+        known_hosts_file: reader.get("known_hosts_file").word(),
+        host_key_check: reader.get("host_key_check").one_of(&["accept-new", "strict", "off"]).map(
+            |check| match check {
+                "strict" => HostKeyCheck::Strict,
+                "off" => HostKeyCheck::Off,
+                _ => HostKeyCheck::AcceptNew,
+            },
+        ),
         connection_timeout: span("connection_timeout"),
         retry_timeout: span("retry_timeout"),
         retry_interval: span("retry_interval"),
@@ -115,16 +119,16 @@ fn read_hop(node: &Node) -> Ssh {
     }
 }
 
-pub fn read_host(blocks: &Node) -> HostWish {
-    let Some(host) = blocks.first() else { return HostWish::Inherited };
+pub fn read_host(blocks: &ConfigReader) -> HostConfig {
+    let Some(host) = blocks.first() else { return HostConfig::Inherited };
     match (host.get("direct").first(), read(&host.get("ssh"))) {
         (Some(direct), Some(_)) => {
             direct.fault("A host is either direct or reached over ssh. Keep one of the two blocks.");
-            HostWish::Local
+            HostConfig::Local
         }
-        (Some(_), None) => HostWish::Local,
-        (None, Some(ssh)) => HostWish::Ssh(ssh.into()),
-        (None, None) => HostWish::Inherited,
+        (Some(_), None) => HostConfig::Local,
+        (None, Some(ssh)) => HostConfig::Ssh(ssh.into()),
+        (None, None) => HostConfig::Inherited,
     }
 }
 

@@ -1,7 +1,7 @@
 //! The data source `flexkube_etcd_status`.
 
 use super::cluster::{layout, outputs};
-use super::config_reader::{Node, Reader, Tell};
+use super::config_reader::{ConfigReader, Reader, Tell};
 use super::schema::{self, FLAG, NUMBER, TEXT, block, computed, list_of, optional};
 use super::value::{Edit, list, map, object};
 use super::{Flexkube, access_attribute, read_access};
@@ -21,9 +21,9 @@ const POLL: Duration = Duration::from_millis(500);
 
 pub struct Status(pub Flexkube);
 
-fn settings(config: Node) -> Option<(Spec, Duration)> {
-    let patience = config.get("wait_timeout").parse(duration::parse).unwrap_or_default();
-    Some((read_access(&config)?, patience))
+fn settings(config: ConfigReader) -> Option<(Spec, Duration)> {
+    let time_limit = config.get("wait_timeout").parse(duration::parse).unwrap_or_default();
+    Some((read_access(&config)?, time_limit))
 }
 
 #[async_trait]
@@ -59,11 +59,11 @@ impl DataSource for Status {
     }
 
     async fn read<'a>(&self, diags: &mut Diagnostics, config: ValueAny, _: ()) -> Option<ValueAny> {
-        let (spec, patience) = Reader::quietly(diags, &config, settings)??;
-        let (observer, deadline) = (Observer::new(&self.0.pool, Actor::as_applied(&spec)), Instant::now() + patience);
+        let (spec, time_limit) = Reader::quietly(diags, &config, settings)??;
+        let (observer, deadline) = (Observer::new(&self.0.pool, Actor::as_applied(&spec)), Instant::now() + time_limit);
         let wait = async {
             loop {
-                let report = Report::new(&observer.survey(None).await?);
+                let report = Report::new(&observer.take_inventory(None).await?);
                 if report.healthy || Instant::now() + POLL > deadline {
                     return Ok(report);
                 }

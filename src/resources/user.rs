@@ -1,6 +1,6 @@
 //! `flexkube_etcd_user`.
 
-use super::config_reader::{Node, Reader, Tell, word};
+use super::config_reader::{ConfigReader, Reader, Tell, word};
 use super::schema::{self, TEXT, block, list_of, optional, required, secret};
 use super::value::{Edit, list};
 use super::{Flexkube, access_attribute, is_only_a_name, read_access};
@@ -42,7 +42,7 @@ struct Settings {
     roles: BTreeSet<String>,
 }
 
-fn settings(config: Node) -> Option<Settings> {
+fn settings(config: ConfigReader) -> Option<Settings> {
     let (name, password, roles) =
         (config.get("name").required(word), config.get("password").secret(), config.get("roles").words());
     if password.as_ref().is_some_and(|password| password.0.len() > LONGEST_PASSWORD) {

@@ -4,4 +4,7 @@ mod container;
 mod docker;
 
 pub use container::{Container, Mount, Port, parent_and_name, within};
-pub use docker::{Docker, Engines, File, Files, Found, Helper, Item, Listed, RegistryAuth, Socket, Status, TooLarge};
+pub use docker::{
+    Docker, File, Files, Helper, InspectedContainer, Item, ListedContainer, RegistryAuth, RunState, Runtimes, Socket,
+    TooLarge,
+};

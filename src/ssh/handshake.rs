@@ -53,7 +53,7 @@ pub(super) async fn run(
             )),
             plain_key_may_do,
         ),
-        (Err(error), _) => (HostError::Silent(format!("{endpoint} does not answer SSH: {error}")), false),
+        (Err(error), _) => (HostError::Unreachable(format!("{endpoint} does not answer SSH: {error}")), false),
     };
     Err(Failed { error, worth_retrying })
 }

@@ -126,7 +126,7 @@ impl Link {
         let limit = Some(span(&self.ssh.connection_timeout))
             .filter(|limit| !limit.is_zero())
             .unwrap_or(Duration::from_secs(30));
-        let late = || HostError::Silent(format!("{} does not answer SSH within {limit:?}", self.ssh.endpoint()));
+        let late = || HostError::Unreachable(format!("{} does not answer SSH within {limit:?}", self.ssh.endpoint()));
         tokio::time::timeout(limit, self.log_in(trusted)).await.map_err(|_| late())?
     }
 
@@ -189,7 +189,8 @@ impl Link {
 
     async fn dial(&self, bastion: Option<&dyn Session>) -> Result<Box<dyn Stream>, HostError> {
         let (host, port) = (self.ssh.host(), self.ssh.port.unwrap_or(22));
-        let silent = |cause: String| HostError::Silent(format!("{} does not answer SSH: {cause}", self.ssh.endpoint()));
+        let silent =
+            |cause: String| HostError::Unreachable(format!("{} does not answer SSH: {cause}", self.ssh.endpoint()));
         match bastion.zip(self.bastion.as_ref()) {
             Some((session, link)) => session.tcp(host, port).await.map_err(|error| match error {
                 HostError::Closed(_) => silent(format!("the bastion {} cannot connect to it", link.ssh.endpoint())),

@@ -105,7 +105,7 @@ impl<'a> Login<'a> {
                         }
                         _ => {
                             let endpoint = self.ssh.endpoint();
-                            return Err(HostError::Silent(format!(
+                            return Err(HostError::Unreachable(format!(
                                 "{endpoint} closed the SSH connection during the login"
                             )));
                         }

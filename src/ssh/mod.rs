@@ -45,7 +45,7 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 pub enum HostError {
     /// May pass: the host is down, or the network is.
     #[error("{0}")]
-    Silent(String),
+    Unreachable(String),
     /// Lasts until somebody changes a setting: a wrong key, login or permission.
     #[error("{0}")]
     Denied(String),
@@ -93,22 +93,24 @@ impl Host {
     /// Logs in, trying as long as the retry settings say.
     pub async fn reach(&self) -> Result<(), HostError> {
         let Some((link, _)) = self.link() else { return Ok(()) };
-        let (patience, interval) = link.retries();
-        let deadline = Instant::now() + patience;
+        let (time_limit, interval) = link.retries();
+        let deadline = Instant::now() + time_limit;
         loop {
             match self.session().await {
-                Err(HostError::Silent(_)) if Instant::now() + interval < deadline => tokio::time::sleep(interval).await,
+                Err(HostError::Unreachable(_)) if Instant::now() + interval < deadline => {
+                    tokio::time::sleep(interval).await
+                }
                 outcome => return outcome.map(drop),
             }
         }
     }
 
     /// For how long this process has been trying in vain to log in.
-    pub fn silent_for(&self) -> Duration {
+    pub fn unreachable_for(&self) -> Duration {
         self.link().and_then(|(link, _)| *lock(&link.trying_since)).map_or(Duration::ZERO, |since| since.elapsed())
     }
 
-    pub fn patience(&self) -> Duration {
+    pub fn time_limit(&self) -> Duration {
         self.link().map_or(Duration::ZERO, |(link, _)| link.retries().0)
     }
 
@@ -171,9 +173,9 @@ impl Host {
                 Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => Err(HostError::Denied(format!(
                     "this user may not open {path}. Add the user to the docker group, and log in again"
                 ))),
-                Err(error) => {
-                    Err(HostError::Silent(format!("cannot open {path}: {error}. Start Docker, or set DOCKER_HOST")))
-                }
+                Err(error) => Err(HostError::Unreachable(format!(
+                    "cannot open {path}: {error}. Start Docker, or set DOCKER_HOST"
+                ))),
             },
         }
     }

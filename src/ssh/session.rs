@@ -54,7 +54,7 @@ impl Session for LoggedIn {
     async fn unix(&self, path: &str) -> Result<Box<dyn Stream>, HostError> {
         match self.handle.channel_open_direct_streamlocal(path).await {
             Ok(channel) => Ok(Box::new(channel.into_stream())),
-            Err(russh::Error::ChannelOpenFailure(_)) => Err(HostError::Silent(format!(
+            Err(russh::Error::ChannelOpenFailure(_)) => Err(HostError::Unreachable(format!(
                 "sshd on {} cannot open {path}. Check that Docker runs there, that the user {} is in the docker group, and \
                  that sshd_config leaves AllowStreamLocalForwarding and AllowTcpForwarding on, and PermitOpen at any",
                 self.ssh.host(),
@@ -67,6 +67,6 @@ impl Session for LoggedIn {
 
 impl LoggedIn {
     fn dropped(&self, error: &russh::Error) -> HostError {
-        HostError::Silent(format!("the SSH connection to {} was lost: {error}", self.ssh.endpoint()))
+        HostError::Unreachable(format!("the SSH connection to {} was lost: {error}", self.ssh.endpoint()))
     }
 }

@@ -20,12 +20,12 @@ use time::format_description::well_known::Rfc3339;
 /// A failure that a user can act on: a short fixed summary, then the subject, the cause and the way out.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{detail}")]
-pub struct Problem {
+pub struct UserError {
     pub summary: &'static str,
     pub detail: String,
 }
 
-impl Problem {
+impl UserError {
     pub fn new(summary: &'static str, detail: impl Into<String>) -> Self {
         Self { summary, detail: detail.into() }
     }

@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 static PROCESS: LazyLock<String> = LazyLock::new(random_id);
 
 #[derive(Serialize, Deserialize)]
-struct Receipt {
+struct PendingCreate {
     directory: PathBuf,
     workspace: String,
     process: String,
@@ -24,10 +24,15 @@ fn path(id: &str) -> PathBuf {
     data_dir().join(format!("flexkube-created-{}", stamp(id)))
 }
 
-fn here(revision: i64) -> Receipt {
+fn here(revision: i64) -> PendingCreate {
     let selected = || std::fs::read_to_string(data_dir().join("environment")).ok();
     let workspace = std::env::var("TF_WORKSPACE").ok().or_else(selected).unwrap_or("default".into());
-    Receipt { directory: std::env::current_dir().unwrap_or_default(), workspace, process: PROCESS.clone(), revision }
+    PendingCreate {
+        directory: std::env::current_dir().unwrap_or_default(),
+        workspace,
+        process: PROCESS.clone(),
+        revision,
+    }
 }
 
 /// Without a receipt the next apply asks for an import, so a directory that cannot be written loses nothing.
@@ -41,8 +46,10 @@ pub fn exists(id: &str) -> bool {
 
 /// Whether an earlier run in this workspace created it, and nobody has written to it since. `revision` counts writes.
 pub fn vouches_for(id: &str, revision: i64) -> bool {
-    let (stored, now) =
-        (std::fs::read(path(id)).ok().and_then(|bytes| serde_json::from_slice::<Receipt>(&bytes).ok()), here(revision));
+    let (stored, now) = (
+        std::fs::read(path(id)).ok().and_then(|bytes| serde_json::from_slice::<PendingCreate>(&bytes).ok()),
+        here(revision),
+    );
     stored.is_some_and(|old| {
         (old.directory, old.workspace) == (now.directory, now.workspace)
             && old.process != now.process

@@ -9,7 +9,7 @@ use super::state::Source;
 use crate::support::{duration, stamp};
 use anyhow::{Context, Result};
 use metrics::Metrics;
-use reconcile::{Duties, Tender};
+use reconcile::{ClusterSupervisor, SupervisorSettings};
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
@@ -57,7 +57,7 @@ pub async fn run(options: Options, stop: &CancellationToken) -> Result<()> {
     let ours = tracing_subscriber::filter::Targets::new().with_target(env!("CARGO_CRATE_NAME"), tracing::Level::INFO);
     let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
     tracing::subscriber::set_global_default(tracing_subscriber::registry().with(lines).with(ours))?;
-    let duties = Duties {
+    let duties = SupervisorSettings {
         interval: options.interval,
         snapshots: options.snapshot_to.as_deref().map(|place| options.s3.locate(place)).transpose()?,
         snapshot_interval: options.snapshot_interval,
@@ -99,7 +99,7 @@ pub async fn run(options: Options, stop: &CancellationToken) -> Result<()> {
                         metrics.watch(&address, changed.contains(&address));
                         let (version, stop) = (cluster.version(), stop.child_token());
                         let task = tokio::spawn(
-                            Tender::new(&pool, cluster, duties.clone(), metrics.clone(), stop.clone()).run(),
+                            ClusterSupervisor::new(&pool, cluster, duties.clone(), metrics.clone(), stop.clone()).run(),
                         );
                         Running { version, stop, task }
                     });
@@ -119,7 +119,7 @@ pub async fn run(options: Options, stop: &CancellationToken) -> Result<()> {
         }
         stop.run_until_cancelled(tokio::time::sleep(options.interval)).await;
     }
-    futures::future::join_all(running.into_values().map(|tender| tender.task)).await;
+    futures::future::join_all(running.into_values().map(|supervisor| supervisor.task)).await;
     tracing::info!("stopped");
     Ok(())
 }

@@ -1,14 +1,14 @@
 //! Looks after one cluster: observes it, repairs what an apply would, and does the optional chores.
 
 use super::metrics::Metrics;
-use crate::backup::{Location, Shelf};
+use crate::backup::{SnapshotSet, StorageLocation};
 use crate::cli::state::Cluster;
 use crate::cluster::observer::report::Report;
-use crate::cluster::observer::{Observer, Survey};
-use crate::cluster::planner::{History, Verdict, plan};
-use crate::cluster::reconciler::{Engine, Mode};
+use crate::cluster::observer::{Inventory, Observer};
+use crate::cluster::planner::{Decision, History, plan};
+use crate::cluster::reconciler::{Mode, Reconciler};
 use crate::ssh::Pool;
-use crate::support::{Problem, Timestamp, now};
+use crate::support::{Timestamp, UserError, now};
 use anyhow::Result;
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -22,9 +22,9 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(300);
 const REPAIR_LIMIT: Duration = Duration::from_secs(3600);
 
 #[derive(Clone)]
-pub struct Duties {
+pub struct SupervisorSettings {
     pub interval: Duration,
-    pub snapshots: Option<Location>,
+    pub snapshots: Option<StorageLocation>,
     pub snapshot_interval: Duration,
     pub keep: Option<usize>,
     /// In bytes.
@@ -59,20 +59,20 @@ impl Backoff {
     }
 }
 
-pub struct Tender {
+pub struct ClusterSupervisor {
     address: String,
     /// The cluster's own first, then those of its member resources.
     observers: Vec<(Arc<Observer>, Mode)>,
-    duties: Duties,
+    duties: SupervisorSettings,
     metrics: Arc<Metrics>,
     stop: CancellationToken,
 }
 
-impl Tender {
+impl ClusterSupervisor {
     pub fn new(
         pool: &Arc<Pool>,
         cluster: Cluster,
-        duties: Duties,
+        duties: SupervisorSettings,
         metrics: Arc<Metrics>,
         stop: CancellationToken,
     ) -> Self {
@@ -112,8 +112,8 @@ impl Tender {
                     Err(_) if self.stop.is_cancelled() => return,
                     Err(error)
                         if error
-                            .downcast_ref::<Problem>()
-                            .is_some_and(|problem| problem.summary == Engine::STANDING_DOWN) =>
+                            .downcast_ref::<UserError>()
+                            .is_some_and(|problem| problem.summary == Reconciler::SUPERSEDED) =>
                     {
                         tracing::info!("{}: standing down: {error:#}", self.address);
                     }
@@ -138,12 +138,12 @@ impl Tender {
         backoff: &mut Backoff,
         reported: &mut Option<&'static str>,
     ) -> Result<()> {
-        let Some(survey) = self.stop.run_until_cancelled(observer.survey(None)).await.transpose()? else {
+        let Some(inventory) = self.stop.run_until_cancelled(observer.take_inventory(None)).await.transpose()? else {
             return Ok(());
         };
-        let yields = mode.reason_to_yield(&survey, &observer.actor);
+        let yields = mode.reason_to_yield(&inventory, &observer.actor);
         if chores.is_some() {
-            self.metrics.observed(&self.address, &Report::new(&survey), yields.is_some());
+            self.metrics.observed(&self.address, &Report::new(&inventory), yields.is_some());
         }
         if let Some(reason) = yields.filter(|_| std::mem::replace(reported, yields) != yields) {
             tracing::warn!("{}: standing down: {reason}", self.address);
@@ -152,22 +152,26 @@ impl Tender {
             return Ok(());
         }
         *reported = None;
-        let unwell = survey.seen.places.iter().filter(|place| !place.runs() || survey.seen.pulse_at(place).is_none());
-        unwell.for_each(|place| backoff.notice_unwell(&place.seat.name));
-        let mut engine = Engine::on(observer.clone(), mode, &self.stop);
-        match plan(&observer.actor.goal(now()), &survey.seen, &History::default()) {
-            Verdict::Done => {
+        let unwell = inventory
+            .observation
+            .observed_members
+            .iter()
+            .filter(|member| !member.runs() || inventory.observation.status_at(member).is_none());
+        unwell.for_each(|observed| backoff.notice_unwell(&observed.key.name));
+        let mut reconciler = Reconciler::on(observer.clone(), mode, &self.stop);
+        match plan(&observer.actor.desired(now()), &inventory.observation, &History::default()) {
+            Decision::Done => {
                 *backoff = Backoff::default();
                 if let Some(chores) = chores.filter(|chores| chores.is_over()) {
-                    self.defragment(&mut engine, &survey, chores).await;
+                    self.defragment(&mut reconciler, &inventory, chores).await;
                 }
             }
             _ if backoff.is_over() => {
-                let outcome = engine.update(None, REPAIR_LIMIT).await;
-                engine.take_warnings().iter().for_each(|warning| tracing::warn!("{}: {warning}", self.address));
+                let outcome = reconciler.update(None, REPAIR_LIMIT).await;
+                reconciler.take_warnings().iter().for_each(|warning| tracing::warn!("{}: {warning}", self.address));
                 outcome?;
                 *backoff = Backoff::default();
-                if engine.steps_done > 0 {
+                if reconciler.steps_done > 0 {
                     self.metrics.repaired(&self.address, true, false);
                 }
             }
@@ -177,10 +181,10 @@ impl Tender {
     }
 
     /// It has a backoff of its own, so that its failures hold up no repair.
-    async fn defragment(&self, engine: &mut Engine, survey: &Survey, backoff: &mut Backoff) {
-        let due = |least: &i64| Engine::next_to_defragment(&survey.seen, *least).is_some();
+    async fn defragment(&self, reconciler: &mut Reconciler, inventory: &Inventory, backoff: &mut Backoff) {
+        let due = |least: &i64| Reconciler::next_to_defragment(&inventory.observation, *least).is_some();
         let Some(least) = self.duties.defragment_above.filter(due) else { return };
-        match engine.defragment(least).await {
+        match reconciler.defragment(least).await {
             Ok(()) => {
                 *backoff = Backoff::default();
                 self.metrics.defragmented(&self.address);
@@ -194,10 +198,10 @@ impl Tender {
 
     /// The age counts from the newest snapshot that is there, so a restart does not take one too many.
     async fn back_up(&self) {
-        let (Some(place), (observer, _)) = (self.duties.snapshots.clone(), &self.observers[0]) else { return };
-        let shelf = Shelf { place, incarnation: observer.actor.spec.incarnation.clone() };
+        let (Some(location), (observer, _)) = (self.duties.snapshots.clone(), &self.observers[0]) else { return };
+        let snapshots = SnapshotSet { location, incarnation: observer.actor.spec.incarnation.clone() };
         let mut newest: Option<Timestamp> =
-            self.stop.run_until_cancelled(shelf.newest()).await.and_then(Result::ok).flatten();
+            self.stop.run_until_cancelled(snapshots.newest()).await.and_then(Result::ok).flatten();
         let mut backoff = Backoff::default();
         loop {
             self.metrics.set_snapshot_time(&self.address, newest);
@@ -214,11 +218,11 @@ impl Tender {
                     .run_until_cancelled(observer.snapshot_source())
                     .await
                     .ok_or(anyhow::anyhow!("interrupted"))??;
-                let taken = shelf.add(&source.client, &self.stop, |_, _| {}).await?;
+                let taken = snapshots.add(&source.client, &self.stop, |_, _| {}).await?;
                 tracing::info!("{}: saved {}", self.address, taken.location);
                 newest = Some(taken.taken_at);
                 let Some(keep) = self.duties.keep else { return Ok(()) };
-                self.stop.run_until_cancelled(shelf.prune(&taken, keep)).await.unwrap_or(Ok(()))
+                self.stop.run_until_cancelled(snapshots.prune(&taken, keep)).await.unwrap_or(Ok(()))
             };
             let outcome = take.await;
             self.metrics.snapshotted(&self.address, outcome.is_ok());

@@ -1,7 +1,7 @@
 //! A member as a container with files, and the hash that decides whether it must restart.
 
-use super::trust::Trust;
-use super::{Heritage, Member, Paths, flags};
+use super::trust::TrustBundle;
+use super::{Member, Paths, PinnedSettings, flags};
 use crate::pki::Identity;
 use crate::runtime::{Container, Mount};
 use crate::support::{join, json, stamp};
@@ -12,7 +12,7 @@ pub mod labels {
     pub const CLUSTER: &str = "io.flexkube.cluster";
     pub const INCARNATION: &str = "io.flexkube.incarnation";
     pub const MEMBER: &str = "io.flexkube.member";
-    pub const SEAT: &str = "io.flexkube.seat";
+    pub const MEMBER_KEY: &str = "io.flexkube.seat";
     pub const HASH: &str = "io.flexkube.spec-hash";
     /// What etcd loaded at its start, which the CA file may no longer say.
     pub const TRUST: &str = "io.flexkube.trust";
@@ -32,11 +32,11 @@ pub struct Bootstrap {
     pub token: Option<String>,
 }
 
-pub struct Launch<'a> {
+pub struct StartOptions<'a> {
     pub cluster: &'a str,
     pub incarnation: &'a str,
-    pub heritage: &'a Heritage,
-    pub trust: &'a Trust,
+    pub pinned: &'a PinnedSettings,
+    pub trust: &'a TrustBundle,
     /// The directory in use, below the member's `data_dir`.
     pub data_path: &'a str,
     pub bootstrap: Bootstrap,
@@ -67,12 +67,12 @@ impl Member {
     }
 
     /// In bytes.
-    pub fn quota(&self, heritage: &Heritage) -> i64 {
-        flags::quota(&self.flags(heritage, &Trust::default()))
+    pub fn quota(&self, pinned: &PinnedSettings) -> i64 {
+        flags::quota(&self.flags(pinned, &TrustBundle::default()))
     }
 
-    pub(super) fn flag(&self, heritage: &Heritage, name: &str) -> Option<String> {
-        self.flags(heritage, &Trust::default()).remove(name)
+    pub(super) fn flag(&self, pinned: &PinnedSettings, name: &str) -> Option<String> {
+        self.flags(pinned, &TrustBundle::default()).remove(name)
     }
 
     fn all_mounts(&self) -> Vec<Mount> {
@@ -87,14 +87,14 @@ impl Member {
             return takeover.paths.clone();
         }
         let in_use = |flag: &str| if flag.starts_with("peer-") { !self.peer.plain } else { !self.server.plain };
-        let home = self.seat().home();
+        let config_dir = self.key().config_dir();
         let files = flags::FILES.iter().filter(|(flag, _)| in_use(flag));
-        let files = files.map(|(flag, name)| (flag.to_string(), format!("{home}/{name}"))).collect();
+        let files = files.map(|(flag, name)| (flag.to_string(), format!("{config_dir}/{name}"))).collect();
         Paths { container: format!("etcd-{}", self.name), files }
     }
 
     pub fn token_path(&self) -> String {
-        format!("{}/{TOKEN_KEY}", self.seat().home())
+        format!("{}/{TOKEN_KEY}", self.key().config_dir())
     }
 
     /// The files that etcd reads at every handshake, by their path on the host.
@@ -117,8 +117,8 @@ impl Member {
     }
 
     /// The container without the parts that vary from one start to the next.
-    pub fn outline(&self, heritage: &Heritage, trust: &Trust) -> Container {
-        let home = self.seat().home();
+    pub fn outline(&self, pinned: &PinnedSettings, trust: &TrustBundle) -> Container {
+        let config_dir = self.key().config_dir();
         let mut container = match &self.takeover {
             Some(takeover) => Container { mounts: vec![], ..takeover.container.clone() },
             None => Container {
@@ -132,10 +132,10 @@ impl Member {
         container.image = self.image.clone();
         container.rotate_logs = true;
         container.mounts.extend(self.all_mounts());
-        if !container.mounts.iter().any(|mount| mount.target == home) {
-            container.mounts.push(Mount::bind(&home, &home));
+        if !container.mounts.iter().any(|mount| mount.target == config_dir) {
+            container.mounts.push(Mount::bind(&config_dir, &config_dir));
         }
-        let all = self.flags(heritage, trust);
+        let all = self.flags(pinned, trust);
         // etcd dies when a setting comes both as a flag and as a variable.
         container.env.retain(|name, _| {
             flags::of_variable(name).is_none_or(|flag| !all.contains_key(&flag) && !self.args.contains_key(&flag))
@@ -149,23 +149,23 @@ impl Member {
         inherited.cloned().unwrap_or_else(|| format!("/{}.etcd", self.name))
     }
 
-    fn flags(&self, heritage: &Heritage, trust: &Trust) -> BTreeMap<String, String> {
+    fn flags(&self, pinned: &PinnedSettings, trust: &TrustBundle) -> BTreeMap<String, String> {
         let chosen = self.chosen_flags();
-        let mut all = if self.takeover.is_none() { heritage.flags.clone() } else { BTreeMap::new() };
+        let mut all = if self.takeover.is_none() { pinned.flags.clone() } else { BTreeMap::new() };
         // The mode and the retention make sense only together.
         let compacts = |flag: &String| flag.starts_with("auto-compaction-");
         all.retain(|flag, _| !(self.args.contains_key(flag) || compacts(flag) && self.args.keys().any(compacts)));
-        if heritage.token_key.is_some() && !self.args.contains_key(flags::TOKEN) {
+        if pinned.token_key.is_some() && !self.args.contains_key(flags::TOKEN) {
             all.insert(flags::TOKEN.into(), format!("jwt,priv-key={},sign-method=ES256,ttl=10m", self.token_path()));
         }
         if self.takeover.is_none() {
             all.extend(self.paths().files);
             let checks = [
-                ("client-cert-auth", !self.server.plain && !heritage.anonymous_clients),
+                ("client-cert-auth", !self.server.plain && !pinned.anonymous_clients),
                 ("peer-client-cert-auth", !self.peer.plain),
             ];
             all.extend(checks.iter().filter(|(_, on)| *on).map(|(flag, _)| (flag.to_string(), "true".into())));
-            all.retain(|flag, _| flag != flags::CA || !heritage.anonymous_clients);
+            all.retain(|flag, _| flag != flags::CA || !pinned.anonymous_clients);
         }
         all.extend(chosen);
         if self.takeover.as_ref().is_none_or(|takeover| takeover.addresses != self.addresses()) {
@@ -189,37 +189,37 @@ impl Member {
         all
     }
 
-    pub fn container(&self, launch: &Launch) -> Container {
-        let mut container = self.outline(launch.heritage, launch.trust);
-        let mut all = self.flags(launch.heritage, launch.trust);
-        all.insert("data-dir".into(), self.data_target() + launch.data_path);
-        all.insert("initial-cluster".into(), launch.bootstrap.members.clone());
+    pub fn container(&self, options: &StartOptions) -> Container {
+        let mut container = self.outline(options.pinned, options.trust);
+        let mut all = self.flags(options.pinned, options.trust);
+        all.insert("data-dir".into(), self.data_target() + options.data_path);
+        all.insert("initial-cluster".into(), options.bootstrap.members.clone());
         all.insert(
             "initial-cluster-state".into(),
-            if launch.bootstrap.token.is_some() { "new" } else { "existing" }.into(),
+            if options.bootstrap.token.is_some() { "new" } else { "existing" }.into(),
         );
-        all.extend(launch.bootstrap.token.clone().map(|token| ("initial-cluster-token".into(), token)));
+        all.extend(options.bootstrap.token.clone().map(|token| ("initial-cluster-token".into(), token)));
         container.args = flags::print(&all);
         // Docker will not start a container whose mount has lost its source, so a wiped founder cannot found again.
-        let guarded = format!("{}{}/member/snap", self.data_dir, launch.data_path);
+        let guarded = format!("{}{}/member/snap", self.data_dir, options.data_path);
         container.mounts.push(Mount { read_only: true, ..Mount::bind(&guarded, GUARD) });
         let labels = [
-            (labels::CLUSTER, launch.cluster.to_owned()),
-            (labels::INCARNATION, launch.incarnation.to_owned()),
+            (labels::CLUSTER, options.cluster.to_owned()),
+            (labels::INCARNATION, options.incarnation.to_owned()),
             (labels::MEMBER, self.name.clone()),
-            (labels::SEAT, self.seat().stamp()),
+            (labels::MEMBER_KEY, self.key().stamp()),
             (labels::HASH, self.hash()),
             (labels::PORTS, format!("{},{}", self.server.port, self.peer.port)),
         ];
         container.labels = labels.map(|(name, value)| (name.to_owned(), value)).into();
-        Launch::seal(container, launch.trust)
+        StartOptions::seal(container, options.trust)
     }
 }
 
-impl Launch<'_> {
+impl StartOptions<'_> {
     pub const GUARD: &'static str = GUARD;
 
-    pub fn seal(mut container: Container, trust: &Trust) -> Container {
+    pub fn seal(mut container: Container, trust: &TrustBundle) -> Container {
         container.labels.insert(labels::TRUST.into(), json(trust));
         container.labels.insert(labels::SHAPE.into(), Self::shape(&container));
         container

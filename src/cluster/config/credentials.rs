@@ -1,8 +1,8 @@
 //! Where each certificate comes from, and when the cluster issues one itself.
 
-use super::input::{MemberWish, Wish};
+use super::input::{ClusterConfig, MemberConfig};
 use super::validate_certificates::violation;
-use super::{Fault, Member, Spec, flags};
+use super::{ConfigError, Member, Spec, flags};
 use crate::etcd::auth::ROOT;
 use crate::pki::tree::{Slot, Tree};
 use crate::pki::{Algorithm, Certificate, Chain, Identity, Lifetime, PrivateKey, Profile, Usage, issue};
@@ -38,8 +38,13 @@ pub struct Pair {
 }
 
 impl Authority {
-    pub(super) fn resolve(wish: &Wish, prior: Option<&Spec>, now: Timestamp, faults: &mut Vec<Fault>) -> Self {
-        let (given, old) = (&wish.certificates, prior.map(|prior| &prior.authority));
+    pub(super) fn resolve(
+        config: &ClusterConfig,
+        prior: Option<&Spec>,
+        now: Timestamp,
+        faults: &mut Vec<ConfigError>,
+    ) -> Self {
+        let (given, old) = (&config.certificates, prior.map(|prior| &prior.authority));
         let listed = |slot: Slot| given.tree.as_ref()?.slots.get(&slot)?.identity();
         let mut authority = Self {
             extra_cas: given.extra_cas.clone(),
@@ -53,8 +58,8 @@ impl Authority {
             .as_ref()
             .and_then(|tree| Chain::parse(tree.slots.get(&Slot::EtcdCa)?.x509_certificate.as_ref()?).ok());
         let members_bring_cas =
-            !wish.members.is_empty() && wish.members.iter().all(|member| member.shared.ca.is_some());
-        match (wish.shared.ca.clone().or(listed_ca), old) {
+            !config.members.is_empty() && config.members.iter().all(|member| member.shared.ca.is_some());
+        match (config.shared.ca.clone().or(listed_ca), old) {
             (Some(ca), _) => {
                 let key = given.ca_key.clone().or(listed(Slot::EtcdCa).map(|identity| identity.key));
                 authority.signer = key.and_then(|key| Identity::new(ca.clone(), key));
@@ -85,26 +90,27 @@ impl Authority {
             && !given.pending
         {
             // With no ca_certificate, it is meant for the CA that an imported cluster has.
-            let fault = Fault::new(
+            let fault = ConfigError::new(
                 "ca_private_key",
                 "This key does not belong to the cluster's CA. Give ca_certificate and its key as a pair.",
             );
-            faults.push(if wish.shared.ca.is_none() { fault.for_the_plan() } else { fault });
+            faults.push(if config.shared.ca.is_none() { fault.for_the_plan() } else { fault });
         }
         if authority.signer.as_ref().is_some_and(|ca| !ca.certificate().profile.ca) {
-            faults.push(Fault::new(
+            faults.push(ConfigError::new(
                 "ca_certificate",
                 "This certificate is not a CA, so it cannot sign. Give one with CA:TRUE.",
             ));
         }
         let supplied = authority.ca.iter().filter(|_| !authority.own).map(|ca| ("ca_certificate", ca));
-        let of_members = wish.members.iter().filter_map(|member| Some(("ca_certificate", member.shared.ca.as_ref()?)));
+        let of_members =
+            config.members.iter().filter_map(|member| Some(("ca_certificate", member.shared.ca.as_ref()?)));
         let extra = authority.extra_cas.iter().map(|ca| ("extra_ca_certificates", ca));
         for (attribute, ca) in
             supplied.chain(of_members).chain(extra).flat_map(|(at, cas)| cas.iter().map(move |ca| (at, ca)))
         {
             let ending = authority.ending(&format!("The CA {:?}", ca.profile.common_name), ca, now);
-            faults.extend(ending.map(|message| Fault::new(attribute, message).warning()));
+            faults.extend(ending.map(|message| ConfigError::new(attribute, message).warning()));
         }
 
         let client = |name: &str, old: Option<&Identity>| {
@@ -123,7 +129,7 @@ impl Authority {
                 Some(identity) => drop(clients.insert(name.clone(), identity)),
                 None if given.pending => {}
                 None => faults.push(
-                    Fault::new(
+                    ConfigError::new(
                         "client_cns",
                         format!("No certificate can be issued for {name:?}. Supply the CA's key in ca_private_key."),
                     )
@@ -135,13 +141,13 @@ impl Authority {
             let ending =
                 authority.ending(&format!("The client certificate {:?}", client.profile.common_name), client, now);
             let ending = ending.filter(|_| authority.signer.is_none() && !given.pending);
-            faults.extend(ending.map(|message| Fault::new("client_cns", message).warning()));
+            faults.extend(ending.map(|message| ConfigError::new("client_cns", message).warning()));
         }
-        let member_is_root = wish.members.iter().filter_map(|member| member.server.as_ref()).any(is_root);
-        if wish.auth_enabled == Some(true) && root.is_none() && !member_is_root && !given.pending {
+        let member_is_root = config.members.iter().filter_map(|member| member.server.as_ref()).any(is_root);
+        if config.auth_enabled == Some(true) && root.is_none() && !member_is_root && !given.pending {
             let message = "With auth on, the provider must log in by a certificate with the CN root, or it would be locked out. \
                            Supply the CA's key in ca_private_key, or a client named root in pki_yaml.";
-            faults.push(Fault::new("auth_enabled", message).for_the_plan());
+            faults.push(ConfigError::new("auth_enabled", message).for_the_plan());
         }
         Self { root, clients, ..authority }
     }
@@ -188,15 +194,15 @@ impl Authority {
     pub(super) fn equip(
         &self,
         member: &mut Member,
-        wish: &MemberWish,
+        config: &MemberConfig,
         old: Option<&Member>,
         (now, pending): (Timestamp, bool),
-        faults: &mut Vec<Fault>,
+        faults: &mut Vec<ConfigError>,
     ) {
         if member.peer.plain && member.server.plain {
             return;
         }
-        member.trusted = self.bundle(wish.shared.ca.as_ref());
+        member.trusted = self.bundle(config.shared.ca.as_ref());
         if pending {
             member.trusted = old.map_or(member.trusted.take(), |old| old.trusted.clone());
             member.peer.identity = old.and_then(|old| old.peer.identity.clone());
@@ -204,22 +210,22 @@ impl Authority {
             return;
         }
         let (name, listed) = (member.name.clone(), self.spare.get(&member.name).cloned().unwrap_or_default());
-        let server_is_given = wish.server.is_some() || listed.server.is_some();
+        let server_is_given = config.server.is_some() || listed.server.is_some();
         // Peers and clients may see the member by either address, and a tunnel comes in over loopback.
         let convenient = [&member.peer.address, &member.server.address, "localhost", "127.0.0.1"].map(String::from);
         let sides = [
-            ("peer_certificate", &mut member.peer, wish.peer.clone().or(listed.peer), old.map(|old| &old.peer)),
+            ("peer_certificate", &mut member.peer, config.peer.clone().or(listed.peer), old.map(|old| &old.peer)),
             (
                 "server_certificate",
                 &mut member.server,
-                wish.server.clone().or(listed.server),
+                config.server.clone().or(listed.server),
                 old.map(|old| &old.server),
             ),
         ];
         for (attribute, endpoint, given, old_endpoint) in sides.into_iter().filter(|side| !side.1.plain) {
             let held = old_endpoint.and_then(|endpoint| endpoint.identity.as_ref());
             let inherited = old.is_some_and(|old| old.takeover.is_some());
-            let fault = |message: String| Fault::new(attribute, message).of(&name);
+            let fault = |message: String| ConfigError::new(attribute, message).of(&name);
             endpoint.identity = match (given, &self.signer) {
                 (None, Some(ca)) => {
                     let needed = self.extra_sans.iter().chain([&endpoint.address]);
@@ -272,10 +278,10 @@ impl Authority {
                         && old.is_some_and(|old| old.trusted == member.trusted);
                     let found =
                         self.check(&name, attribute, &identity, &endpoint.address, member.trusted.as_ref(), now);
-                    let ca_is_inherited = self.own && wish.shared.ca.is_none();
+                    let ca_is_inherited = self.own && config.shared.ca.is_none();
                     // Only the state tells whether a cluster already runs with such a certificate.
                     let may_be_in_service = attribute == "server_certificate"
-                        && (wish.server.is_none() || is_unspecified(&endpoint.address));
+                        && (config.server.is_none() || is_unspecified(&endpoint.address));
                     let found = (found.into_iter())
                         .map(|found| if ca_is_inherited || may_be_in_service { found.for_the_plan() } else { found });
                     faults.extend(found.map(|found| if in_service { found.warning() } else { found }));
@@ -285,7 +291,7 @@ impl Authority {
             let rejected = |identity: &Identity| {
                 !member.trusted.iter().flat_map(Chain::iter).any(|ca| identity.chain.leads_to(ca))
             };
-            if self.signer.is_some() && wish.shared.ca.is_some() && endpoint.identity.as_ref().is_some_and(rejected) {
+            if self.signer.is_some() && config.shared.ca.is_some() && endpoint.identity.as_ref().is_some_and(rejected) {
                 faults.push(fault(format!("{name} has a ca_certificate of its own, which did not sign its {attribute}. Give it one from that CA.")));
             }
         }
@@ -295,7 +301,7 @@ impl Authority {
             let message = format!(
                 "{name} was taken over with one certificate file for peers and clients. Give it the same certificate for both, or replace the member."
             );
-            faults.push(Fault::new("server_certificate", message).of(&name));
+            faults.push(ConfigError::new("server_certificate", message).of(&name));
         }
     }
 }
@@ -323,7 +329,7 @@ fn keep_or_issue(
     old: Option<&Identity>,
     lifetime: Lifetime,
     now: Timestamp,
-) -> Result<Identity, Fault> {
+) -> Result<Identity, ConfigError> {
     let serves = |old: &&Identity| {
         let certificate = old.certificate();
         let signed = ca.is_none_or(|ca| certificate.signed_by(ca.certificate()));
@@ -341,6 +347,9 @@ fn keep_or_issue(
         anyhow::Ok(Identity { chain: certificate.into(), key })
     };
     issued().map_err(|error| {
-        Fault::new("ca_certificate", format!("Cannot issue a certificate for {:?}: {error:#}.", profile.common_name))
+        ConfigError::new(
+            "ca_certificate",
+            format!("Cannot issue a certificate for {:?}: {error:#}.", profile.common_name),
+        )
     })
 }

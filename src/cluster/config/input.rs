@@ -1,7 +1,7 @@
 //! A configuration as it was written: checked, but with no defaults and nothing generated.
 
 use super::Args;
-use crate::backup::Location;
+use crate::backup::StorageLocation;
 use crate::pki::tree::Tree;
 use crate::pki::{Chain, Identity, PrivateKey};
 use crate::runtime::{Mount, RegistryAuth};
@@ -9,12 +9,12 @@ use crate::ssh::Ssh;
 use std::collections::{BTreeMap, BTreeSet};
 
 #[derive(Clone, Default)]
-pub struct Wish {
+pub struct ClusterConfig {
     pub name: Option<String>,
     pub version: Option<String>,
     pub ssh: Option<Ssh>,
     pub shared: Shared,
-    pub members: Vec<MemberWish>,
+    pub members: Vec<MemberConfig>,
     pub sizing: Option<Sizing>,
     pub certificates: Certificates,
     pub registry_auth: Vec<RegistryAuth>,
@@ -50,13 +50,13 @@ pub struct Certificates {
 }
 
 #[derive(Clone, Default)]
-pub struct MemberWish {
+pub struct MemberConfig {
     pub name: String,
     pub peer_address: String,
     pub server_address: String,
     pub listen_address: Option<String>,
     pub data_dir: Option<String>,
-    pub host: HostWish,
+    pub host: HostConfig,
     pub shared: Shared,
     pub peer: Option<Identity>,
     pub server: Option<Identity>,
@@ -66,7 +66,7 @@ pub struct MemberWish {
 }
 
 #[derive(Clone, Default)]
-pub enum HostWish {
+pub enum HostConfig {
     /// Over SSH if the cluster has an `ssh` block.
     #[default]
     Inherited,
@@ -90,6 +90,6 @@ pub struct Restore {
 
 #[derive(Clone)]
 pub enum Source {
-    Snapshot(Location),
+    Snapshot(StorageLocation),
     Survivor(String),
 }

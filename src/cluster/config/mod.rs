@@ -11,9 +11,9 @@ mod tests;
 pub mod trust;
 mod validate_certificates;
 
-pub use container::{Bootstrap, Launch, labels};
+pub use container::{Bootstrap, StartOptions, labels};
 pub use credentials::Authority;
-pub use resolve::Fault;
+pub use resolve::ConfigError;
 
 use crate::pki::{Chain, Identity, PrivateKey};
 use crate::runtime::{Container, Mount, RegistryAuth};
@@ -25,7 +25,7 @@ use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use trust::{Badge, Trust};
+use trust::{PeerCertificate, TrustBundle};
 
 /// Flag names without their dashes. None drops a flag that a member would otherwise get.
 pub type Args = BTreeMap<String, Option<String>>;
@@ -59,13 +59,14 @@ pub struct Defaults {
     pub allowed_cns: Option<BTreeSet<String>>,
     pub client_port: Option<u16>,
     pub peer_port: Option<u16>,
-    pub heritage: Heritage,
+    #[serde(rename = "heritage")]
+    pub pinned: PinnedSettings,
 }
 
 /// Fixed when a cluster is made or taken over, so that a later release's defaults never reach it.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Heritage {
+pub struct PinnedSettings {
     pub flags: BTreeMap<String, String>,
     pub token_key: Option<PrivateKey>,
     /// The Go provider made it, and its members' token keys give way to a shared one as they roll.
@@ -122,7 +123,7 @@ pub struct Takeover {
     /// Its container has no labels, so it is known by this, and stands for `hash` and `trust`.
     pub container_id: String,
     pub hash: String,
-    pub trust: Trust,
+    pub trust: TrustBundle,
     /// Without arguments or `ETCD_*` variables: those are in `flags`.
     pub container: Container,
     pub flags: BTreeMap<String, String>,
@@ -142,16 +143,16 @@ pub struct Paths {
 
 /// A member's identity. When any part of it changes, the member leaves and joins anew.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Seat {
+pub struct MemberKey {
     pub name: String,
     pub peer_url: String,
     pub data_dir: String,
 }
 
-impl Seat {
+impl MemberKey {
     /// Holds the record, and the certificates of a member that we started.
-    pub fn home(&self) -> String {
-        format!("{HOMES}/{}", self.name)
+    pub fn config_dir(&self) -> String {
+        format!("{CONFIG_ROOT}/{}", self.name)
     }
 
     pub fn stamp(&self) -> String {
@@ -159,13 +160,13 @@ impl Seat {
     }
 }
 
-impl fmt::Display for Seat {
+impl fmt::Display for MemberKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.name)
     }
 }
 
-pub const HOMES: &str = "/etc/flexkube/etcd";
+pub const CONFIG_ROOT: &str = "/etc/flexkube/etcd";
 
 /// Whether a name is fit for a container, a directory and etcd's member lists alike.
 pub fn is_name(name: &str) -> bool {
@@ -178,16 +179,16 @@ pub fn default_data_dir(name: &str) -> String {
 }
 
 impl Member {
-    pub fn seat(&self) -> Seat {
-        Seat { name: self.name.clone(), peer_url: self.peer.url(), data_dir: self.data_dir.clone() }
+    pub fn key(&self) -> MemberKey {
+        MemberKey { name: self.name.clone(), peer_url: self.peer.url(), data_dir: self.data_dir.clone() }
     }
 
-    pub fn trust(&self, now: Timestamp) -> Trust {
-        Trust::new(self.trusted.iter().flat_map(Chain::iter), self.allowed_cns.clone(), now)
+    pub fn trust(&self, now: Timestamp) -> TrustBundle {
+        TrustBundle::new(self.trusted.iter().flat_map(Chain::iter), self.allowed_cns.clone(), now)
     }
 
-    pub fn badge(&self, now: Timestamp) -> Option<Badge> {
-        Some(Badge::new(&self.peer.identity.as_ref()?.chain, self.trusted.iter().flat_map(Chain::iter), now))
+    pub fn peer_certificate(&self, now: Timestamp) -> Option<PeerCertificate> {
+        Some(PeerCertificate::new(&self.peer.identity.as_ref()?.chain, self.trusted.iter().flat_map(Chain::iter), now))
     }
 
     pub fn identities(&self) -> impl Iterator<Item = &Identity> {
@@ -195,7 +196,7 @@ impl Member {
     }
 
     /// Holds the data while a cluster's only member makes room for its successor on the same ports or paths.
-    pub fn stand_in(&self) -> Self {
+    pub fn temporary_member(&self) -> Self {
         let spare = |endpoint: &Endpoint| Endpoint {
             port: 20_000 + (endpoint.port % 10_000 + 1000) % 10_000,
             ..endpoint.clone()

@@ -1,7 +1,7 @@
 //! Turns `size` and `hosts` into members: spread over zones, the same way every time, and moving nobody without need.
 
-use super::input::{HostWish, MemberWish, Shared, Sizing};
-use super::{Fault, Member, Spec};
+use super::input::{HostConfig, MemberConfig, Shared, Sizing};
+use super::{ConfigError, Member, Spec};
 use crate::support::join;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
@@ -67,26 +67,26 @@ pub(super) fn place(
     spec: &mut Spec,
     prior: Option<&Spec>,
     hints: &Hints,
-    faults: &mut Vec<Fault>,
-) -> Vec<MemberWish> {
+    faults: &mut Vec<ConfigError>,
+) -> Vec<MemberConfig> {
     let (size, hosts) = (sizing.size, sizing.hosts.len());
     if size > 0 && (hosts == 0 || sizing.anti_affinity && hosts < size) {
         let message = format!(
             "{size} members need {size} hosts, and there are {hosts}. Add hosts, lower size, or set anti_affinity = false to share hosts."
         );
-        faults.push(Fault::new("hosts", message));
+        faults.push(ConfigError::new("hosts", message));
         return vec![];
     }
     let old: Vec<&Member> = prior.iter().flat_map(|prior| prior.members.values()).collect();
     let zone = |host: &String| sizing.zones.get(host).cloned().unwrap_or_default();
-    let crowd = |members: &[(String, MemberWish)], host: &String| {
+    let crowd = |members: &[(String, MemberConfig)], host: &String| {
         (
             members.iter().filter(|(other, _)| other == host).count(),
             members.iter().filter(|(other, _)| zone(other) == zone(host)).count(),
         )
     };
 
-    let mut members: Vec<(String, MemberWish)> = vec![];
+    let mut members: Vec<(String, MemberConfig)> = vec![];
     let mut healthy_first = old.clone();
     healthy_first.sort_by_key(|member| hints.unhealthy.contains(&member.name));
     for member in healthy_first {
@@ -152,7 +152,7 @@ pub(super) fn place(
         let client_port = had(|former| former.client_port, spec.defaults.client_port).or(client_port);
         let peer_port = had(|former| former.peer_port, spec.defaults.peer_port).or(peer_port);
         let shared = Shared { client_port, peer_port, ..Shared::default() };
-        let wish = MemberWish {
+        let config = MemberConfig {
             name,
             data_dir: former.map(|former| former.data_dir.clone()),
             peer_address: host.clone(),
@@ -160,9 +160,9 @@ pub(super) fn place(
             host: reach(host),
             shared,
             placed: true,
-            ..MemberWish::default()
+            ..MemberConfig::default()
         };
-        members.push((host.clone(), wish));
+        members.push((host.clone(), config));
     }
 
     let zones: BTreeSet<_> = sizing.hosts.iter().map(zone).collect();
@@ -174,7 +174,7 @@ pub(super) fn place(
             "Losing the zone {} would cost the quorum. Spread the members over three zones or more.",
             join(fatal, " or ")
         );
-        faults.push(Fault::new("zones", message).warning());
+        faults.push(ConfigError::new("zones", message).warning());
     }
     members.into_iter().map(|(_, member)| member).collect()
 }
@@ -183,28 +183,28 @@ fn next_after(members: &[&Member]) -> u32 {
     members.iter().filter_map(|member| index_in(&member.name)).max().map_or(0, |index| index.saturating_add(1))
 }
 
-fn reach(host: &str) -> HostWish {
+fn reach(host: &str) -> HostConfig {
     match is_local(host) {
-        true => HostWish::Local,
-        false => HostWish::Ssh(Box::new(crate::ssh::Ssh { address: Some(host.into()), ..Default::default() })),
+        true => HostConfig::Local,
+        false => HostConfig::Ssh(Box::new(crate::ssh::Ssh { address: Some(host.into()), ..Default::default() })),
     }
 }
 
 /// A member stays as it is, but follows an edit of the cluster's ports.
-fn kept(member: &Member, host: &str, spec: &Spec, prior: Option<&Spec>) -> MemberWish {
+fn kept(member: &Member, host: &str, spec: &Spec, prior: Option<&Spec>) -> MemberConfig {
     let old = || prior.iter().flat_map(|prior| prior.members.values());
     let follow = |pick: fn(&Member) -> u16, stated: Option<u16>, was: Option<u16>| match stated {
         Some(base) if stated != was => base.saturating_add(pick(member) - old().map(pick).min().unwrap_or(0)),
         _ => pick(member),
     };
     let was = prior.map(|prior| &prior.defaults);
-    MemberWish {
+    MemberConfig {
         name: member.name.clone(),
         peer_address: member.peer.address.clone(),
         server_address: member.server.address.clone(),
         listen_address: member.listen_address.clone(),
         data_dir: Some(member.data_dir.clone()),
-        host: if member.route.ssh.is_none() { HostWish::Local } else { reach(host) },
+        host: if member.route.ssh.is_none() { HostConfig::Local } else { reach(host) },
         shared: Shared {
             client_port: Some(follow(
                 |member| member.server.port,
@@ -219,6 +219,6 @@ fn kept(member: &Member, host: &str, spec: &Spec, prior: Option<&Spec>) -> Membe
             ..Shared::default()
         },
         placed: true,
-        ..MemberWish::default()
+        ..MemberConfig::default()
     }
 }

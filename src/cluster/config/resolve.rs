@@ -1,8 +1,8 @@
 //! Fills a wish with defaults, and with what the cluster already has.
 
-use super::input::{HostWish, MemberWish, Wish};
+use super::input::{ClusterConfig, HostConfig, MemberConfig};
 use super::placement::{self, Hints};
-use super::{Authority, Defaults, Endpoint, Heritage, Member, Spec, default_data_dir, flags};
+use super::{Authority, Defaults, Endpoint, Member, PinnedSettings, Spec, default_data_dir, flags};
 use crate::etcd::Version;
 use crate::pki::{Algorithm, PrivateKey};
 use crate::runtime::within;
@@ -21,7 +21,7 @@ const NEW_CLUSTER_FLAGS: [(&str, &str); 4] = [
 
 /// Something wrong with a configuration as a whole, and the attribute to show it on.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Fault {
+pub struct ConfigError {
     /// Set where the attribute is one of a member's.
     pub member: Option<String>,
     pub attribute: &'static str,
@@ -31,7 +31,7 @@ pub struct Fault {
     pub needs_plan: bool,
 }
 
-impl Fault {
+impl ConfigError {
     pub fn new(attribute: &'static str, message: impl Into<String>) -> Self {
         Self { member: None, attribute, message: message.into(), fatal: true, needs_plan: false }
     }
@@ -58,52 +58,58 @@ impl Spec {
     pub const PEER_PORT: u16 = 2380;
 
     /// Equal to `prior` where nothing needs to change. Only new keys and certificates are random.
-    pub fn resolve(wish: &Wish, prior: Option<&Spec>, hints: &Hints, now: Timestamp, faults: &mut Vec<Fault>) -> Self {
-        let mut heritage = prior.map(|prior| prior.defaults.heritage.clone()).unwrap_or_else(|| Heritage {
+    pub fn resolve(
+        config: &ClusterConfig,
+        prior: Option<&Spec>,
+        hints: &Hints,
+        now: Timestamp,
+        faults: &mut Vec<ConfigError>,
+    ) -> Self {
+        let mut pinned = prior.map(|prior| prior.defaults.pinned.clone()).unwrap_or_else(|| PinnedSettings {
             flags: NEW_CLUSTER_FLAGS.map(|(flag, value)| (flag.to_owned(), value.to_owned())).into(),
-            ..Heritage::default()
+            ..PinnedSettings::default()
         });
-        if heritage.token_key.is_none() && (prior.is_none() || heritage.from_libflexkube) {
-            heritage.token_key = PrivateKey::generate(Algorithm::EcdsaP256).ok();
+        if pinned.token_key.is_none() && (prior.is_none() || pinned.from_libflexkube) {
+            pinned.token_key = PrivateKey::generate(Algorithm::EcdsaP256).ok();
         }
-        let (image, version) = default_image(wish, prior.map(|prior| &prior.defaults));
-        let shared = wish.shared.clone();
+        let (image, version) = default_image(config, prior.map(|prior| &prior.defaults));
+        let shared = config.shared.clone();
         let mut spec = Self {
             incarnation: prior.map_or_else(random_id, |prior| prior.incarnation.clone()),
-            name: wish.name.clone().unwrap_or(Self::DEFAULT_NAME.into()),
-            authority: Authority::resolve(wish, prior, now, faults),
+            name: config.name.clone().unwrap_or(Self::DEFAULT_NAME.into()),
+            authority: Authority::resolve(config, prior, now, faults),
             defaults: Defaults {
                 image,
                 version,
-                ssh: wish.ssh.clone(),
+                ssh: config.ssh.clone(),
                 args: shared.args,
                 mounts: shared.mounts,
                 allowed_cns: shared.allowed_cns,
                 client_port: shared.client_port,
                 peer_port: shared.peer_port,
-                heritage,
+                pinned,
             },
             members: BTreeMap::new(),
             host_keys: prior.map(|prior| prior.host_keys.clone()).unwrap_or_default(),
-            registry_auth: wish.registry_auth.clone(),
-            purge_data: wish.purge_data,
-            auth_enabled: wish.auth_enabled,
-            restore_id: wish
+            registry_auth: config.registry_auth.clone(),
+            purge_data: config.purge_data,
+            auth_enabled: config.auth_enabled,
+            restore_id: config
                 .restore
                 .as_ref()
                 .map(|restore| restore.id.clone())
                 .or(prior.and_then(|p| p.restore_id.clone())),
             next_index: prior.map_or(0, |prior| prior.next_index),
         };
-        let members = match &wish.sizing {
+        let members = match &config.sizing {
             Some(sizing) => placement::place(sizing, &mut spec, prior, hints, faults),
-            None => wish.members.clone(),
+            None => config.members.clone(),
         };
         for member in &members {
             let old = prior.and_then(|prior| prior.members.get(&member.name));
-            let mut resolved = spec.member(member, old, wish.certificates.pending, now, faults);
+            let mut resolved = spec.member(member, old, config.certificates.pending, now, faults);
             // Members that were taken over may differ, and stay so until the configuration names an image.
-            if wish.shared.image.is_none() && wish.version.is_none() && member.shared.image.is_none() {
+            if config.shared.image.is_none() && config.version.is_none() && member.shared.image.is_none() {
                 resolved.image =
                     old.filter(|old| old.takeover.is_some()).map_or(resolved.image, |old| old.image.clone());
             }
@@ -114,7 +120,7 @@ impl Spec {
         for (index, member) in spec.members.values().enumerate() {
             faults.extend(spec.members.values().take(index).find_map(|other| member.clash_with(other)));
         }
-        if !wish.certificates.pending {
+        if !config.certificates.pending {
             spec.check_mutual_trust(now, faults);
         }
         faults.extend(spec.lockout());
@@ -130,31 +136,31 @@ impl Spec {
     /// One member, with this cluster's settings and certificates.
     pub fn member(
         &self,
-        wish: &MemberWish,
+        config: &MemberConfig,
         old: Option<&Member>,
         pending: bool,
         now: Timestamp,
-        faults: &mut Vec<Fault>,
+        faults: &mut Vec<ConfigError>,
     ) -> Member {
-        let (defaults, own) = (&self.defaults, wish.shared.clone());
-        let kept = old.filter(|old| old.takeover.is_some() && old.peer.address == wish.peer_address);
+        let (defaults, own) = (&self.defaults, config.shared.clone());
+        let kept = old.filter(|old| old.takeover.is_some() && old.peer.address == config.peer_address);
         let endpoint =
             |address: &String, port, plain| Endpoint { address: address.clone(), port, plain, identity: None };
-        let placed = old.filter(|old| old.placed && old.peer.address == wish.peer_address);
+        let placed = old.filter(|old| old.placed && old.peer.address == config.peer_address);
         let (client_port, peer_port) = kept.or(placed).map(|old| (old.server.port, old.peer.port)).unzip();
         let peer_port = own.peer_port.or(defaults.peer_port).or(peer_port).unwrap_or(Self::PEER_PORT);
         let client_port = own.client_port.or(defaults.client_port).or(client_port).unwrap_or(Self::CLIENT_PORT);
         let mut member = Member {
-            name: wish.name.clone(),
-            route: self.route(wish),
-            peer: endpoint(&wish.peer_address, peer_port, defaults.heritage.plain_peers),
-            server: endpoint(&wish.server_address, client_port, defaults.heritage.plain_clients),
-            listen_address: wish.listen_address.clone(),
-            data_dir: wish
+            name: config.name.clone(),
+            route: self.route(config),
+            peer: endpoint(&config.peer_address, peer_port, defaults.pinned.plain_peers),
+            server: endpoint(&config.server_address, client_port, defaults.pinned.plain_clients),
+            listen_address: config.listen_address.clone(),
+            data_dir: config
                 .data_dir
                 .clone()
                 .or(kept.map(|old| old.data_dir.clone()))
-                .unwrap_or_else(|| default_data_dir(&wish.name)),
+                .unwrap_or_else(|| default_data_dir(&config.name)),
             image: own.image.map_or(defaults.image.clone(), |image| match old {
                 Some(old) if old.image == image && defaults.version.is_none() => image,
                 _ => tagged(&image, defaults.version.as_deref()),
@@ -163,34 +169,34 @@ impl Spec {
             mounts: if own.mounts.is_empty() { defaults.mounts.clone() } else { own.mounts },
             trusted: None,
             allowed_cns: own.allowed_cns.or(defaults.allowed_cns.clone()),
-            initial_cluster: wish.initial_cluster.clone(),
+            initial_cluster: config.initial_cluster.clone(),
             takeover: None,
-            placed: wish.placed || placed.is_some(),
+            placed: config.placed || placed.is_some(),
         };
-        member.takeover = kept.filter(|old| old.seat() == member.seat()).and_then(|old| old.takeover.clone());
+        member.takeover = kept.filter(|old| old.key() == member.key()).and_then(|old| old.takeover.clone());
         if let Some(inherited) = member.takeover.as_ref().and_then(|takeover| takeover.flags.get(flags::ALLOWED_CN)) {
             member.allowed_cns.get_or_insert_with(|| inherited.split(',').map(String::from).collect());
         }
-        self.authority.equip(&mut member, wish, old, (now, pending), faults);
+        self.authority.equip(&mut member, config, old, (now, pending), faults);
         faults.extend(member.own_faults());
         faults.extend(member.undialable(kept));
         member
     }
 
-    fn route(&self, wish: &MemberWish) -> Route {
-        let own = match (&wish.host, &self.defaults.ssh) {
-            (HostWish::Local, _) | (HostWish::Inherited, None) => return Route::default(),
-            (HostWish::Inherited, Some(_)) => Ssh::default(),
-            (HostWish::Ssh(ssh), _) => (**ssh).clone(),
+    fn route(&self, config: &MemberConfig) -> Route {
+        let own = match (&config.host, &self.defaults.ssh) {
+            (HostConfig::Local, _) | (HostConfig::Inherited, None) => return Route::default(),
+            (HostConfig::Inherited, Some(_)) => Ssh::default(),
+            (HostConfig::Ssh(ssh), _) => (**ssh).clone(),
         };
         let ssh = own.or(self.defaults.ssh.as_ref().unwrap_or(&Ssh::default()));
-        Route::over(ssh.or(&Ssh { address: Some(wish.peer_address.clone()), ..Ssh::default() }))
+        Route::over(ssh.or(&Ssh { address: Some(config.peer_address.clone()), ..Ssh::default() }))
     }
 
     /// etcd takes a certificate's CN for the user only where it demands certificates.
-    fn lockout(&self) -> Option<Fault> {
+    fn lockout(&self) -> Option<ConfigError> {
         let demands = |member: &&Member| {
-            let value = member.flag(&self.defaults.heritage, "client-cert-auth").unwrap_or_default();
+            let value = member.flag(&self.defaults.pinned, "client-cert-auth").unwrap_or_default();
             !member.server.plain && ["1", "t", "true"].contains(&&*value.to_lowercase())
         };
         let lax = self.members.values().find(|member| self.auth_enabled == Some(true) && !demands(member))?;
@@ -199,12 +205,12 @@ impl Spec {
              provider would be locked out. Restore a snapshot into a new cluster, and turn auth on there.",
             lax.name
         );
-        Some(Fault::new("auth_enabled", message).for_the_plan())
+        Some(ConfigError::new("auth_enabled", message).for_the_plan())
     }
 
     /// These name files, which a new member's host does not have unless the configuration sees to it.
-    fn not_inherited(&self, joiner: &Member) -> Option<Fault> {
-        let has = |member: &Member, flag: &str| member.flag(&self.defaults.heritage, flag).is_some();
+    fn not_inherited(&self, joiner: &Member) -> Option<ConfigError> {
+        let has = |member: &Member, flag: &str| member.flag(&self.defaults.pinned, flag).is_some();
         let old = self.members.values().find(|member| member.takeover.is_some())?;
         let lacking = [flags::TOKEN, "client-crl-file", "peer-crl-file"].into_iter();
         let lacking = join(lacking.filter(|flag| has(old, flag) && !has(joiner, flag)), ", --");
@@ -212,10 +218,10 @@ impl Spec {
             "{} has --{lacking}, which {} does not inherit. Give it that with extra_args and extra_mount.",
             old.name, joiner.name
         );
-        (!lacking.is_empty()).then(|| Fault::new("extra_args", message).of(&joiner.name).warning())
+        (!lacking.is_empty()).then(|| ConfigError::new("extra_args", message).of(&joiner.name).warning())
     }
 
-    fn check_mutual_trust(&self, now: Timestamp, faults: &mut Vec<Fault>) {
+    fn check_mutual_trust(&self, now: Timestamp, faults: &mut Vec<ConfigError>) {
         for member in self.members.values() {
             faults.extend(
                 self.members
@@ -228,7 +234,7 @@ impl Spec {
 }
 
 impl Member {
-    pub fn clash_with(&self, other: &Self) -> Option<Fault> {
+    pub fn clash_with(&self, other: &Self) -> Option<ConfigError> {
         let same_host = self.route.host_id() == other.route.host_id();
         let (name, other_name) = (&self.name, &other.name);
         for (attribute, own) in [("peer_address", &self.peer), ("server_address", &self.server)] {
@@ -243,16 +249,16 @@ impl Member {
                 let message = format!(
                     "{name} and {other_name} both use {at}. Give one another address, or its own client_port and peer_port."
                 );
-                return Some(Fault::new(attribute, message).of(name));
+                return Some(ConfigError::new(attribute, message).of(name));
             }
         }
         let nested = within(&self.data_dir, &other.data_dir).or(within(&other.data_dir, &self.data_dir)).is_some();
         let message =
             format!("{name} and {other_name} share {} on one host. Give each a data_dir of its own.", self.data_dir);
-        (same_host && nested).then(|| Fault::new("data_dir", message).of(name))
+        (same_host && nested).then(|| ConfigError::new("data_dir", message).of(name))
     }
 
-    pub fn rejected_by(&self, other: &Self, now: Timestamp) -> Option<Fault> {
+    pub fn rejected_by(&self, other: &Self, now: Timestamp) -> Option<ConfigError> {
         let (identity, name, other_name) = (self.peer.identity.as_ref()?, &self.name, &other.name);
         let common_name = &identity.certificate().profile.common_name;
         if other.allowed_cns.as_ref().is_some_and(|allowed| !allowed.contains(common_name)) {
@@ -260,43 +266,43 @@ impl Member {
                 "{other_name} would reject {name}, whose peer certificate has the CN {common_name:?}. Add that to peer_cert_allowed_cn."
             );
             // A member that was taken over keeps its own CN.
-            return Some(Fault::new("peer_cert_allowed_cn", message).of(other_name).for_the_plan());
+            return Some(ConfigError::new("peer_cert_allowed_cn", message).of(other_name).for_the_plan());
         }
         let trusted = other.trusted.as_ref()?;
         let message = format!(
             "{other_name} would reject {name}, whose peer certificate is from a CA that it does not trust. Give all members the same CAs."
         );
-        (self.badge(now)?.is_valid() && !trusted.iter().any(|ca| identity.chain.leads_to(ca)))
-            .then(|| Fault::new("ca_certificate", message).of(other_name))
+        (self.peer_certificate(now)?.is_valid() && !trusted.iter().any(|ca| identity.chain.leads_to(ca)))
+            .then(|| ConfigError::new("ca_certificate", message).of(other_name))
     }
 
     /// One that was taken over may keep such an address.
-    fn undialable(&self, taken_over: Option<&Self>) -> Option<Fault> {
+    fn undialable(&self, taken_over: Option<&Self>) -> Option<ConfigError> {
         let addresses = |member: &Self| [member.peer.address.clone(), member.server.address.clone()];
         let (own, inherited) = (addresses(self), taken_over.map(addresses).unwrap_or_default());
         let side = (0..2).find(|&side| is_unspecified(&own[side]) && own[side] != inherited[side])?;
         let message =
             format!("Nobody can connect to {}. Give {}'s own address, and set listen_address.", own[side], self.name);
-        Some(Fault::new(["peer_address", "server_address"][side], message).of(&self.name).for_the_plan())
+        Some(ConfigError::new(["peer_address", "server_address"][side], message).of(&self.name).for_the_plan())
     }
 
-    fn own_faults(&self) -> Option<Fault> {
+    fn own_faults(&self) -> Option<ConfigError> {
         let name = &self.name;
         if self.peer.port == self.server.port
             && (self.peer.address == self.server.address || self.listen_address.is_some())
         {
             return Some(
-                Fault::new("peer_port", format!("{name} has one port for clients and peers. Give each its own."))
+                ConfigError::new("peer_port", format!("{name} has one port for clients and peers. Give each its own."))
                     .of(name),
             );
         }
-        let ours = [format!("/{name}.etcd"), self.seat().home(), super::Launch::GUARD.into()];
+        let ours = [format!("/{name}.etcd"), self.key().config_dir(), super::StartOptions::GUARD.into()];
         let hidden = self
             .mounts
             .iter()
             .find(|mount| self.takeover.is_none() && ours.iter().any(|ours| within(&mount.target, ours).is_some()))?;
         Some(
-            Fault::new(
+            ConfigError::new(
                 "extra_mount",
                 format!("A mount at {} would hide {name}'s own files. Choose another target.", hidden.target),
             )
@@ -306,15 +312,15 @@ impl Member {
 }
 
 /// What is left out stays as it was, so that neither a new release nor a tidied configuration moves a cluster.
-fn default_image(wish: &Wish, prior: Option<&Defaults>) -> (String, Option<String>) {
-    let version = wish.version.clone().or(prior.map_or(Some(DEFAULT_VERSION.into()), |prior| prior.version.clone()));
-    let image = match (&wish.shared.image, &wish.version, prior) {
+fn default_image(config: &ClusterConfig, prior: Option<&Defaults>) -> (String, Option<String>) {
+    let version = config.version.clone().or(prior.map_or(Some(DEFAULT_VERSION.into()), |prior| prior.version.clone()));
+    let image = match (&config.shared.image, &config.version, prior) {
         (None, None, Some(prior)) => prior.image.clone(),
         (image, ..) => tagged(image.as_deref().unwrap_or(DEFAULT_IMAGE), version.as_deref()),
     };
     // A tag is the version that the cluster has, should a later image come without one.
     let of_tag =
-        Version::of_tag(&image).filter(|_| wish.version.is_none() && wish.shared.image.as_ref() == Some(&image));
+        Version::of_tag(&image).filter(|_| config.version.is_none() && config.shared.image.as_ref() == Some(&image));
     (image, version.map(|version| of_tag.map_or(version, |tag| tag.to_string())))
 }
 

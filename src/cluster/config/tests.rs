@@ -1,7 +1,7 @@
-use super::input::{MemberWish, Sizing, Wish};
+use super::input::{ClusterConfig, MemberConfig, Sizing};
 use super::placement::Hints;
-use super::trust::Trust;
-use super::{Bootstrap, Fault, Launch, Spec, Takeover, *};
+use super::trust::TrustBundle;
+use super::{Bootstrap, ConfigError, Spec, StartOptions, Takeover, *};
 use crate::cluster::record::Record;
 use crate::pki::{Algorithm, Chain, Identity, PrivateKey, Profile, Usage, issue};
 use crate::runtime::{Container, File, Mount};
@@ -11,19 +11,19 @@ use std::collections::BTreeMap;
 const NOW: i64 = 1_800_000_000;
 const DAY: i64 = 86_400;
 
-fn one_member() -> Wish {
-    let member = MemberWish {
+fn one_member() -> ClusterConfig {
+    let member = MemberConfig {
         name: "m1".into(),
         peer_address: "10.0.0.1".into(),
         server_address: "10.0.0.1".into(),
-        ..MemberWish::default()
+        ..MemberConfig::default()
     };
-    Wish { members: vec![member], ..Wish::default() }
+    ClusterConfig { members: vec![member], ..ClusterConfig::default() }
 }
 
-fn resolve(wish: &Wish, prior: Option<&Spec>, hints: &Hints, now: i64) -> Spec {
+fn resolve(config: &ClusterConfig, prior: Option<&Spec>, hints: &Hints, now: i64) -> Spec {
     let mut faults = vec![];
-    let spec = Spec::resolve(wish, prior, hints, now, &mut faults);
+    let spec = Spec::resolve(config, prior, hints, now, &mut faults);
     assert_eq!(faults.iter().find(|fault| fault.fatal), None);
     spec
 }
@@ -31,15 +31,15 @@ fn resolve(wish: &Wish, prior: Option<&Spec>, hints: &Hints, now: i64) -> Spec {
 /// A release in which one of these differs would restart every member, or lose track of it.
 #[test]
 fn what_hosts_and_states_hold_keeps_its_form() {
-    let mut wish = one_member();
-    wish.shared.args.insert("snapshot-count".into(), Some("5".into()));
-    wish.shared.mounts.push(Mount::bind("/a/", "/b"));
-    let spec = resolve(&wish, None, &Hints::default(), NOW);
-    let (member, trust) = (&spec.members["m1"], Trust::default());
-    let launch = Launch {
+    let mut config = one_member();
+    config.shared.args.insert("snapshot-count".into(), Some("5".into()));
+    config.shared.mounts.push(Mount::bind("/a/", "/b"));
+    let spec = resolve(&config, None, &Hints::default(), NOW);
+    let (member, trust) = (&spec.members["m1"], TrustBundle::default());
+    let options = StartOptions {
         cluster: "etcd",
         incarnation: "0",
-        heritage: &spec.defaults.heritage,
+        pinned: &spec.defaults.pinned,
         trust: &trust,
         data_path: "",
         bootstrap: Bootstrap::default(),
@@ -54,9 +54,9 @@ fn what_hosts_and_states_hold_keeps_its_form() {
     let stamps = format!(
         "{} {} {}\n{}",
         member.hash(),
-        member.seat().stamp(),
-        Launch::shape(&fixed),
-        member.container(&launch).args.join("\n")
+        member.key().stamp(),
+        StartOptions::shape(&fixed),
+        member.container(&options).args.join("\n")
     );
     expect_test::expect![[r#"
         bcf186b33e1ffa72fe0d b3452a3abee57ebb405d b0ad5419ccf9fe9a3f50
@@ -108,25 +108,26 @@ fn what_hosts_and_states_hold_keeps_its_form() {
 
 #[test]
 fn nothing_changes_until_certificates_are_due() {
-    let (wish, hints) = (one_member(), Hints::default());
-    let first = resolve(&wish, None, &hints, NOW);
+    let (config, hints) = (one_member(), Hints::default());
+    let first = resolve(&config, None, &hints, NOW);
     assert!(
         first == Spec::from_access(&first.to_access()).unwrap()
-            && first == resolve(&wish, Some(&first), &hints, NOW + 334 * DAY)
+            && first == resolve(&config, Some(&first), &hints, NOW + 334 * DAY)
     );
     let peer = |spec: &Spec| spec.members["m1"].peer.identity.clone().unwrap();
-    let renewed = resolve(&wish, Some(&first), &hints, NOW + 336 * DAY);
+    let renewed = resolve(&config, Some(&first), &hints, NOW + 336 * DAY);
     assert_eq!((peer(&renewed).key, peer(&renewed).certificate().not_after), (peer(&first).key, NOW + 701 * DAY));
     assert!(renewed.authority.ca == first.authority.ca && renewed.members["m1"].hash() == first.members["m1"].hash());
-    let late = resolve(&wish, Some(&renewed), &hints, NOW + 4000 * DAY);
+    let late = resolve(&config, Some(&renewed), &hints, NOW + 4000 * DAY);
     assert!(late.authority.ca != first.authority.ca && peer(&first).chain.leads_to(late.authority.ca.unwrap().first()));
 }
 
 #[test]
 fn the_default_version_applies_at_creation_only() {
-    let image =
-        |wish: &Wish, prior: Option<&Spec>| resolve(wish, prior, &Hints::default(), NOW).members["m1"].image.clone();
-    let pinned = Wish { version: Some("3.4.45".into()), ..one_member() };
+    let image = |config: &ClusterConfig, prior: Option<&Spec>| {
+        resolve(config, prior, &Hints::default(), NOW).members["m1"].image.clone()
+    };
+    let pinned = ClusterConfig { version: Some("3.4.45".into()), ..one_member() };
     let old = resolve(&pinned, None, &Hints::default(), NOW);
     let mut mirrored = one_member();
     mirrored.shared.image = Some("mirror:5000/etcd".into());
@@ -145,9 +146,9 @@ fn the_default_version_applies_at_creation_only() {
 fn placement_spreads_over_zones_and_sticks() {
     let sized = |size, hosts: &str| {
         let zones = hosts.split(' ').map(|host| (host.to_owned(), host[..1].to_owned())).collect::<BTreeMap<_, _>>();
-        Wish {
+        ClusterConfig {
             sizing: Some(Sizing { size, hosts: zones.keys().cloned().collect(), zones, anti_affinity: true }),
-            ..Wish::default()
+            ..ClusterConfig::default()
         }
     };
     let placed = |spec: &Spec| {
@@ -175,10 +176,10 @@ fn placement_spreads_over_zones_and_sticks() {
     assert_eq!(placed(&resolve(&sized(5, all), Some(&three), &killed, NOW)), "1@b1 2@c1 3@a2 6@b2 7@a1");
 }
 
-fn faults_of(wish: &Wish, prior: Option<&Spec>, now: i64) -> String {
+fn faults_of(config: &ClusterConfig, prior: Option<&Spec>, now: i64) -> String {
     let mut faults = vec![];
-    Spec::resolve(wish, prior, &Hints::default(), now, &mut faults);
-    let line = |fault: &Fault| format!("{}: {}\n", if fault.fatal { "error" } else { "warning" }, fault.message);
+    Spec::resolve(config, prior, &Hints::default(), now, &mut faults);
+    let line = |fault: &ConfigError| format!("{}: {}\n", if fault.fatal { "error" } else { "warning" }, fault.message);
     faults.iter().map(line).collect()
 }
 
@@ -194,10 +195,11 @@ fn issued(name: &str, usages: &[Usage], by: Option<&Identity>, (start, days): (i
 fn certificates_that_etcd_would_reject_are_refused_and_ending_ones_named() {
     let (sign, both) = (&[Usage::CERT_SIGNING], &[Usage::CLIENT, Usage::SERVER]);
     let faults = |ca: &Identity, by: &Identity, start: i64, extra: Option<&Identity>| {
-        let (mut wish, leaf) = (one_member(), Some(issued("m1", both, Some(by), (start, 300))));
-        (wish.shared.ca, wish.members[0].peer, wish.members[0].server) = (Some(ca.chain.clone()), leaf.clone(), leaf);
-        wish.certificates.extra_cas.extend(extra.map(|extra| extra.chain.clone()));
-        faults_of(&wish, None, NOW)
+        let (mut config, leaf) = (one_member(), Some(issued("m1", both, Some(by), (start, 300))));
+        (config.shared.ca, config.members[0].peer, config.members[0].server) =
+            (Some(ca.chain.clone()), leaf.clone(), leaf);
+        config.certificates.extra_cas.extend(extra.map(|extra| extra.chain.clone()));
+        faults_of(&config, None, NOW)
     };
     let (ca, ending) = (issued("ca", sign, None, (NOW, 900)), issued("old", sign, None, (NOW - 299 * DAY, 300)));
     let below = |age: i64| issued("between", sign, Some(&ca), (NOW - age * DAY, 300));
@@ -217,40 +219,40 @@ fn certificates_that_etcd_would_reject_are_refused_and_ending_ones_named() {
         assert!(found.starts_with(expected), "{found}");
     }
 
-    let mut wish = one_member();
-    (wish.shared.ca, wish.certificates.ca_key) = (Some(ca.chain), Some(ca.key));
-    let first = resolve(&wish, None, &Hints::default(), NOW);
-    wish.certificates.ca_key = None;
-    assert!(faults_of(&wish, Some(&first), NOW + 360 * DAY).contains("The client certificate \"root\" expires"));
+    let mut config = one_member();
+    (config.shared.ca, config.certificates.ca_key) = (Some(ca.chain), Some(ca.key));
+    let first = resolve(&config, None, &Hints::default(), NOW);
+    config.certificates.ca_key = None;
+    assert!(faults_of(&config, Some(&first), NOW + 360 * DAY).contains("The client certificate \"root\" expires"));
 }
 
 #[test]
 fn what_a_member_was_taken_over_with_is_heeded() {
-    let mut wish = one_member();
-    let mut old = resolve(&wish, None, &Hints::default(), NOW);
+    let mut config = one_member();
+    let mut old = resolve(&config, None, &Hints::default(), NOW);
     let flags = [("client-crl-file".to_owned(), "/revoked".to_owned())].into();
     old.members
         .values_mut()
         .for_each(|m1| m1.takeover = Some(Takeover { flags: BTreeMap::clone(&flags), ..Takeover::default() }));
     let address = "10.0.0.2".to_owned();
-    wish.members.push(MemberWish {
+    config.members.push(MemberConfig {
         name: "m2".into(),
         peer_address: address.clone(),
         server_address: address,
-        ..MemberWish::default()
+        ..MemberConfig::default()
     });
     assert!(
-        faults_of(&wish, Some(&old), NOW).starts_with("warning: m1 has --client-crl-file, which m2 does not inherit")
+        faults_of(&config, Some(&old), NOW).starts_with("warning: m1 has --client-crl-file, which m2 does not inherit")
     );
-    wish.auth_enabled = Some(true);
-    assert!(faults_of(&wish, Some(&old), NOW).starts_with("error: m1 was taken over without --client-cert-auth"));
+    config.auth_enabled = Some(true);
+    assert!(faults_of(&config, Some(&old), NOW).starts_with("error: m1 was taken over without --client-cert-auth"));
 }
 
 #[test]
 fn ports_that_were_picked_stay_when_size_becomes_blocks() {
     let sizing = Sizing { size: 1, hosts: ["10.0.0.1".into()].into(), zones: BTreeMap::new(), anti_affinity: true };
     let shifted = Hints { base_port: Some(2479), ..Hints::default() };
-    let mut spec = resolve(&Wish { sizing: Some(sizing), ..Wish::default() }, None, &shifted, NOW);
+    let mut spec = resolve(&ClusterConfig { sizing: Some(sizing), ..ClusterConfig::default() }, None, &shifted, NOW);
     let mut blocks = one_member();
     blocks.members[0].name = "etcd-0000".into();
     for _ in 0..2 {
@@ -263,9 +265,9 @@ fn ports_that_were_picked_stay_when_size_becomes_blocks() {
 fn former_ports_give_way_on_a_shared_host() {
     let sized = |hosts: &[&str]| {
         let hosts = hosts.iter().map(|host| host.to_string()).collect();
-        Wish {
+        ClusterConfig {
             sizing: Some(Sizing { size: 2, hosts, zones: BTreeMap::new(), anti_affinity: false }),
-            ..Wish::default()
+            ..ClusterConfig::default()
         }
     };
     let hints = Hints::to_resume(&resolve(&sized(&["a", "b"]), None, &Hints::default(), NOW));

@@ -25,7 +25,7 @@ impl Ca {
 
 /// etcd reads this at its start only.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Trust {
+pub struct TrustBundle {
     pub cas: BTreeSet<Ca>,
     /// None admits any.
     pub common_names: Option<BTreeSet<String>>,
@@ -33,13 +33,13 @@ pub struct Trust {
 
 /// A peer certificate.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Badge {
+pub struct PeerCertificate {
     /// The CAs that vouch for it. Empty if it has expired, or is broken.
     pub signers: BTreeSet<Ca>,
     pub common_name: String,
 }
 
-impl Trust {
+impl TrustBundle {
     /// An expired CA admits nobody, so it does not count.
     pub fn new<'a>(
         cas: impl Iterator<Item = &'a Certificate>,
@@ -54,29 +54,30 @@ impl Trust {
         self
     }
 
-    pub fn knows_signer_of(&self, badge: &Badge) -> bool {
-        self.cas.iter().any(|ca| badge.signers.iter().any(|signer| signer.signer == ca.signer))
+    pub fn knows_signer_of(&self, peer_certificate: &PeerCertificate) -> bool {
+        self.cas.iter().any(|ca| peer_certificate.signers.iter().any(|signer| signer.signer == ca.signer))
     }
 
-    pub fn admits(&self, badge: &Badge) -> bool {
-        self.knows_signer_of(badge) && self.common_names.as_ref().is_none_or(|names| names.contains(&badge.common_name))
+    pub fn admits(&self, peer_certificate: &PeerCertificate) -> bool {
+        self.knows_signer_of(peer_certificate)
+            && self.common_names.as_ref().is_none_or(|names| names.contains(&peer_certificate.common_name))
     }
 
-    /// The least that admits all of `badges` too.
-    pub fn widened<'a>(mut self, badges: impl Iterator<Item = &'a Badge>) -> Self {
-        for badge in badges.filter(|badge| badge.is_valid()) {
-            if !self.knows_signer_of(badge) {
-                self.cas.extend(badge.signers.iter().max_by_key(|ca| ca.not_after).cloned());
+    /// The least that admits all of `certificates` too.
+    pub fn widened<'a>(mut self, certificates: impl Iterator<Item = &'a PeerCertificate>) -> Self {
+        for peer_certificate in certificates.filter(|peer_certificate| peer_certificate.is_valid()) {
+            if !self.knows_signer_of(peer_certificate) {
+                self.cas.extend(peer_certificate.signers.iter().max_by_key(|ca| ca.not_after).cloned());
             }
             if let Some(names) = &mut self.common_names {
-                names.insert(badge.common_name.clone());
+                names.insert(peer_certificate.common_name.clone());
             }
         }
         self
     }
 }
 
-impl Badge {
+impl PeerCertificate {
     pub fn new<'a>(chain: &Chain, cas: impl Iterator<Item = &'a Certificate>, now: Timestamp) -> Self {
         let vouches = |ca: &&Certificate| {
             chain.path_to(ca).is_some_and(|path| path.iter().all(|certificate| !certificate.expired(now)))

@@ -1,6 +1,6 @@
 //! What is wrong with a certificate that somebody else issued, or soon will be.
 
-use super::{Authority, Fault};
+use super::{Authority, ConfigError};
 use crate::pki::{Certificate, Chain, Identity, Usage};
 use crate::support::{Timestamp, rfc3339};
 
@@ -13,9 +13,9 @@ impl Authority {
         address: &str,
         trusted: Option<&Chain>,
         now: Timestamp,
-    ) -> Vec<Fault> {
+    ) -> Vec<ConfigError> {
         let (certificate, what) = (identity.certificate(), format!("The {} of {name}", attribute.replace('_', " ")));
-        let fault = |message: String| Fault::new(attribute, message).of(name);
+        let fault = |message: String| ConfigError::new(attribute, message).of(name);
         let mut faults = vec![];
         if !certificate.covers(address) {
             faults.push(fault(format!(
@@ -59,12 +59,12 @@ impl Authority {
             let what = format!("The intermediate {:?} of {name}", intermediate.profile.common_name);
             let ending = self.ending(&what, intermediate, now).filter(|_| needed);
             faults.extend(
-                ending.map(|message| Fault { fatal: intermediate.expired(now), ..fault(message).for_the_plan() }),
+                ending.map(|message| ConfigError { fatal: intermediate.expired(now), ..fault(message).for_the_plan() }),
             );
         }
         faults.extend(
             self.ending(&what, certificate, now)
-                .map(|message| Fault { fatal: certificate.expired(now), ..fault(message).for_the_plan() }),
+                .map(|message| ConfigError { fatal: certificate.expired(now), ..fault(message).for_the_plan() }),
         );
         faults
     }
@@ -88,7 +88,7 @@ pub(super) fn violation(
     attribute: &'static str,
     identity: &Identity,
     trusted: Option<&Chain>,
-) -> Option<Fault> {
+) -> Option<ConfigError> {
     let usages: &[Usage] =
         if attribute == "peer_certificate" { &[Usage::SERVER, Usage::CLIENT] } else { &[Usage::SERVER] };
     let signers = trusted?.iter().filter(|ca| identity.chain.leads_to(ca));
@@ -98,5 +98,5 @@ pub(super) fn violation(
         attribute.replace('_', " "),
         violations?.first()?
     );
-    Some(Fault::new(attribute, message).of(name))
+    Some(ConfigError::new(attribute, message).of(name))
 }

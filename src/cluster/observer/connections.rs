@@ -1,10 +1,10 @@
 //! Asks members how they are, over connections that are kept from one look to the next.
 
-use super::Look;
+use super::Inspection;
 use crate::cluster::Actor;
 use crate::cluster::config::flags;
 use crate::cluster::record::Entry;
-use crate::etcd::{Etcd, Peer, Pulse, Url};
+use crate::etcd::{EndpointStatus, Etcd, Peer, Url};
 use crate::pki::{Certificate, Identity};
 use crate::ssh::Host;
 use crate::support::{boxed, lock, now};
@@ -14,30 +14,30 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 /// A member without a quorum accepts connections and never answers.
-pub const PATIENCE: Duration = Duration::from_secs(3);
+pub const ETCD_TIMEOUT: Duration = Duration::from_secs(3);
 /// Comes on top of the wait for a dead host.
-const RELAY_PATIENCE: Duration = Duration::from_millis(1500);
+const RELAY_TIMEOUT: Duration = Duration::from_millis(1500);
 
 #[derive(Clone)]
 pub struct Answer {
     pub etcd: Etcd,
-    pub pulse: Pulse,
-    pub roster: Option<Vec<Peer>>,
+    pub status: EndpointStatus,
+    pub member_list: Option<Vec<Peer>>,
 }
 
 /// How to get in.
 #[derive(Clone)]
-pub struct Door {
+pub struct ConnectOptions {
     pub host: Host,
     pub urls: Vec<Url>,
     pub anchors: Vec<Certificate>,
     pub logins: Vec<Identity>,
 }
 
-impl Door {
+impl ConnectOptions {
     /// The running container may still have the addresses and certificates of any earlier apply.
-    pub fn new(host: &Host, actor: &Actor, entry: &Entry, look: &Look) -> Self {
-        let container = look.found.as_ref().map(|found| &found.container);
+    pub fn new(host: &Host, actor: &Actor, entry: &Entry, inspection: &Inspection) -> Self {
+        let container = inspection.found.as_ref().map(|found| &found.container);
         let running = container.map(|container| flags::parse(&container.args)).unwrap_or_default();
         let on_host_network = container.is_some_and(|container| container.network_mode.as_deref() == Some("host"));
         let stated = [
@@ -53,10 +53,14 @@ impl Door {
                 urls.push(url);
             }
         }
-        let own: Vec<_> = look.identities(entry).into_iter().flatten().collect();
-        let anchors =
-            actor.cas().into_values().chain(look.ca_file(entry)).chain(own.iter().map(|own| own.certificate().clone()));
-        let fallbacks = look.record().ok().flatten().map(|record| actor.fallback_logins(&record)).unwrap_or_default();
+        let own: Vec<_> = inspection.identities(entry).into_iter().flatten().collect();
+        let anchors = actor
+            .cas()
+            .into_values()
+            .chain(inspection.ca_file(entry))
+            .chain(own.iter().map(|own| own.certificate().clone()));
+        let fallbacks =
+            inspection.record().ok().flatten().map(|record| actor.fallback_logins(&record)).unwrap_or_default();
         Self {
             host: host.clone(),
             urls,
@@ -71,7 +75,7 @@ impl Door {
 }
 
 #[derive(Clone)]
-enum Line {
+enum Connection {
     Open(Box<Etcd>),
     /// It is being tried in the background, and nobody waits for it.
     Trying,
@@ -80,15 +84,16 @@ enum Line {
 
 /// By peer URL.
 #[derive(Clone, Default)]
-pub struct Lines(Arc<Mutex<BTreeMap<String, Line>>>);
+pub struct Connections(Arc<Mutex<BTreeMap<String, Connection>>>);
 
-impl Lines {
+impl Connections {
     #[boxed]
-    pub async fn ask(&self, peer_url: &str, door: &Door, patience: Duration) -> Result<Answer> {
-        let line = lock(&self.0).get(peer_url).cloned();
-        let answer =
-            async |etcd: Etcd| etcd.pulse(patience).await.map(|(pulse, roster)| Answer { etcd, pulse, roster });
-        if let Some(Line::Open(etcd)) = line {
+    pub async fn ask(&self, peer_url: &str, connect_options: &ConnectOptions, time_limit: Duration) -> Result<Answer> {
+        let connection = lock(&self.0).get(peer_url).cloned();
+        let answer = async |etcd: Etcd| {
+            etcd.endpoint_status(time_limit).await.map(|(status, member_list)| Answer { etcd, status, member_list })
+        };
+        if let Some(Connection::Open(etcd)) = connection {
             match answer(*etcd).await {
                 Ok(answer) => return Ok(answer),
                 Err(error) => {
@@ -99,37 +104,39 @@ impl Lines {
                 }
             }
         }
-        answer(self.dial(peer_url, door, patience).await?).await
+        answer(self.dial(peer_url, connect_options, time_limit).await?).await
     }
 
-    pub async fn dial(&self, peer_url: &str, door: &Door, patience: Duration) -> Result<Etcd> {
-        let etcd = tokio::time::timeout(patience, door.open()).await.context("it does not answer")??;
-        lock(&self.0).insert(peer_url.into(), Line::Open(etcd.clone().into()));
+    pub async fn dial(&self, peer_url: &str, connect_options: &ConnectOptions, time_limit: Duration) -> Result<Etcd> {
+        let etcd = tokio::time::timeout(time_limit, connect_options.open()).await.context("it does not answer")??;
+        lock(&self.0).insert(peer_url.into(), Connection::Open(etcd.clone().into()));
         Ok(etcd)
     }
 
     pub fn is_open(&self, peer_url: &str) -> bool {
-        matches!(lock(&self.0).get(peer_url), Some(Line::Open(_)))
+        matches!(lock(&self.0).get(peer_url), Some(Connection::Open(_)))
     }
 
     /// For a member that is asked through another's host. One that has failed to answer never holds up a look again.
-    pub async fn relay(&self, peer_url: &str, door: Door) -> Option<Answer> {
-        let line = lock(&self.0).get(peer_url).cloned();
-        match line {
-            Some(Line::Trying) => None,
-            Some(Line::Dead) => {
-                lock(&self.0).insert(peer_url.into(), Line::Trying);
-                let (lines, peer_url) = (self.clone(), peer_url.to_owned());
+    pub async fn relay(&self, peer_url: &str, connect_options: ConnectOptions) -> Option<Answer> {
+        let connection = lock(&self.0).get(peer_url).cloned();
+        match connection {
+            Some(Connection::Trying) => None,
+            Some(Connection::Dead) => {
+                lock(&self.0).insert(peer_url.into(), Connection::Trying);
+                let (connections, peer_url) = (self.clone(), peer_url.to_owned());
                 tokio::spawn(async move {
-                    let opened = tokio::time::timeout(PATIENCE, door.open()).await.ok().and_then(Result::ok);
-                    lock(&lines.0).insert(peer_url, opened.map_or(Line::Dead, |etcd| Line::Open(etcd.into())));
+                    let opened =
+                        tokio::time::timeout(ETCD_TIMEOUT, connect_options.open()).await.ok().and_then(Result::ok);
+                    lock(&connections.0)
+                        .insert(peer_url, opened.map_or(Connection::Dead, |etcd| Connection::Open(etcd.into())));
                 });
                 None
             }
             _ => {
-                let answer = self.ask(peer_url, &door, RELAY_PATIENCE).await.ok();
+                let answer = self.ask(peer_url, &connect_options, RELAY_TIMEOUT).await.ok();
                 if answer.is_none() {
-                    lock(&self.0).insert(peer_url.into(), Line::Dead);
+                    lock(&self.0).insert(peer_url.into(), Connection::Dead);
                 }
                 answer
             }
@@ -143,7 +150,9 @@ impl Lines {
     pub fn open(&self) -> Vec<Etcd> {
         lock(&self.0)
             .values()
-            .filter_map(|line| if let Line::Open(etcd) = line { Some((**etcd).clone()) } else { None })
+            .filter_map(
+                |connection| if let Connection::Open(etcd) = connection { Some((**etcd).clone()) } else { None },
+            )
             .collect()
     }
 }

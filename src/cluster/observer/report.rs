@@ -1,7 +1,7 @@
 //! How a cluster is, for people: the same facts in outputs, the data source, the `status` command and metrics.
 
-use super::Survey;
-use crate::cluster::planner::observation::{Claim, Place};
+use super::Inventory;
+use crate::cluster::planner::observation::{ObservedMember, Ownership};
 use crate::etcd::{Peer, Url};
 use crate::support::Timestamp;
 use serde::Serialize;
@@ -33,29 +33,32 @@ pub struct MemberReport {
 }
 
 impl Report {
-    pub fn new(survey: &Survey) -> Self {
-        let seen = &survey.seen;
-        let recorded = seen.places.iter().filter(|place| place.claim != Claim::Vacant);
-        let foreign = seen.peers().filter(|peer| seen.place_of(peer).is_none());
-        let mut members: Vec<_> =
-            recorded.map(|place| of_place(survey, place)).chain(foreign.map(|peer| of_peer(survey, peer))).collect();
+    pub fn new(inventory: &Inventory) -> Self {
+        let observation = &inventory.observation;
+        let recorded =
+            observation.observed_members.iter().filter(|observed| observed.ownership != Ownership::Unrecorded);
+        let foreign = observation.peers().filter(|peer| observation.member_of(peer).is_none());
+        let mut members: Vec<_> = recorded
+            .map(|observed| of_observed(inventory, observed))
+            .chain(foreign.map(|peer| of_peer(inventory, peer)))
+            .collect();
         members.sort_by(|a, b| a.name.cmp(&b.name));
         Self {
-            healthy: seen.is_healthy()
+            healthy: observation.is_healthy()
                 && members.iter().all(|member| matches!(member.status, "healthy" | "learner" | "unreachable")),
-            cluster_id: survey.record.cluster_id.map(|id| format!("{id:x}")),
-            leader: seen.leader().map(Peer::label),
-            failures_tolerated: seen.failures_tolerated().max(0),
-            alarms: seen.alarms().into_iter().collect(),
+            cluster_id: inventory.record.cluster_id.map(|id| format!("{id:x}")),
+            leader: observation.leader().map(Peer::label),
+            failures_tolerated: observation.failures_tolerated().max(0),
+            alarms: observation.alarms().into_iter().collect(),
             members,
         }
     }
 }
 
-fn of_peer(survey: &Survey, peer: &Peer) -> MemberReport {
+fn of_peer(inventory: &Inventory, peer: &Peer) -> MemberReport {
     let status = if peer.learner {
         "learner"
-    } else if survey.seen.serves(peer) {
+    } else if inventory.observation.serves(peer) {
         "healthy"
     } else {
         "unhealthy"
@@ -66,35 +69,41 @@ fn of_peer(survey: &Survey, peer: &Peer) -> MemberReport {
         host: Url::parse(&peer.peer_url).map(|url| url.host).unwrap_or_default(),
         client_url: peer.client_url.clone(),
         status,
-        ..of_pulse(survey, &peer.peer_url)
+        ..of_status(inventory, &peer.peer_url)
     }
 }
 
-fn of_pulse(survey: &Survey, peer_url: &str) -> MemberReport {
-    let pulse = survey.seen.pulses.get(peer_url);
+fn of_status(inventory: &Inventory, peer_url: &str) -> MemberReport {
+    let status = inventory.observation.statuses.get(peer_url);
     MemberReport {
-        id: pulse.map(|pulse| format!("{:x}", pulse.id)),
+        id: status.map(|status| format!("{:x}", status.id)),
         peer_url: peer_url.into(),
-        version: pulse.map(|pulse| pulse.version.to_string()),
-        db_size_bytes: pulse.map(|pulse| pulse.db_size),
-        db_in_use_bytes: pulse.map(|pulse| pulse.db_in_use),
+        version: status.map(|status| status.version.to_string()),
+        db_size_bytes: status.map(|status| status.db_size),
+        db_in_use_bytes: status.map(|status| status.db_in_use),
         ..MemberReport::default()
     }
 }
 
-fn of_place(survey: &Survey, place: &Place) -> MemberReport {
-    let known =
-        survey.seen.peer_at(place).map_or_else(|| of_pulse(survey, &place.seat.peer_url), |peer| of_peer(survey, peer));
-    let ends = survey.looks.get(&place.seat).and_then(|(entry, look)| {
-        let leaves = look.identities(entry).into_iter().flatten().map(|identity| identity.certificate().not_after);
-        leaves.chain(look.ca_file(entry).iter().map(|ca| ca.not_after).max()).min()
+fn of_observed(inventory: &Inventory, observed: &ObservedMember) -> MemberReport {
+    let known = inventory
+        .observation
+        .peer_at(observed)
+        .map_or_else(|| of_status(inventory, &observed.key.peer_url), |peer| of_peer(inventory, peer));
+    let ends = inventory.inspections.get(&observed.key).and_then(|(entry, inspection)| {
+        let leaf_certificates =
+            inspection.identities(entry).into_iter().flatten().map(|identity| identity.certificate().not_after);
+        leaf_certificates.chain(inspection.ca_file(entry).iter().map(|ca| ca.not_after).max()).min()
     });
     MemberReport {
-        name: place.seat.name.clone(),
-        host: place.spot.address.clone(),
-        client_url: known.client_url.clone().or(survey.record.entry(&place.seat).map(|entry| entry.client_url.clone())),
-        status: survey.seen.status_at(place),
-        adopted: place.process().is_some_and(|process| process.adopted),
+        name: observed.key.name.clone(),
+        host: observed.location.address.clone(),
+        client_url: known
+            .client_url
+            .clone()
+            .or(inventory.record.entry(&observed.key).map(|entry| entry.client_url.clone())),
+        status: inventory.observation.health_of(observed),
+        adopted: observed.process().is_some_and(|process| process.adopted),
         certificates_end: ends,
         ..known
     }

@@ -18,7 +18,7 @@ pub enum Source<'a> {
 impl<'a> Source<'a> {
     /// The marker wins if it is the newer, as on a host whose `/etc` came back from a backup.
     pub fn choose(wanted: &Entry, old: Option<&'a Record>, marker: Option<&'a Marker>) -> Self {
-        let is_it = |old: &&Entry| (&old.seat.name, &old.seat.data_dir) == (&wanted.seat.name, &wanted.seat.data_dir);
+        let is_it = |old: &&Entry| (&old.key.name, &old.key.data_dir) == (&wanted.key.name, &wanted.key.data_dir);
         match (old.and_then(|old| Some((old, old.entries.iter().find(is_it)?))), marker) {
             (Some((record, _)), Some(marker)) if marker.generation > record.generation => Self::Marker(marker),
             (Some((record, entry)), _) => Self::Record(record, entry),
@@ -29,12 +29,12 @@ impl<'a> Source<'a> {
 
     /// `wanted`, with the directory that this source names.
     pub fn locate(self, wanted: Entry) -> Entry {
-        let (data_path, lodger) = match self {
-            Self::Record(_, entry) => (entry.data_path.clone(), entry.lodger),
+        let (data_path, shares_data_dir) = match self {
+            Self::Record(_, entry) => (entry.data_path.clone(), entry.shares_data_dir),
             Self::Marker(marker) => (marker.data_path.clone(), marker.shares_data_dir),
             Self::Nothing => (String::new(), false),
         };
-        Entry { data_path, lodger, ..wanted }
+        Entry { data_path, shares_data_dir, ..wanted }
     }
 
     fn restored(self) -> BTreeSet<String> {
@@ -47,7 +47,7 @@ impl<'a> Source<'a> {
 }
 
 /// A wanted member, and what its host holds.
-pub struct Founder<'a> {
+pub struct InitialMember<'a> {
     /// As `source` has located it.
     pub entry: Entry,
     pub source: Source<'a>,
@@ -62,30 +62,33 @@ pub struct DoesNotFit;
 /// `blank` is a record with no members. `token` and `fresh_path` are random, and used only if they are needed.
 pub fn first_record(
     blank: Record,
-    founders: &[Founder],
+    initial_members: &[InitialMember],
     old: Option<&Record>,
     (token, fresh_path): (String, String),
 ) -> Result<Record, DoesNotFit> {
-    let mut record = Record { entries: founders.iter().map(|founder| founder.entry.clone()).collect(), ..blank };
-    let holders: Vec<_> = founders.iter().filter(|founder| founder.contents == Contents::Data).collect();
+    let mut record = Record {
+        entries: initial_members.iter().map(|initial_member| initial_member.entry.clone()).collect(),
+        ..blank
+    };
+    let holders: Vec<_> =
+        initial_members.iter().filter(|initial_member| initial_member.contents == Contents::Data).collect();
     let same_members = old.is_some_and(|old| {
         let own = old.entries.iter().filter(|entry| entry.owner == Owner::Cluster);
-        own.map(|entry| &entry.seat).collect::<BTreeSet<_>>()
-            == record.entries.iter().map(|entry| &entry.seat).collect()
+        own.map(|entry| &entry.key).collect::<BTreeSet<_>>() == record.entries.iter().map(|entry| &entry.key).collect()
     });
     let unfinished_token = match old.map(|old| &old.phase) {
-        Some(Phase::Founding { token }) => token.clone(),
+        Some(Phase::Bootstrapping { token }) => token.clone(),
         _ => None,
     };
-    let is_unfinished_restore = old.is_some_and(|old| old.seeded && matches!(old.phase, Phase::Founding { .. }));
+    let is_unfinished_restore = old.is_some_and(|old| old.seeded && matches!(old.phase, Phase::Bootstrapping { .. }));
     // Members that missed a restore, or left the cluster, could outvote those that have its newest data.
     let histories: BTreeSet<_> = holders.iter().map(|holder| holder.source.restored()).collect();
-    let has_left = |holder: &&Founder| matches!(holder.source, Source::Marker(marker) if marker.left_cluster);
+    let has_left = |holder: &&InitialMember| matches!(holder.source, Source::Marker(marker) if marker.left_cluster);
     let is_current = histories.len() == 1 && !holders.iter().any(has_left);
-    let fits_the_record = same_members && holders.len() >= quorum(founders.len()) && is_current;
+    let fits_the_record = same_members && holders.len() >= quorum(initial_members.len()) && is_current;
     // The record of a resume that failed only says which members were tried.
-    let is_tentative = old.is_some_and(|old| old.phase == Phase::Founding { token: None });
-    let fits_without_record = holders.len() == founders.len()
+    let is_tentative = old.is_some_and(|old| old.phase == Phase::Bootstrapping { token: None });
+    let fits_without_record = holders.len() == initial_members.len()
         && is_current
         && (is_tentative || holders.iter().all(|holder| !holder.has_record));
     // No client has ever had the data of a create that did not finish.
@@ -96,10 +99,10 @@ pub fn first_record(
         unfinished_token
     } else if is_disposable || holders.is_empty() {
         // A new member that started on a database with no WAL would serve that database's keys.
-        for (entry, founder) in record.entries.iter_mut().zip(founders) {
-            if founder.contents >= Contents::DatabaseOnly {
+        for (entry, initial_member) in record.entries.iter_mut().zip(initial_members) {
+            if initial_member.contents >= Contents::DatabaseOnly {
                 entry.data_path = fresh_path.clone();
-                entry.lodger |= !is_disposable;
+                entry.shares_data_dir |= !is_disposable;
             }
         }
         Some(token)
@@ -109,7 +112,7 @@ pub fn first_record(
         let apart = old.into_iter().flat_map(|old| &old.entries).filter(|entry| entry.owner != Owner::Cluster);
         record.entries.extend(apart.filter(|_| same_members).map(|old| Entry {
             trust: None,
-            badge: None,
+            peer_certificate: None,
             ..old.clone()
         }));
         record.restored = histories.into_iter().flatten().collect();
@@ -117,5 +120,5 @@ pub fn first_record(
     } else {
         return Err(DoesNotFit);
     };
-    Ok(Record { phase: Phase::Founding { token }, ..record })
+    Ok(Record { phase: Phase::Bootstrapping { token }, ..record })
 }

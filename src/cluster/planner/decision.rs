@@ -1,14 +1,14 @@
 //! The planner's answers, and their words.
 
-use crate::cluster::config::Seat;
-use crate::cluster::config::trust::Trust;
+use crate::cluster::config::MemberKey;
+use crate::cluster::config::trust::TrustBundle;
 use crate::etcd::{ConnectionFailure, Peer};
 use crate::support::join;
 use std::collections::BTreeSet;
 use std::fmt;
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Verdict {
+pub enum Decision {
     /// Steps that can run at once. Only those that take no member down come several at a time.
     Do(Vec<Step>),
     Wait(Wait),
@@ -19,31 +19,31 @@ pub enum Verdict {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {
     /// Removes the containers that a killed run left behind.
-    Sweep(Seat),
+    RemoveLeftovers(MemberKey),
     Write {
-        seat: Seat,
-        trust: Trust,
-        leaves: Leaves,
+        member_key: MemberKey,
+        trust: TrustBundle,
+        leaf_certificates: LeafCertificates,
     },
-    Start(Seat),
+    Start(MemberKey),
     /// Makes a new container for a member that is not serving, and does not wait for it.
-    Launch {
-        seat: Seat,
-        trust: Trust,
-        leaves: Leaves,
+    Recreate {
+        member_key: MemberKey,
+        trust: TrustBundle,
+        leaf_certificates: LeafCertificates,
     },
     /// Replaces a serving member's container, and puts the old one back unless the new one serves.
     Restart {
-        seat: Seat,
-        trust: Trust,
-        leaves: Leaves,
+        member_key: MemberKey,
+        trust: TrustBundle,
+        leaf_certificates: LeafCertificates,
     },
     /// Enters a joiner in the record, with an empty data directory.
-    Enlist {
-        seat: Seat,
+    AllocateDataDir {
+        member_key: MemberKey,
         address: String,
     },
-    AddLearner(Seat),
+    AddLearner(MemberKey),
     Promote(Peer),
     MoveLeader {
         from: Peer,
@@ -51,7 +51,7 @@ pub enum Step {
     },
     Remove(Peer),
     /// Cleans up after a member that is out of the cluster, and takes it off the record.
-    Retire(Seat, Disposal),
+    CleanUp(MemberKey, Disposal),
     Disarm,
     SetAuth(bool),
 }
@@ -66,7 +66,7 @@ pub enum Disposal {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Leaves {
+pub enum LeafCertificates {
     Keep,
     Wanted,
     /// Those of the last apply, while peers do not yet admit the wanted ones.
@@ -80,10 +80,10 @@ pub enum Wait {
         likely: bool,
     },
     Leader,
-    Serving(Seat),
-    CatchingUp(Seat),
+    Serving(MemberKey),
+    CatchingUp(MemberKey),
     /// For the voters that must carry the cluster while this one changes.
-    Others(Seat),
+    Others(MemberKey),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -99,43 +99,43 @@ pub enum Refusal {
         failure: ConnectionFailure,
     },
     DiskNotMounted {
-        seat: Seat,
+        member_key: MemberKey,
         address: String,
         mount_point: String,
     },
     NoLeader,
     NoHost,
     WouldCostQuorum {
-        seat: Seat,
+        member_key: MemberKey,
         down: Vec<String>,
     },
-    LastCopy(Seat),
+    LastCopy(MemberKey),
     Unreachable {
-        seat: Seat,
+        member_key: MemberKey,
         address: String,
         cause: String,
     },
-    WillNotServe(Seat),
-    JoinFailed(Seat),
+    WillNotServe(MemberKey),
+    JoinFailed(MemberKey),
     JoinBlocked {
-        seat: Seat,
+        member_key: MemberKey,
         down: Vec<String>,
     },
-    NameTaken(Seat),
+    NameTaken(MemberKey),
     Readdressed {
-        seat: Seat,
+        member_key: MemberKey,
         peer: Peer,
     },
-    SeatTaken {
-        seat: Seat,
+    Conflict {
+        member_key: MemberKey,
         by: String,
     },
     OtherLearner {
-        seat: Seat,
+        member_key: MemberKey,
         learner: String,
     },
     NotAdmitted {
-        seat: Seat,
+        member_key: MemberKey,
         by: Vec<String>,
     },
 }
@@ -143,13 +143,13 @@ pub enum Refusal {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Note {
     Unreachable {
-        seat: Seat,
+        member_key: MemberKey,
         address: String,
         cause: String,
     },
     Foreign(String),
     DataMissing {
-        seat: Seat,
+        member_key: MemberKey,
         address: String,
     },
     /// Another `flexkube_etcd_member` has a member of the same name.
@@ -169,12 +169,12 @@ pub enum Note {
 /// What this run has tried, so that it tries nothing forever.
 #[derive(Clone, Debug, Default)]
 pub struct History {
-    pub(super) started: BTreeSet<Seat>,
-    pub(super) launched: BTreeSet<Seat>,
+    pub(super) started: BTreeSet<MemberKey>,
+    pub(super) recreated: BTreeSet<MemberKey>,
     /// Given an empty directory in this run, and not yet added.
-    pub(super) seated: BTreeSet<Seat>,
-    pub(super) added: BTreeSet<Seat>,
-    pub(super) written: BTreeSet<Seat>,
+    pub(super) allocated: BTreeSet<MemberKey>,
+    pub(super) added: BTreeSet<MemberKey>,
+    pub(super) written: BTreeSet<MemberKey>,
     /// By peer URL.
     pub(super) removed_learners: BTreeSet<String>,
     pub(super) overdue: BTreeSet<Wait>,
@@ -185,32 +185,32 @@ pub struct History {
 
 impl History {
     pub fn did(&mut self, step: &Step) {
-        let (done, seat) = match step {
-            Step::Start(seat) => (&mut self.started, seat),
-            Step::Enlist { seat, .. } => (&mut self.seated, seat),
-            Step::Launch { seat, .. } => {
+        let (done, member_key) = match step {
+            Step::Start(member_key) => (&mut self.started, member_key),
+            Step::AllocateDataDir { member_key, .. } => (&mut self.allocated, member_key),
+            Step::Recreate { member_key, .. } => {
                 // Still seated, if the reply to its adding was lost.
-                self.added.extend(self.seated.take(seat));
-                (&mut self.launched, seat)
+                self.added.extend(self.allocated.take(member_key));
+                (&mut self.recreated, member_key)
             }
-            Step::AddLearner(seat) => {
-                self.launched.remove(seat);
-                self.overdue.remove(&Wait::CatchingUp(seat.clone()));
-                self.seated.remove(seat);
-                (&mut self.added, seat)
+            Step::AddLearner(member_key) => {
+                self.recreated.remove(member_key);
+                self.overdue.remove(&Wait::CatchingUp(member_key.clone()));
+                self.allocated.remove(member_key);
+                (&mut self.added, member_key)
             }
-            Step::Write { seat, .. } => (&mut self.written, seat),
+            Step::Write { member_key, .. } => (&mut self.written, member_key),
             Step::Remove(peer) => return self.removed_learners.extend(peer.learner.then(|| peer.peer_url.clone())),
             _ => return,
         };
-        done.insert(seat.clone());
+        done.insert(member_key.clone());
         // Whatever was started deserves a fresh wait.
-        self.overdue.retain(|wait| !matches!(wait, Wait::Quorum { .. }) && *wait != Wait::Serving(seat.clone()));
+        self.overdue.retain(|wait| !matches!(wait, Wait::Quorum { .. }) && *wait != Wait::Serving(member_key.clone()));
     }
 
     /// Whether this run has done anything that may bring a quorum back.
     pub(super) fn has_repaired(&self) -> bool {
-        [&self.started, &self.launched, &self.written].iter().any(|members| !members.is_empty())
+        [&self.started, &self.recreated, &self.written].iter().any(|members| !members.is_empty())
     }
 
     /// The wait's deadline has passed.
@@ -220,13 +220,16 @@ impl History {
 }
 
 impl Step {
-    pub fn seat(&self) -> Option<&Seat> {
+    pub fn key(&self) -> Option<&MemberKey> {
         match self {
-            Self::Sweep(seat) | Self::Start(seat) | Self::AddLearner(seat) | Self::Retire(seat, _) => Some(seat),
-            Self::Write { seat, .. }
-            | Self::Launch { seat, .. }
-            | Self::Restart { seat, .. }
-            | Self::Enlist { seat, .. } => Some(seat),
+            Self::RemoveLeftovers(member_key)
+            | Self::Start(member_key)
+            | Self::AddLearner(member_key)
+            | Self::CleanUp(member_key, _) => Some(member_key),
+            Self::Write { member_key, .. }
+            | Self::Recreate { member_key, .. }
+            | Self::Restart { member_key, .. }
+            | Self::AllocateDataDir { member_key, .. } => Some(member_key),
             _ => None,
         }
     }
@@ -234,24 +237,28 @@ impl Step {
 
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let trusting = |trust: &Trust| {
+        let trusting = |trust: &TrustBundle| {
             if trust.cas.len() > 1 { format!(", trusting {} CAs", trust.cas.len()) } else { String::new() }
         };
         match self {
-            Self::Sweep(seat) => write!(f, "remove what an interrupted run left beside {seat}"),
-            Self::Write { seat, .. } => write!(f, "write the certificates of {seat}, with no restart"),
-            Self::Start(seat) => write!(f, "start {seat}"),
-            Self::Launch { seat, trust, .. } => write!(f, "start {seat} in a new container{}", trusting(trust)),
-            Self::Restart { seat, trust, .. } => write!(f, "restart {seat}{}", trusting(trust)),
-            Self::Enlist { seat, address } => write!(f, "give {seat} an empty data directory on {address}"),
-            Self::AddLearner(seat) => write!(f, "add {seat} at {} as a learner", seat.peer_url),
+            Self::RemoveLeftovers(member_key) => write!(f, "remove what an interrupted run left beside {member_key}"),
+            Self::Write { member_key, .. } => write!(f, "write the certificates of {member_key}, with no restart"),
+            Self::Start(member_key) => write!(f, "start {member_key}"),
+            Self::Recreate { member_key, trust, .. } => {
+                write!(f, "start {member_key} in a new container{}", trusting(trust))
+            }
+            Self::Restart { member_key, trust, .. } => write!(f, "restart {member_key}{}", trusting(trust)),
+            Self::AllocateDataDir { member_key, address } => {
+                write!(f, "give {member_key} an empty data directory on {address}")
+            }
+            Self::AddLearner(member_key) => write!(f, "add {member_key} at {} as a learner", member_key.peer_url),
             Self::Promote(peer) => write!(f, "promote {}", peer.label()),
             Self::MoveLeader { from, to } => write!(f, "move leadership off {} to {}", from.label(), to.label()),
             Self::Remove(peer) => write!(f, "remove {} from the cluster", peer.label()),
-            Self::Retire(seat, Disposal::Purge) => {
-                write!(f, "remove the container and keys of {seat}, and delete its data")
+            Self::CleanUp(member_key, Disposal::Purge) => {
+                write!(f, "remove the container and keys of {member_key}, and delete its data")
             }
-            Self::Retire(seat, _) => write!(f, "remove the container and keys of {seat}"),
+            Self::CleanUp(member_key, _) => write!(f, "remove the container and keys of {member_key}"),
             Self::Disarm => f.write_str("clear the space alarm"),
             Self::SetAuth(on) => write!(f, "turn auth {}", if *on { "on" } else { "off" }),
         }
@@ -263,9 +270,9 @@ impl fmt::Display for Wait {
         match self {
             Self::Quorum { .. } => f.write_str("a quorum"),
             Self::Leader => f.write_str("a leader"),
-            Self::Serving(seat) => write!(f, "{seat} to serve"),
-            Self::CatchingUp(seat) => write!(f, "{seat} to catch up"),
-            Self::Others(seat) => write!(f, "the members besides {seat} to serve"),
+            Self::Serving(member_key) => write!(f, "{member_key} to serve"),
+            Self::CatchingUp(member_key) => write!(f, "{member_key} to catch up"),
+            Self::Others(member_key) => write!(f, "the members besides {member_key} to serve"),
         }
     }
 }
@@ -283,7 +290,7 @@ impl Refusal {
             Self::WillNotServe(_) => "A member does not serve",
             Self::JoinFailed(_) => "A new member could not join",
             Self::JoinBlocked { .. } | Self::OtherLearner { .. } => "No member can be added now",
-            Self::NameTaken(_) | Self::SeatTaken { .. } => "A member's place is taken",
+            Self::NameTaken(_) | Self::Conflict { .. } => "A member's place is taken",
             Self::Readdressed { .. } => "A member's peer URL was changed by hand",
             Self::NotAdmitted { .. } => "Peers would reject a member's certificate",
         }
@@ -324,10 +331,10 @@ impl fmt::Display for Refusal {
                     _ => "Check the clocks, and apply with the CA that the members trust.",
                 })
             }
-            Self::DiskNotMounted { seat, address, mount_point } => write!(
+            Self::DiskNotMounted { member_key, address, mount_point } => write!(
                 f,
-                "The data of {seat} was on a file system at {mount_point} on {address}, and nothing is mounted there now. \
-                 Mount it, or an empty disk in its place, and apply again. To do without that disk, give {seat} another data_dir."
+                "The data of {member_key} was on a file system at {mount_point} on {address}, and nothing is mounted there now. \
+                 Mount it, or an empty disk in its place, and apply again. To do without that disk, give {member_key} another data_dir."
             ),
             Self::NoHost => f.write_str(
                 "Nothing is known of the cluster, so nothing was changed. Check the network and the SSH settings. If every host is gone for good, restore a snapshot onto new ones.",
@@ -335,56 +342,56 @@ impl fmt::Display for Refusal {
             Self::NoLeader => {
                 f.write_str("The members do not agree on a leader. Check the network between them, then apply again.")
             }
-            Self::WouldCostQuorum { seat, down } => write!(
+            Self::WouldCostQuorum { member_key, down } => write!(
                 f,
-                "Taking {seat} down would cost the quorum, as these do not serve: {}. Bring them back, or first replace or remove them in an apply of its own.",
+                "Taking {member_key} down would cost the quorum, as these do not serve: {}. Bring them back, or first replace or remove them in an apply of its own.",
                 join(down, ", ")
             ),
-            Self::LastCopy(seat) => write!(
+            Self::LastCopy(member_key) => write!(
                 f,
-                "{seat} cannot leave or join anew, as no other member that serves still has its data on disk. Stop nothing: take a snapshot now, then restore that."
+                "{member_key} cannot leave or join anew, as no other member that serves still has its data on disk. Stop nothing: take a snapshot now, then restore that."
             ),
-            Self::Unreachable { seat, address, cause } => {
+            Self::Unreachable { member_key, address, cause } => {
                 write!(
                     f,
-                    "{seat} on {address} must change, but {cause}. Bring the host back, or take {seat} out of the configuration."
+                    "{member_key} on {address} must change, but {cause}. Bring the host back, or take {member_key} out of the configuration."
                 )
             }
-            Self::WillNotServe(seat) => write!(
+            Self::WillNotServe(member_key) => write!(
                 f,
-                "{seat} does not serve, even in a new container. Mend the cause in its log and apply again, or replace it in the configuration."
+                "{member_key} does not serve, even in a new container. Mend the cause in its log and apply again, or replace it in the configuration."
             ),
-            Self::JoinFailed(seat) => write!(
+            Self::JoinFailed(member_key) => write!(
                 f,
-                "{seat} did not catch up, and was removed again. Mend the cause in its log, check that it and its peers reach each other at {}, and apply again. \
+                "{member_key} did not catch up, and was removed again. Mend the cause in its log, check that it and its peers reach each other at {}, and apply again. \
                  If a host connects from another address than its member's, add that address to extra_sans.",
-                seat.peer_url
+                member_key.peer_url
             ),
-            Self::JoinBlocked { seat, down } => write!(
+            Self::JoinBlocked { member_key, down } => write!(
                 f,
-                "etcd will not add {seat} while these do not serve: {}. Bring them back, or take them out of the configuration.",
+                "etcd will not add {member_key} while these do not serve: {}. Bring them back, or take them out of the configuration.",
                 join(down, ", ")
             ),
-            Self::NameTaken(seat) => write!(
+            Self::NameTaken(member_key) => write!(
                 f,
-                "A container that is not this cluster's has the name that {seat} needs. Remove it, import its cluster, or give the member or the cluster another name."
+                "A container that is not this cluster's has the name that {member_key} needs. Remove it, import its cluster, or give the member or the cluster another name."
             ),
-            Self::Readdressed { seat, peer } => write!(
+            Self::Readdressed { member_key, peer } => write!(
                 f,
-                "etcd lists {seat} at {}. Put that back with `etcdctl member update {:x} --peer-urls={}`, then change peer_address in the configuration if it is to move.",
-                peer.peer_url, peer.id, seat.peer_url
+                "etcd lists {member_key} at {}. Put that back with `etcdctl member update {:x} --peer-urls={}`, then change peer_address in the configuration if it is to move.",
+                peer.peer_url, peer.id, member_key.peer_url
             ),
-            Self::SeatTaken { seat, by } => write!(
+            Self::Conflict { member_key, by } => write!(
                 f,
-                "{seat} needs the name, ports or directory of {by}, which this resource does not manage. Import or remove that member, or move {seat}."
+                "{member_key} needs the name, ports or directory of {by}, which this resource does not manage. Import or remove that member, or move {member_key}."
             ),
-            Self::OtherLearner { seat, learner } => write!(
+            Self::OtherLearner { member_key, learner } => write!(
                 f,
-                "{seat} cannot join while {learner}, which we do not manage, is a learner. Promote or remove that one with etcdctl."
+                "{member_key} cannot join while {learner}, which we do not manage, is a learner. Promote or remove that one with etcdctl."
             ),
-            Self::NotAdmitted { seat, by } => write!(
+            Self::NotAdmitted { member_key, by } => write!(
                 f,
-                "The peer certificate of {seat} would be rejected by {}. Have them trust its CA and its CN first, then add {seat}.",
+                "The peer certificate of {member_key} would be rejected by {}. Have them trust its CA and its CN first, then add {member_key}.",
                 join(by, ", ")
             ),
         }
@@ -396,7 +403,7 @@ impl Note {
         match self {
             Self::Unreachable { address, .. } => format!("The host {address} cannot be reached"),
             Self::Foreign(name) => format!("The member {name} is not managed here"),
-            Self::DataMissing { seat, .. } => format!("The data of {seat} is missing"),
+            Self::DataMissing { member_key, .. } => format!("The data of {member_key} is missing"),
             Self::SameName { name, .. } => format!("Two members are named {name}"),
             Self::Deferred { .. } => "The change of CA is not finished".into(),
             Self::OthersDown(_) => "The cluster has no quorum".into(),
@@ -408,14 +415,14 @@ impl Note {
 impl fmt::Display for Note {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Unreachable { seat, cause, .. } => {
-                write!(f, "{seat} was not checked: {cause}. If the host is gone for good, replace or remove {seat} in the configuration.")
+            Self::Unreachable { member_key, cause, .. } => {
+                write!(f, "{member_key} was not checked: {cause}. If the host is gone for good, replace or remove {member_key} in the configuration.")
             }
             Self::Foreign(name) => write!(f, "{name} is in etcd's member list but in no resource. It counts towards the quorum, and is left alone."),
-            Self::DataMissing { seat, address } => write!(
+            Self::DataMissing { member_key, address } => write!(
                 f,
-                "{} on {address} holds none, so an apply has {seat} join again with an empty directory there. If the data is on a disk that is not mounted, mount it first.",
-                seat.data_dir
+                "{} on {address} holds none, so an apply has {member_key} join again with an empty directory there. If the data is on a disk that is not mounted, mount it first.",
+                member_key.data_dir
             ),
             Self::SameName { name, address } => write!(
                 f,

@@ -1,54 +1,54 @@
 //! What is wanted, reduced to what the planner needs.
 
-use super::observation::Spot;
-use crate::cluster::config::trust::{Badge, Trust};
-use crate::cluster::config::{Member, Seat};
+use super::observation::Location;
+use crate::cluster::config::trust::{PeerCertificate, TrustBundle};
+use crate::cluster::config::{Member, MemberKey};
 use crate::support::{Timestamp, authority, json, stamp};
 use std::collections::BTreeMap;
 
 #[derive(Clone, Debug, Default)]
-pub struct Goal {
-    pub targets: BTreeMap<Seat, Target>,
+pub struct DesiredState {
+    pub targets: BTreeMap<MemberKey, DesiredMember>,
     /// As earlier applies had them, which is enough to start one that is leaving.
-    pub former: BTreeMap<Seat, Target>,
+    pub former: BTreeMap<MemberKey, DesiredMember>,
     /// For the first wanted seat, should it need one.
-    pub stand_in: Option<(Seat, Target)>,
+    pub temporary_member: Option<(MemberKey, DesiredMember)>,
     pub auth_enabled: Option<bool>,
     /// The smallest among the wanted members and the cluster's own.
     pub quota: Option<i64>,
     /// False for an actor that tends one member.
-    pub tends_cluster: bool,
+    pub is_cluster_resource: bool,
     pub purge_data: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Target {
-    pub spot: Spot,
+pub struct DesiredMember {
+    pub location: Location,
     pub hash: String,
-    pub trust: Trust,
-    pub badge: Option<Badge>,
-    pub leaves: String,
+    pub trust: TrustBundle,
+    pub peer_certificate: Option<PeerCertificate>,
+    pub leaf_certificates: String,
     pub rsa: bool,
 }
 
-impl Target {
-    pub fn spot(member: &Member) -> Spot {
+impl DesiredMember {
+    pub fn location(member: &Member) -> Location {
         let sockets = [&member.peer, &member.server].map(|endpoint| authority(&endpoint.address, endpoint.port)).into();
-        Spot { host_id: member.route.host_id(), address: member.route.address().into(), sockets }
+        Location { host_id: member.route.host_id(), address: member.route.address().into(), sockets }
     }
 
     pub fn of(member: &Member, now: Timestamp) -> Self {
         Self {
-            spot: Self::spot(member),
+            location: Self::location(member),
             hash: member.hash(),
             trust: member.trust(now),
-            badge: member.badge(now),
-            leaves: Self::leaves(&member.leaf_files()),
+            peer_certificate: member.peer_certificate(now),
+            leaf_certificates: Self::leaf_certificates(&member.leaf_files()),
             rsa: member.peer.identity.as_ref().is_some_and(|identity| identity.key.is_rsa()),
         }
     }
 
-    pub fn leaves(files: &BTreeMap<String, String>) -> String {
+    pub fn leaf_certificates(files: &BTreeMap<String, String>) -> String {
         stamp(json(files))
     }
 
@@ -57,20 +57,20 @@ impl Target {
     }
 }
 
-impl Goal {
+impl DesiredState {
     pub fn new<'a>(
         wanted: impl Iterator<Item = &'a Member> + Clone,
         former: impl Iterator<Item = &'a Member>,
         now: Timestamp,
     ) -> Self {
-        let entry = |member: &Member| (member.seat(), Target::of(member, now));
+        let entry = |member: &Member| (member.key(), DesiredMember::of(member, now));
         Self {
-            stand_in: wanted.clone().next().map(|member| entry(&member.stand_in())),
+            temporary_member: wanted.clone().next().map(|member| entry(&member.temporary_member())),
             targets: wanted.map(entry).collect(),
             former: former.map(entry).collect(),
             auth_enabled: None,
             quota: None,
-            tends_cluster: false,
+            is_cluster_resource: false,
             purge_data: false,
         }
     }

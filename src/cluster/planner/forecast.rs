@@ -1,11 +1,11 @@
 //! Runs the planner against a cluster in which every step succeeds, which gives the steps that `terraform plan` shows.
 
-use super::observation::{Claim, Observation, Place, Process, Reload, Site};
-use super::{Goal, History, Leaves, Note, Refusal, Step, Verdict, Wait, notes, plan};
-use crate::cluster::config::Seat;
-use crate::cluster::config::trust::{Badge, Trust};
-use crate::etcd::{Peer, Pulse, quorum};
-use crate::runtime::Status;
+use super::observation::{HostState, Observation, ObservedMember, Ownership, Process, Reload};
+use super::{Decision, DesiredState, History, LeafCertificates, Note, Refusal, Step, Wait, notes, plan};
+use crate::cluster::config::MemberKey;
+use crate::cluster::config::trust::{PeerCertificate, TrustBundle};
+use crate::etcd::{EndpointStatus, Peer, quorum};
+use crate::runtime::RunState;
 use std::fmt;
 
 /// Far more than the largest cluster needs to replace every member under a new CA.
@@ -21,38 +21,38 @@ pub struct Forecast {
 }
 
 impl Forecast {
-    pub fn new(goal: &Goal, seen: &Observation) -> Self {
-        let mut model = Model { goal, seen: seen.clone(), last_id: 0 };
+    pub fn new(desired: &DesiredState, observation: &Observation) -> Self {
+        let mut model = Model { desired, observation: observation.clone(), last_id: 0 };
         model.add_vacancies();
         let mut forecast = Self { steps: vec![], refusal: None, notes: vec![], margin: None };
         let mut history = History::default();
         for _ in 0..MOST_ROUNDS {
-            match plan(goal, &model.seen, &history) {
-                Verdict::Do(steps) => {
+            match plan(desired, &model.observation, &history) {
+                Decision::Do(steps) => {
                     for step in steps {
-                        forecast.note_margin(&model.seen, matches!(step, Step::Restart { .. }));
+                        forecast.note_margin(&model.observation, matches!(step, Step::Restart { .. }));
                         model.apply(&step);
-                        forecast.note_margin(&model.seen, false);
+                        forecast.note_margin(&model.observation, false);
                         history.did(&step);
                         forecast.steps.push(step);
                     }
                 }
-                Verdict::Wait(wait) if model.fulfil(&wait, &history) => {}
-                Verdict::Wait(wait) => history.gave_up(wait),
-                Verdict::Refuse(refusal) => {
+                Decision::Wait(wait) if model.fulfil(&wait, &history) => {}
+                Decision::Wait(wait) => history.gave_up(wait),
+                Decision::Refuse(refusal) => {
                     forecast.refusal = Some(refusal);
                     break;
                 }
-                Verdict::Done => break,
+                Decision::Done => break,
             }
         }
-        forecast.notes = notes(goal, &model.seen);
+        forecast.notes = notes(desired, &model.observation);
         forecast
     }
 
-    fn note_margin(&mut self, seen: &Observation, one_down: bool) {
-        if seen.roster.is_some() {
-            let margin = seen.failures_tolerated() - i64::from(one_down);
+    fn note_margin(&mut self, observation: &Observation, one_down: bool) {
+        if observation.member_list.is_some() {
+            let margin = observation.failures_tolerated() - i64::from(one_down);
             self.margin = Some(self.margin.map_or(margin, |least| least.min(margin)));
         }
     }
@@ -67,7 +67,8 @@ impl Forecast {
 
 impl fmt::Display for Forecast {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (index, step) in self.steps.iter().filter(|step| !matches!(step, Step::Enlist { .. })).enumerate() {
+        for (index, step) in self.steps.iter().filter(|step| !matches!(step, Step::AllocateDataDir { .. })).enumerate()
+        {
             writeln!(f, "{:3}. {step}", index + 1)?;
         }
         match self.margin {
@@ -81,58 +82,68 @@ impl fmt::Display for Forecast {
 }
 
 struct Model<'a> {
-    goal: &'a Goal,
-    seen: Observation,
+    desired: &'a DesiredState,
+    observation: Observation,
     last_id: u64,
 }
 
 impl Model<'_> {
     /// Refresh never sees the configuration, so new seats are taken to be reachable and empty.
     fn add_vacancies(&mut self) {
-        for (seat, target) in
-            self.goal.targets.iter().chain(self.goal.stand_in.iter().map(|(seat, target)| (seat, target)))
+        for (member_key, target) in self
+            .desired
+            .targets
+            .iter()
+            .chain(self.desired.temporary_member.iter().map(|(member_key, target)| (member_key, target)))
         {
-            if self.seen.place(seat).is_none() {
-                let (seat, spot) = (seat.clone(), target.spot.clone());
-                self.seen.places.push(Place {
-                    seat,
-                    spot,
-                    claim: Claim::Vacant,
-                    site: Ok(Site::default()),
+            if self.observation.member(member_key).is_none() {
+                let (member_key, location) = (member_key.clone(), target.location.clone());
+                self.observation.observed_members.push(ObservedMember {
+                    key: member_key,
+                    location,
+                    ownership: Ownership::Unrecorded,
+                    host_state: Ok(HostState::default()),
                     last_trust: None,
-                    last_badge: None,
+                    last_peer_certificate: None,
                 });
             }
         }
     }
 
-    fn site(&mut self, seat: &Seat) -> Option<&mut Site> {
-        self.seen.places.iter_mut().find(|place| place.seat == *seat)?.site.as_mut().ok()
+    fn host_state(&mut self, member_key: &MemberKey) -> Option<&mut HostState> {
+        self.observation.observed_members.iter_mut().find(|member| member.key == *member_key)?.host_state.as_mut().ok()
     }
 
-    fn claim(&mut self, seat: &Seat, claim: Claim) {
-        self.seen.places.iter_mut().filter(|place| place.seat == *seat).for_each(|place| place.claim = claim);
-        if let Some(site) = self.site(seat) {
-            *site = Site::default();
+    fn ownership(&mut self, member_key: &MemberKey, ownership: Ownership) {
+        self.observation
+            .observed_members
+            .iter_mut()
+            .filter(|member| member.key == *member_key)
+            .for_each(|member| member.ownership = ownership);
+        if let Some(host_state) = self.host_state(member_key) {
+            *host_state = HostState::default();
         }
     }
 
     fn apply(&mut self, step: &Step) {
         match step {
-            Step::Sweep(seat) => self.site(seat).into_iter().for_each(|site| site.leftovers = false),
-            Step::Write { seat, trust, leaves } => self.write(seat, trust, *leaves),
-            Step::Start(seat) => {
-                self.site(seat)
-                    .and_then(|site| site.process.as_mut())
-                    .into_iter()
-                    .for_each(|process| process.status = Status::Running);
-                self.serve(seat);
+            Step::RemoveLeftovers(member_key) => {
+                self.host_state(member_key).into_iter().for_each(|host_state| host_state.leftovers = false)
             }
-            Step::Launch { seat, trust, leaves } | Step::Restart { seat, trust, leaves } => {
-                self.write(seat, trust, *leaves);
-                let hash = self.target(seat).map(|target| target.hash.clone()).unwrap_or_default();
+            Step::Write { member_key, trust, leaf_certificates } => self.write(member_key, trust, *leaf_certificates),
+            Step::Start(member_key) => {
+                self.host_state(member_key)
+                    .and_then(|host_state| host_state.process.as_mut())
+                    .into_iter()
+                    .for_each(|process| process.status = RunState::Running);
+                self.serve(member_key);
+            }
+            Step::Recreate { member_key, trust, leaf_certificates }
+            | Step::Restart { member_key, trust, leaf_certificates } => {
+                self.write(member_key, trust, *leaf_certificates);
+                let hash = self.target(member_key).map(|target| target.hash.clone()).unwrap_or_default();
                 let process = Process {
-                    status: Status::Running,
+                    status: RunState::Running,
                     hash,
                     trust: trust.clone(),
                     crashed: false,
@@ -143,97 +154,120 @@ impl Model<'_> {
                     adopted: false,
                     quota: None,
                 };
-                self.site(seat)
+                self.host_state(member_key)
                     .into_iter()
-                    .for_each(|site| (site.process, site.has_data) = (Some(process.clone()), true));
-                self.serve(seat);
+                    .for_each(|host_state| (host_state.process, host_state.has_data) = (Some(process.clone()), true));
+                self.serve(member_key);
             }
-            Step::Enlist { seat, .. } => self.claim(seat, Claim::Mine),
-            Step::AddLearner(seat) => self.enrol(seat, true),
+            Step::AllocateDataDir { member_key, .. } => self.ownership(member_key, Ownership::Own),
+            Step::AddLearner(member_key) => self.enrol(member_key, true),
             Step::Promote(learner) => {
-                self.seen
-                    .roster
+                self.observation
+                    .member_list
                     .iter_mut()
                     .flatten()
                     .filter(|peer| peer.id == learner.id)
                     .for_each(|peer| *peer = Peer { learner: false, ..learner.clone() });
             }
-            Step::MoveLeader { to, .. } => self.seen.pulses.values_mut().for_each(|pulse| pulse.leader = to.id),
-            Step::Remove(gone) => {
-                self.seen.roster.iter_mut().for_each(|roster| roster.retain(|peer| peer.id != gone.id));
-                self.seen.pulses.remove(&gone.peer_url);
+            Step::MoveLeader { to, .. } => {
+                self.observation.statuses.values_mut().for_each(|status| status.leader = to.id)
             }
-            Step::Retire(seat, _) => {
-                self.claim(seat, Claim::Vacant);
-                let successors = self.seen.places.iter_mut().filter(|place| place.seat.name == seat.name);
-                successors.filter_map(|place| place.site.as_mut().ok()).for_each(|site| site.squatted = false);
+            Step::Remove(gone) => {
+                self.observation
+                    .member_list
+                    .iter_mut()
+                    .for_each(|member_list| member_list.retain(|peer| peer.id != gone.id));
+                self.observation.statuses.remove(&gone.peer_url);
+            }
+            Step::CleanUp(member_key, _) => {
+                self.ownership(member_key, Ownership::Unrecorded);
+                let successors =
+                    self.observation.observed_members.iter_mut().filter(|member| member.key.name == member_key.name);
+                successors
+                    .filter_map(|member| member.host_state.as_mut().ok())
+                    .for_each(|host_state| host_state.name_taken = false);
             }
             Step::Disarm => self
-                .seen
-                .pulses
+                .observation
+                .statuses
                 .values_mut()
-                .for_each(|pulse| pulse.alarms.retain(|alarm| alarm != Observation::NO_SPACE)),
-            Step::SetAuth(on) => self.seen.auth_enabled = Some(*on),
+                .for_each(|status| status.alarms.retain(|alarm| alarm != Observation::NO_SPACE)),
+            Step::SetAuth(on) => self.observation.auth_enabled = Some(*on),
         }
     }
 
-    fn target(&self, seat: &Seat) -> Option<&super::Target> {
-        let stand_in = self.goal.stand_in.as_ref().filter(|(stand_in, _)| stand_in == seat).map(|(_, target)| target);
-        self.goal.targets.get(seat).or(stand_in)
+    fn target(&self, member_key: &MemberKey) -> Option<&super::DesiredMember> {
+        let temporary_member = self
+            .desired
+            .temporary_member
+            .as_ref()
+            .filter(|(temporary_member, _)| temporary_member == member_key)
+            .map(|(_, target)| target);
+        self.desired.targets.get(member_key).or(temporary_member)
     }
 
-    fn write(&mut self, seat: &Seat, trust: &Trust, leaves: Leaves) {
-        let source = match leaves {
-            Leaves::Keep => None,
-            Leaves::Wanted => self.target(seat),
-            Leaves::Former => self.goal.former.get(seat).or(self.target(seat)),
+    fn write(&mut self, member_key: &MemberKey, trust: &TrustBundle, leaf_certificates: LeafCertificates) {
+        let source = match leaf_certificates {
+            LeafCertificates::Keep => None,
+            LeafCertificates::Wanted => self.target(member_key),
+            LeafCertificates::Former => self.desired.former.get(member_key).or(self.target(member_key)),
         };
-        let written: Option<(String, Option<Badge>)> =
-            source.map(|target| (target.leaves.clone(), target.badge.clone()));
-        if let Some(site) = self.site(seat) {
-            site.ca_file = trust.cas.clone();
-            (site.leaves, site.badge) = written.unwrap_or((site.leaves.clone(), site.badge.clone()));
+        let written: Option<(String, Option<PeerCertificate>)> =
+            source.map(|target| (target.leaf_certificates.clone(), target.peer_certificate.clone()));
+        if let Some(host_state) = self.host_state(member_key) {
+            host_state.ca_file = trust.cas.clone();
+            (host_state.leaf_certificates, host_state.peer_certificate) =
+                written.unwrap_or((host_state.leaf_certificates.clone(), host_state.peer_certificate.clone()));
         }
     }
 
-    fn enrol(&mut self, seat: &Seat, learner: bool) {
+    fn enrol(&mut self, member_key: &MemberKey, learner: bool) {
         self.last_id += 1;
-        let name = if learner { String::new() } else { seat.name.clone() };
-        let peer = Peer { id: self.last_id, name, peer_url: seat.peer_url.clone(), client_url: None, learner };
-        self.seen.roster.get_or_insert_default().push(peer);
+        let name = if learner { String::new() } else { member_key.name.clone() };
+        let peer = Peer { id: self.last_id, name, peer_url: member_key.peer_url.clone(), client_url: None, learner };
+        self.observation.member_list.get_or_insert_default().push(peer);
     }
 
-    fn serve(&mut self, seat: &Seat) {
-        let Some(id) = self.seen.peers().find(|peer| peer.peer_url == seat.peer_url).map(|peer| peer.id) else {
+    fn serve(&mut self, member_key: &MemberKey) {
+        let Some(id) = self.observation.peers().find(|peer| peer.peer_url == member_key.peer_url).map(|peer| peer.id)
+        else {
             return;
         };
-        let like = self.seen.pulses.values().filter(|pulse| pulse.serving).max_by_key(|pulse| pulse.applied).cloned();
-        let like = like.unwrap_or(Pulse { leader: id, applied: 1, serving: true, ..Pulse::default() });
-        self.seen.pulses.insert(seat.peer_url.clone(), Pulse { id, ..like });
+        let like = self
+            .observation
+            .statuses
+            .values()
+            .filter(|status| status.serving)
+            .max_by_key(|status| status.applied)
+            .cloned();
+        let like =
+            like.unwrap_or(EndpointStatus { leader: id, applied: 1, serving: true, ..EndpointStatus::default() });
+        self.observation.statuses.insert(member_key.peer_url.clone(), EndpointStatus { id, ..like });
     }
 
     /// Whether the wait can be expected to end well.
     fn fulfil(&mut self, wait: &Wait, history: &History) -> bool {
         let members: Vec<_> = self
-            .seen
-            .places
+            .observation
+            .observed_members
             .iter()
-            .filter(|place| place.claim != Claim::Vacant)
-            .map(|place| (place.seat.clone(), place.runs()))
+            .filter(|member| member.ownership != Ownership::Unrecorded)
+            .map(|member| (member.key.clone(), member.runs()))
             .collect();
         let running = members.iter().filter(|(_, runs)| *runs);
         match wait {
             Wait::Quorum { .. } if running.clone().count() >= quorum(members.len()) && history.has_repaired() => {
-                self.seen.pulses.clear();
-                members.iter().for_each(|(seat, _)| self.enrol(seat, false));
-                running.for_each(|(seat, _)| self.serve(seat));
+                self.observation.statuses.clear();
+                members.iter().for_each(|(member_key, _)| self.enrol(member_key, false));
+                running.for_each(|(member_key, _)| self.serve(member_key));
             }
             Wait::Leader => {
-                let first = self.seen.voters().find(|peer| self.seen.serves(peer)).map_or(0, |peer| peer.id);
-                self.seen.pulses.values_mut().for_each(|pulse| pulse.leader = first);
+                let first =
+                    self.observation.voters().find(|peer| self.observation.serves(peer)).map_or(0, |peer| peer.id);
+                self.observation.statuses.values_mut().for_each(|status| status.leader = first);
                 return first != 0;
             }
-            Wait::CatchingUp(seat) => self.serve(seat),
+            Wait::CatchingUp(member_key) => self.serve(member_key),
             _ => return false,
         }
         true

@@ -14,8 +14,8 @@ mod safety;
 mod simulation;
 mod situation;
 
-pub use decision::{Disposal, History, Leaves, Note, Refusal, Step, Verdict, Wait};
-pub use desired::{Goal, Target};
+pub use decision::{Decision, Disposal, History, LeafCertificates, Note, Refusal, Step, Wait};
+pub use desired::{DesiredMember, DesiredState};
 pub use forecast::Forecast;
 pub use safety::disposal_at_destroy;
 
@@ -23,12 +23,12 @@ use observation::Observation;
 use situation::Situation;
 
 /// The first rule that has something to say decides.
-pub fn plan(goal: &Goal, seen: &Observation, history: &History) -> Verdict {
-    let situation = Situation::new(goal, seen, history);
+pub fn plan(desired: &DesiredState, observation: &Observation, history: &History) -> Decision {
+    let situation = Situation::new(desired, observation, history);
     let rules = [
-        Situation::sweep,
-        Situation::found,
-        Situation::revive,
+        Situation::remove_leftovers,
+        Situation::bootstrap,
+        Situation::start_stopped_members,
         Situation::refuse_a_missing_disk,
         Situation::recreate_for_certificates,
         Situation::write_certificates_without_quorum,
@@ -46,10 +46,10 @@ pub fn plan(goal: &Goal, seen: &Observation, history: &History) -> Verdict {
         Situation::shrink,
         Situation::settle,
     ];
-    rules.iter().find_map(|rule| rule(&situation)).unwrap_or(Verdict::Done)
+    rules.iter().find_map(|rule| rule(&situation)).unwrap_or(Decision::Done)
 }
 
 /// What a user should hear about a cluster, whatever happens next.
-pub fn notes(goal: &Goal, seen: &Observation) -> Vec<Note> {
-    Situation::new(goal, seen, &History::default()).notes()
+pub fn notes(desired: &DesiredState, observation: &Observation) -> Vec<Note> {
+    Situation::new(desired, observation, &History::default()).notes()
 }

@@ -1,9 +1,9 @@
 //! What was found, reduced to what the planner needs. It holds no secrets, and is kept between refresh and plan.
 
-use crate::cluster::config::Seat;
-use crate::cluster::config::trust::{Badge, Ca, Trust};
-use crate::etcd::{ConnectionFailure, Peer, Pulse, quorum};
-use crate::runtime::Status;
+use crate::cluster::config::MemberKey;
+use crate::cluster::config::trust::{Ca, PeerCertificate, TrustBundle};
+use crate::etcd::{ConnectionFailure, EndpointStatus, Peer, quorum};
+use crate::runtime::RunState;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
@@ -12,31 +12,40 @@ use std::collections::{BTreeMap, BTreeSet};
 #[serde(default)]
 pub struct Observation {
     /// Every seat that is wanted or in the record.
-    pub places: Vec<Place>,
+    #[serde(rename = "places")]
+    pub observed_members: Vec<ObservedMember>,
     /// The member list, only ever from a member that has just proved a quorum.
-    pub roster: Option<Vec<Peer>>,
+    #[serde(rename = "roster")]
+    pub member_list: Option<Vec<Peer>>,
     /// By peer URL.
-    pub pulses: BTreeMap<String, Pulse>,
+    #[serde(rename = "pulses")]
+    pub statuses: BTreeMap<String, EndpointStatus>,
     pub auth_enabled: Option<bool>,
     /// The members are to found a new cluster.
-    pub founding: bool,
+    #[serde(rename = "founding")]
+    pub bootstrapping: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Place {
-    pub seat: Seat,
-    pub spot: Spot,
-    pub claim: Claim,
+pub struct ObservedMember {
+    #[serde(rename = "seat")]
+    pub key: MemberKey,
+    #[serde(rename = "spot")]
+    pub location: Location,
+    #[serde(rename = "claim")]
+    pub ownership: Ownership,
     /// Or why its host could not be seen.
-    pub site: Result<Site, String>,
+    #[serde(rename = "site")]
+    pub host_state: Result<HostState, String>,
     /// From the record, for when the site cannot be seen.
-    pub last_trust: Option<Trust>,
-    pub last_badge: Option<Badge>,
+    pub last_trust: Option<TrustBundle>,
+    #[serde(rename = "last_badge")]
+    pub last_peer_certificate: Option<PeerCertificate>,
 }
 
 /// Where a member sits.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Spot {
+pub struct Location {
     pub host_id: String,
     pub address: String,
     /// Each as `address:port`.
@@ -44,17 +53,20 @@ pub struct Spot {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Claim {
+pub enum Ownership {
     /// Not in the record.
-    Vacant,
-    Mine,
+    #[serde(rename = "Vacant")]
+    Unrecorded,
+    #[serde(rename = "Mine")]
+    Own,
     /// Another resource of this cluster manages it.
-    Theirs,
+    #[serde(rename = "Theirs")]
+    OtherResource,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Site {
+pub struct HostState {
     pub process: Option<Process>,
     pub has_data: bool,
     /// Its data was on a file system at this mount point, and nothing is mounted there now.
@@ -62,21 +74,24 @@ pub struct Site {
     /// How far its log was committed when it started, for one that answers nothing.
     pub committed: Option<u64>,
     /// A digest of the certificate and key files.
-    pub leaves: String,
+    #[serde(rename = "leaves")]
+    pub leaf_certificates: String,
     /// None where peers talk without TLS.
-    pub badge: Option<Badge>,
+    #[serde(rename = "badge")]
+    pub peer_certificate: Option<PeerCertificate>,
     pub ca_file: BTreeSet<Ca>,
     pub leftovers: bool,
     /// A container that is not ours has this member's name.
-    pub squatted: bool,
+    #[serde(rename = "squatted")]
+    pub name_taken: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Process {
-    pub status: Status,
+    pub status: RunState,
     /// Empty if somebody altered the container.
     pub hash: String,
-    pub trust: Trust,
+    pub trust: TrustBundle,
     /// It has died since it was last started by hand.
     pub crashed: bool,
     /// Its log shows that its data is corrupt, or it answers as a member of another cluster.
@@ -109,19 +124,22 @@ pub enum Reload {
     Never,
 }
 
-impl Place {
+impl ObservedMember {
     /// Its peer certificate, as last seen, if that is valid.
-    pub fn badge(&self) -> Option<&Badge> {
-        let badge = self.site.as_ref().map_or(self.last_badge.as_ref(), |site| site.badge.as_ref());
-        badge.filter(|badge| badge.is_valid())
+    pub fn peer_certificate(&self) -> Option<&PeerCertificate> {
+        let peer_certificate = self
+            .host_state
+            .as_ref()
+            .map_or(self.last_peer_certificate.as_ref(), |host_state| host_state.peer_certificate.as_ref());
+        peer_certificate.filter(|peer_certificate| peer_certificate.is_valid())
     }
 
     pub fn process(&self) -> Option<&Process> {
-        self.site.as_ref().ok()?.process.as_ref()
+        self.host_state.as_ref().ok()?.process.as_ref()
     }
 
     pub fn missing_mount(&self) -> Option<&String> {
-        self.site.as_ref().ok()?.missing_mount.as_ref()
+        self.host_state.as_ref().ok()?.missing_mount.as_ref()
     }
 
     pub fn connection_failure(&self) -> Option<ConnectionFailure> {
@@ -129,29 +147,29 @@ impl Place {
     }
 
     pub fn runs(&self) -> bool {
-        self.process().is_some_and(|process| process.status == Status::Running)
+        self.process().is_some_and(|process| process.status == RunState::Running)
     }
 }
 
 impl Observation {
     /// Everything in the record that is, or for all we know is, a member.
-    pub fn members(&self) -> impl Iterator<Item = &Place> {
-        let is_member = move |place: &&Place| self.roster.is_none() || self.peer_at(place).is_some();
-        self.places.iter().filter(|place| place.claim != Claim::Vacant).filter(is_member)
+    pub fn current_members(&self) -> impl Iterator<Item = &ObservedMember> {
+        let is_member = move |member: &&ObservedMember| self.member_list.is_none() || self.peer_at(member).is_some();
+        self.observed_members.iter().filter(|member| member.ownership != Ownership::Unrecorded).filter(is_member)
     }
 
-    pub fn badges_in_use(&self) -> impl Iterator<Item = &Badge> {
-        self.members().filter_map(Place::badge)
+    pub fn peer_certificates_in_use(&self) -> impl Iterator<Item = &PeerCertificate> {
+        self.current_members().filter_map(ObservedMember::peer_certificate)
     }
 
     pub const NO_SPACE: &str = "NOSPACE";
 
-    pub fn place(&self, seat: &Seat) -> Option<&Place> {
-        self.places.iter().find(|place| place.seat == *seat)
+    pub fn member(&self, member_key: &MemberKey) -> Option<&ObservedMember> {
+        self.observed_members.iter().find(|member| member.key == *member_key)
     }
 
     pub fn peers(&self) -> impl Iterator<Item = &Peer> {
-        self.roster.iter().flatten()
+        self.member_list.iter().flatten()
     }
 
     pub fn voters(&self) -> impl Iterator<Item = &Peer> {
@@ -159,24 +177,26 @@ impl Observation {
     }
 
     /// Two seats can have one URL, but the record has only one of them at a time.
-    pub fn peer_at(&self, place: &Place) -> Option<&Peer> {
-        self.peers().find(|peer| place.claim != Claim::Vacant && peer.peer_url == place.seat.peer_url)
+    pub fn peer_at(&self, member: &ObservedMember) -> Option<&Peer> {
+        self.peers().find(|peer| member.ownership != Ownership::Unrecorded && peer.peer_url == member.key.peer_url)
     }
 
-    pub fn place_of(&self, peer: &Peer) -> Option<&Place> {
-        self.places.iter().find(|place| place.claim != Claim::Vacant && place.seat.peer_url == peer.peer_url)
+    pub fn member_of(&self, peer: &Peer) -> Option<&ObservedMember> {
+        self.observed_members
+            .iter()
+            .find(|member| member.ownership != Ownership::Unrecorded && member.key.peer_url == peer.peer_url)
     }
 
-    pub fn pulse_of(&self, peer: &Peer) -> Option<&Pulse> {
-        self.pulses.get(&peer.peer_url).filter(|pulse| pulse.id == peer.id)
+    pub fn status_of(&self, peer: &Peer) -> Option<&EndpointStatus> {
+        self.statuses.get(&peer.peer_url).filter(|status| status.id == peer.id)
     }
 
-    pub fn pulse_at(&self, place: &Place) -> Option<&Pulse> {
-        self.pulses.get(&place.seat.peer_url).filter(|_| place.claim != Claim::Vacant)
+    pub fn status_at(&self, member: &ObservedMember) -> Option<&EndpointStatus> {
+        self.statuses.get(&member.key.peer_url).filter(|_| member.ownership != Ownership::Unrecorded)
     }
 
     pub fn serves(&self, peer: &Peer) -> bool {
-        self.pulse_of(peer).is_some_and(|pulse| pulse.serving)
+        self.status_of(peer).is_some_and(|status| status.serving)
     }
 
     /// Only where those that serve agree on one.
@@ -184,14 +204,14 @@ impl Observation {
         let named: BTreeSet<_> = self
             .voters()
             .filter(|peer| self.serves(peer))
-            .filter_map(|peer| self.pulse_of(peer))
-            .map(|pulse| pulse.leader)
+            .filter_map(|peer| self.status_of(peer))
+            .map(|status| status.leader)
             .collect();
         self.voters().find(|peer| named.len() == 1 && named.contains(&peer.id))
     }
 
     pub fn alarms(&self) -> BTreeSet<String> {
-        self.pulses.values().flat_map(|pulse| pulse.alarms.clone()).collect()
+        self.statuses.values().flat_map(|status| status.alarms.clone()).collect()
     }
 
     /// How many more voters may fail. Negative without a quorum.
@@ -200,19 +220,19 @@ impl Observation {
     }
 
     pub fn is_healthy(&self) -> bool {
-        self.roster.is_some() && self.voters().all(|peer| self.serves(peer)) && self.alarms().is_empty()
+        self.member_list.is_some() && self.voters().all(|peer| self.serves(peer)) && self.alarms().is_empty()
     }
 
     /// One word for people.
-    pub fn status_at(&self, place: &Place) -> &'static str {
-        let peer = self.peer_at(place);
-        match (&place.site, place.process()) {
+    pub fn health_of(&self, member: &ObservedMember) -> &'static str {
+        let peer = self.peer_at(member);
+        match (&member.host_state, member.process()) {
             (Err(_), _) => "unreachable",
             (Ok(_), None) => "missing",
-            (Ok(site), _) if !site.has_data => "no-data",
-            _ if peer.is_none() && self.roster.is_some() => "removed",
-            (_, Some(process)) if process.status == Status::Restarting => "crashing",
-            _ if !place.runs() => "stopped",
+            (Ok(host_state), _) if !host_state.has_data => "no-data",
+            _ if peer.is_none() && self.member_list.is_some() => "removed",
+            (_, Some(process)) if process.status == RunState::Restarting => "crashing",
+            _ if !member.runs() => "stopped",
             _ if peer.is_some_and(|peer| peer.learner) => "learner",
             _ if peer.is_some_and(|peer| self.serves(peer)) => "healthy",
             _ => "unhealthy",

@@ -1,222 +1,276 @@
 //! Gets members running: founders, and whatever has stopped.
 
 use super::certificates::has_broken_certificate;
-use super::observation::{Claim, Observation, Place, Site};
+use super::observation::{HostState, Observation, ObservedMember, Ownership};
 use super::safety::Rule;
 use super::situation::{Situation, all};
-use super::{Leaves, Refusal, Step, Verdict, Wait};
+use super::{Decision, LeafCertificates, Refusal, Step, Wait};
 use crate::etcd::{ConnectionFailure, quorum};
-use crate::runtime::Status;
+use crate::runtime::RunState;
 
 impl Situation<'_> {
-    pub fn sweep(&self) -> Option<Verdict> {
-        let littered =
-            |place: &&Place| place.claim != Claim::Theirs && place.site.as_ref().is_ok_and(|site| site.leftovers);
-        all(self.seen.places.iter().filter(littered).map(|place| Step::Sweep(place.seat.clone())))
+    pub fn remove_leftovers(&self) -> Option<Decision> {
+        let littered = |member: &&ObservedMember| {
+            member.ownership != Ownership::OtherResource
+                && member.host_state.as_ref().is_ok_and(|host_state| host_state.leftovers)
+        };
+        all(self
+            .observation
+            .observed_members
+            .iter()
+            .filter(littered)
+            .map(|member| Step::RemoveLeftovers(member.key.clone())))
     }
 
     /// Founders start all at once, since none serves until most of them do.
-    pub fn found(&self) -> Option<Verdict> {
-        if !self.seen.founding {
+    pub fn bootstrap(&self) -> Option<Decision> {
+        if !self.observation.bootstrapping {
             return None;
         }
-        let unstarted = self.mine().filter(|place| place.site.is_ok() && !self.history.launched.contains(&place.seat));
-        let launch = |place: &Place| Step::Launch {
-            seat: place.seat.clone(),
-            trust: self.trust_for(place),
-            leaves: Leaves::Wanted,
+        let unstarted = self
+            .own_members()
+            .filter(|member| member.host_state.is_ok() && !self.history.recreated.contains(&member.key));
+        let recreate = |member: &ObservedMember| Step::Recreate {
+            member_key: member.key.clone(),
+            trust: self.trust_for(member),
+            leaf_certificates: LeafCertificates::Wanted,
         };
-        all(unstarted.map(launch)).or_else(|| {
-            let failed = self.mine().find(|place| place.process().is_none_or(|process| process.crashed));
-            let late = self.mine().find(|place| !self.seen.peer_at(place).is_some_and(|peer| self.seen.serves(peer)));
+        all(unstarted.map(recreate)).or_else(|| {
+            let failed = self.own_members().find(|member| member.process().is_none_or(|process| process.crashed));
+            let late = self
+                .own_members()
+                .find(|member| !self.observation.peer_at(member).is_some_and(|peer| self.observation.serves(peer)));
             match (failed, late) {
-                (Some(place), _) => {
-                    Some(Verdict::Refuse(self.unreachable(place).unwrap_or(Refusal::WillNotServe(place.seat.clone()))))
+                (Some(member), _) => Some(Decision::Refuse(
+                    self.unreachable(member).unwrap_or(Refusal::WillNotServe(member.key.clone())),
+                )),
+                (None, Some(member)) => {
+                    Some(self.wait_or(Wait::Serving(member.key.clone()), Refusal::WillNotServe(member.key.clone())))
                 }
-                (None, Some(place)) => {
-                    Some(self.wait_or(Wait::Serving(place.seat.clone()), Refusal::WillNotServe(place.seat.clone())))
-                }
-                (None, None) => Some(Verdict::Done),
+                (None, None) => Some(Decision::Done),
             }
         })
     }
 
     /// Without a quorum any member may be the one that is needed, a leaving one too.
-    pub fn revive(&self) -> Option<Verdict> {
-        let needed = |place: &&Place| {
-            self.seen.roster.is_none()
-                || self.seen.peer_at(place).is_some_and(|peer| !peer.learner && (self.is_wanted(place) || place.runs()))
+    pub fn start_stopped_members(&self) -> Option<Decision> {
+        let needed = |member: &&ObservedMember| {
+            self.observation.member_list.is_none()
+                || self
+                    .observation
+                    .peer_at(member)
+                    .is_some_and(|peer| !peer.learner && (self.is_wanted(member) || member.runs()))
         };
         // After a wait in vain it is running members that get new containers, and the first may already bring the quorum back.
         let at_once = if self.is_overdue(&Wait::Quorum { likely: true }) { 1 } else { usize::MAX };
-        let own = self.mine().filter(needed).filter_map(|place| self.revival(place, place.site.as_ref().ok()?));
-        let merely_stopped = |place: &&Place| {
-            place.process().is_some_and(|process| matches!(process.status, Status::Stopped | Status::Paused))
-                && !self.history.started.contains(&place.seat)
+        let own = self
+            .own_members()
+            .filter(needed)
+            .filter_map(|member| self.step_to_start(member, member.host_state.as_ref().ok()?));
+        let merely_stopped = |member: &&ObservedMember| {
+            member.process().is_some_and(|process| matches!(process.status, RunState::Stopped | RunState::Paused))
+                && !self.history.started.contains(&member.key)
         };
-        let others = self.others_down().filter(merely_stopped).map(|place| Step::Start(place.seat.clone()));
+        let others = self.others_down().filter(merely_stopped).map(|member| Step::Start(member.key.clone()));
         all(own.take(at_once).chain(others))
     }
 
     /// While there is no quorum: the members of other resources that could be taking part, and are not.
-    fn others_down(&self) -> impl Iterator<Item = &Place> {
-        self.seen.places.iter().filter(|place| {
-            let could_run = place.site.as_ref().is_ok_and(|site| site.has_data && !site.squatted);
-            self.seen.roster.is_none() && place.claim == Claim::Theirs && could_run && !takes_part(place)
+    fn others_down(&self) -> impl Iterator<Item = &ObservedMember> {
+        self.observation.observed_members.iter().filter(|member| {
+            let could_run =
+                member.host_state.as_ref().is_ok_and(|host_state| host_state.has_data && !host_state.name_taken);
+            self.observation.member_list.is_none()
+                && member.ownership == Ownership::OtherResource
+                && could_run
+                && !takes_part(member)
         })
     }
 
     /// Terraform skips what depends on a resource that fails, so one with nothing else to do must let these have their turn.
     pub fn left_to_others(&self) -> Vec<String> {
-        let as_wanted = |place: &Place| {
-            let target = self.wanted.get(&place.seat).filter(|_| takes_part(place));
-            target.zip(place.process()).is_some_and(|(target, process)| target.hash == process.hash)
+        let as_wanted = |member: &ObservedMember| {
+            let target = self.wanted.get(&member.key).filter(|_| takes_part(member));
+            target.zip(member.process()).is_some_and(|(target, process)| target.hash == process.hash)
         };
-        let idle = self.mine().count() == self.wanted.len() && self.mine().all(as_wanted);
-        let running = self.seen.places.iter().filter(|place| place.claim != Claim::Vacant && takes_part(place)).count();
-        let needed = quorum(self.claimed());
+        let idle = self.own_members().count() == self.wanted.len() && self.own_members().all(as_wanted);
+        let running = self
+            .observation
+            .observed_members
+            .iter()
+            .filter(|member| member.ownership != Ownership::Unrecorded && takes_part(member))
+            .count();
+        let needed = quorum(self.recorded_count());
         let decisive = running < needed && running + self.others_down().count() >= needed;
-        self.others_down().filter(|_| idle && decisive).map(|place| place.seat.name.clone()).collect()
+        self.others_down().filter(|_| idle && decisive).map(|member| member.key.name.clone()).collect()
     }
 
-    fn revival(&self, place: &Place, site: &Site) -> Option<Step> {
-        let seat = place.seat.clone();
-        if site.squatted || !site.has_data && self.holds(Rule::NeverStartWithoutData) {
+    fn step_to_start(&self, member: &ObservedMember, host_state: &HostState) -> Option<Step> {
+        let member_key = member.key.clone();
+        if host_state.name_taken || !host_state.has_data && self.holds(Rule::NeverStartWithoutData) {
             return None;
         }
-        let (trust, leaves) = (self.trust_for(place), self.leaves_for(place, site));
-        let describable = site.process.is_some() || self.is_wanted(place) || self.former(&seat).is_some();
-        let launch = (describable && !self.history.launched.contains(&seat)).then(|| Step::Launch {
-            seat: seat.clone(),
+        let (trust, leaf_certificates) = (self.trust_for(member), self.leaf_certificates_for(member, host_state));
+        let describable = host_state.process.is_some() || self.is_wanted(member) || self.former(&member_key).is_some();
+        let recreate = (describable && !self.history.recreated.contains(&member_key)).then(|| Step::Recreate {
+            member_key: member_key.clone(),
             trust,
-            leaves,
+            leaf_certificates,
         });
-        let Some(process) = &site.process else { return launch };
-        if process.cannot_use_its_data() && self.seen.roster.is_some() {
+        let Some(process) = &host_state.process else { return recreate };
+        if process.cannot_use_its_data() && self.observation.member_list.is_some() {
             return None;
         }
-        if has_broken_certificate(place) && leaves != Leaves::Keep {
-            return match self.can_reload(place) {
-                true => Some(Step::Write { seat, trust: process.trust.clone(), leaves }),
+        if has_broken_certificate(member) && leaf_certificates != LeafCertificates::Keep {
+            return match self.can_reload(member) {
+                true => Some(Step::Write { member_key, trust: process.trust.clone(), leaf_certificates }),
                 // One that runs may still vote, so `recreate_for_certificates` takes it in its turn.
-                false => launch.filter(|_| !place.runs()),
+                false => recreate.filter(|_| !member.runs()),
             };
         }
-        let peer = self.seen.peer_at(place);
-        let serves = peer.is_some_and(|peer| self.seen.serves(peer));
+        let peer = self.observation.peer_at(member);
+        let serves = peer.is_some_and(|peer| self.observation.serves(peer));
         match process.status {
             // Where all are deaf, only connections from before keep them together, and no roll could come back.
-            _ if is_deaf(place) && (!serves || self.claimed() > 1 && self.mine().all(is_deaf)) => launch,
-            Status::Stopped | Status::Paused if self.history.started.contains(&seat) => launch,
-            Status::Stopped if site.ca_file != process.trust.cas => launch,
-            Status::Stopped | Status::Paused => Some(Step::Start(seat)),
-            Status::Restarting => launch,
-            Status::Running if serves => None,
+            _ if rejects_own_ca(member)
+                && (!serves || self.recorded_count() > 1 && self.own_members().all(rejects_own_ca)) =>
+            {
+                recreate
+            }
+            RunState::Stopped | RunState::Paused if self.history.started.contains(&member_key) => recreate,
+            RunState::Stopped if host_state.ca_file != process.trust.cas => recreate,
+            RunState::Stopped | RunState::Paused => Some(Step::Start(member_key)),
+            RunState::Restarting => recreate,
+            RunState::Running if serves => None,
             // It may be voting where we cannot see it, so it is taken down only if the others are enough.
-            Status::Running => match peer {
-                Some(peer) => launch
-                    .filter(|_| self.is_wanted(place) && self.is_overdue(&Wait::Serving(seat)) && self.can_spare(peer)),
+            RunState::Running => match peer {
+                Some(peer) => recreate.filter(|_| {
+                    self.is_wanted(member) && self.is_overdue(&Wait::Serving(member_key)) && self.can_spare(peer)
+                }),
                 None => {
-                    let outdated = self.wanted.get(&seat).is_some_and(|target| target.hash != process.hash);
-                    let stuck = outdated && self.claimed() <= 2 && self.seen.pulse_at(place).is_none();
-                    let rejects_a_peer = self.seen.badges_in_use().any(|badge| !process.trust.knows_signer_of(badge));
-                    launch.filter(|_| (stuck || rejects_a_peer) && self.is_overdue(&Wait::Quorum { likely: true }))
+                    let outdated = self.wanted.get(&member_key).is_some_and(|target| target.hash != process.hash);
+                    let stuck = outdated && self.recorded_count() <= 2 && self.observation.status_at(member).is_none();
+                    let rejects_a_peer = self
+                        .observation
+                        .peer_certificates_in_use()
+                        .any(|peer_certificate| !process.trust.knows_signer_of(peer_certificate));
+                    recreate.filter(|_| (stuck || rejects_a_peer) && self.is_overdue(&Wait::Quorum { likely: true }))
                 }
             },
         }
     }
 
     /// The member's data may be intact, so it must neither join again on another disk nor be given up in a restore.
-    pub fn refuse_a_missing_disk(&self) -> Option<Verdict> {
-        let concerns_us = |place: &&Place| self.is_wanted(place) && self.holds(Rule::MissingDiskIsNotLostData);
-        self.mine().filter(concerns_us).find_map(Refusal::of_missing_disk).map(Verdict::Refuse)
+    pub fn refuse_a_missing_disk(&self) -> Option<Decision> {
+        let concerns_us =
+            |member: &&ObservedMember| self.is_wanted(member) && self.holds(Rule::MissingDiskIsNotLostData);
+        self.own_members().filter(concerns_us).find_map(Refusal::of_missing_disk).map(Decision::Refuse)
     }
 
-    fn claimed(&self) -> usize {
-        self.seen.places.iter().filter(|place| place.claim != Claim::Vacant).count()
+    fn recorded_count(&self) -> usize {
+        self.observation.observed_members.iter().filter(|member| member.ownership != Ownership::Unrecorded).count()
     }
 
-    pub fn await_quorum(&self) -> Option<Verdict> {
-        if self.seen.roster.is_some() {
+    pub fn await_quorum(&self) -> Option<Decision> {
+        if self.observation.member_list.is_some() {
             return None;
         } else if !self.left_to_others().is_empty() {
-            return Some(Verdict::Done);
+            return Some(Decision::Done);
         }
-        let members = || self.seen.members();
-        if members().all(|place| place.site.is_err()) {
+        let members = || self.observation.current_members();
+        if members().all(|member| member.host_state.is_err()) {
             return Some(self.wait_or(Wait::Quorum { likely: false }, Refusal::NoHost));
         }
-        let likely = members().filter(|place| place.runs()).count() >= quorum(self.claimed().saturating_sub(1));
-        let survivor = |place: &Place| {
-            let site = place.site.as_ref().ok().filter(|site| site.has_data)?;
-            Some((place.seat.name.clone(), self.seen.pulse_at(place).map(|pulse| pulse.applied).or(site.committed)))
+        let likely =
+            members().filter(|member| member.runs()).count() >= quorum(self.recorded_count().saturating_sub(1));
+        let survivor = |member: &ObservedMember| {
+            let host_state = member.host_state.as_ref().ok().filter(|host_state| host_state.has_data)?;
+            Some((
+                member.key.name.clone(),
+                self.observation.status_at(member).map(|status| status.applied).or(host_state.committed),
+            ))
         };
         let down = members()
-            .map(|place| format!("{} on {} ({})", place.seat, place.spot.address, self.seen.status_at(place)))
+            .map(|member| {
+                format!("{} on {} ({})", member.key, member.location.address, self.observation.health_of(member))
+            })
             .collect();
         let no_quorum = Refusal::NoQuorum { down, survivors: members().filter_map(survivor).collect() };
-        Some(match Refusal::of_lockout(self.seen) {
+        Some(match Refusal::of_lockout(self.observation) {
             Some(denied @ Refusal::LockedOut { failure: ConnectionFailure::PermissionDenied, .. }) => {
-                Verdict::Refuse(denied)
+                Decision::Refuse(denied)
             }
             lockout => self.wait_or(Wait::Quorum { likely }, lockout.unwrap_or(no_quorum)),
         })
     }
 
     /// Nothing else is disturbed while a member that should serve does not.
-    pub fn await_members(&self) -> Option<Verdict> {
-        let (place, _) =
-            self.enrolled().find(|(place, peer)| place.site.is_ok() && !peer.learner && !self.seen.serves(peer))?;
-        let refusal = Refusal::WillNotServe(place.seat.clone());
+    pub fn await_members(&self) -> Option<Decision> {
+        let (member, _) = self
+            .own_peers()
+            .find(|(member, peer)| member.host_state.is_ok() && !peer.learner && !self.observation.serves(peer))?;
+        let refusal = Refusal::WillNotServe(member.key.clone());
         let hopeless =
-            self.history.launched.contains(&place.seat) && place.process().is_none_or(|process| process.crashed);
-        Some(if hopeless { Verdict::Refuse(refusal) } else { self.wait_or(Wait::Serving(place.seat.clone()), refusal) })
+            self.history.recreated.contains(&member.key) && member.process().is_none_or(|process| process.crashed);
+        Some(if hopeless {
+            Decision::Refuse(refusal)
+        } else {
+            self.wait_or(Wait::Serving(member.key.clone()), refusal)
+        })
     }
 
-    pub fn unreachable(&self, place: &Place) -> Option<Refusal> {
-        let cause = place.site.as_ref().err()?.clone();
-        Some(Refusal::Unreachable { seat: place.seat.clone(), address: place.spot.address.clone(), cause })
+    pub fn unreachable(&self, member: &ObservedMember) -> Option<Refusal> {
+        let cause = member.host_state.as_ref().err()?.clone();
+        Some(Refusal::Unreachable { member_key: member.key.clone(), address: member.location.address.clone(), cause })
     }
 
-    pub fn settle(&self) -> Option<Verdict> {
+    pub fn settle(&self) -> Option<Decision> {
         // Some room must be left, or the alarm would be back with the next write.
-        let fits =
-            |quota: i64| self.seen.pulses.values().all(|pulse| pulse.db_size + (quota / 2).min(2 << 20) <= quota);
+        let fits = |quota: i64| {
+            self.observation.statuses.values().all(|status| status.db_size + (quota / 2).min(2 << 20) <= quota)
+        };
         // Members of other resources may not have their new quota yet. The last to get it clears the alarm.
-        let running = self.seen.places.iter().filter_map(|place| place.process()?.quota);
-        let disarm = self.seen.alarms().contains(Observation::NO_SPACE)
-            && self.goal.quota.into_iter().chain(running).min().is_some_and(fits);
-        let auth = self.goal.auth_enabled.filter(|wanted| self.seen.auth_enabled != Some(*wanted));
+        let running = self.observation.observed_members.iter().filter_map(|member| member.process()?.quota);
+        let disarm = self.observation.alarms().contains(Observation::NO_SPACE)
+            && self.desired.quota.into_iter().chain(running).min().is_some_and(fits);
+        let auth = self.desired.auth_enabled.filter(|wanted| self.observation.auth_enabled != Some(*wanted));
         all(disarm.then_some(Step::Disarm).or(auth.map(Step::SetAuth)).into_iter())
     }
 }
 
 impl Refusal {
-    pub fn of_missing_disk(place: &Place) -> Option<Self> {
-        let mount_point = place.missing_mount()?.clone();
-        Some(Self::DiskNotMounted { seat: place.seat.clone(), address: place.spot.address.clone(), mount_point })
+    pub fn of_missing_disk(member: &ObservedMember) -> Option<Self> {
+        let mount_point = member.missing_mount()?.clone();
+        Some(Self::DiskNotMounted {
+            member_key: member.key.clone(),
+            address: member.location.address.clone(),
+            mount_point,
+        })
     }
 
     /// Where no member list could be had although a quorum runs, and members turn the provider away.
-    pub fn of_lockout(seen: &Observation) -> Option<Self> {
-        let running = seen.members().filter(|place| place.runs()).count();
-        if seen.roster.is_some() || running < quorum(seen.members().count()) {
+    pub fn of_lockout(observation: &Observation) -> Option<Self> {
+        let running = observation.current_members().filter(|member| member.runs()).count();
+        if observation.member_list.is_some() || running < quorum(observation.current_members().count()) {
             return None;
         }
         [ConnectionFailure::PermissionDenied, ConnectionFailure::CertificateRejected].into_iter().find_map(|failure| {
-            let refusing = seen.members().filter(|place| place.connection_failure() == Some(failure));
-            let members: Vec<_> = refusing.map(|place| place.seat.name.clone()).collect();
+            let refusing = observation.current_members().filter(|member| member.connection_failure() == Some(failure));
+            let members: Vec<_> = refusing.map(|member| member.key.name.clone()).collect();
             (!members.is_empty()).then_some(Self::LockedOut { members, failure })
         })
     }
 }
 
 /// It runs, with a certificate that can make new connections.
-fn takes_part(place: &Place) -> bool {
-    place.runs() && !has_broken_certificate(place) && !is_deaf(place)
+fn takes_part(member: &ObservedMember) -> bool {
+    member.runs() && !has_broken_certificate(member) && !rejects_own_ca(member)
 }
 
 /// A member that rejects its own CA, say because that has expired, can make no new connection.
-fn is_deaf(place: &Place) -> bool {
-    place.badge().zip(place.process()).is_some_and(|(badge, process)| !process.trust.knows_signer_of(badge))
+fn rejects_own_ca(member: &ObservedMember) -> bool {
+    member
+        .peer_certificate()
+        .zip(member.process())
+        .is_some_and(|(peer_certificate, process)| !process.trust.knows_signer_of(peer_certificate))
 }

@@ -1,18 +1,18 @@
 //! What a create makes of the records, containers and data that earlier clusters left on its hosts.
 
-use super::{Engine, Mode};
+use super::{Mode, Reconciler};
 use crate::cluster::Actor;
 use crate::cluster::config::placement::index_in;
-use crate::cluster::config::{HOMES, Member, Seat, Spec, default_data_dir};
-use crate::cluster::observer::{Observer, Survey};
+use crate::cluster::config::{CONFIG_ROOT, Member, MemberKey, Spec, default_data_dir};
+use crate::cluster::observer::{Inventory, Observer};
 use crate::cluster::planner::Refusal;
-use crate::cluster::planner::bootstrap::{self, DoesNotFit, Founder, Source};
-use crate::cluster::planner::observation::Claim;
+use crate::cluster::planner::bootstrap::{self, DoesNotFit, InitialMember, Source};
+use crate::cluster::planner::observation::Ownership;
 use crate::cluster::record::data_dir::{Contents, Marker, may_hold_unmarked_data};
-use crate::cluster::record::{ANNEX, Entry, Owner, Phase, Record};
+use crate::cluster::record::{Entry, Owner, PROVIDER_DIR, Phase, Record};
 use crate::runtime::{Docker, Files};
 use crate::ssh::Pool;
-use crate::support::{Problem, all_ok, boxed, join, pending_create, random_id};
+use crate::support::{UserError, all_ok, boxed, join, pending_create, random_id};
 use anyhow::{Context, Result, bail};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -28,46 +28,50 @@ pub(super) struct Past {
     others: Vec<Record>,
 }
 
-fn does_not_fit(places: String, old: Option<&Record>) -> anyhow::Error {
+fn does_not_fit(observed_members: String, old: Option<&Record>) -> anyhow::Error {
     let had = old.map(|old| {
         format!(
             " It had {}.",
-            join(old.entries.iter().map(|entry| format!("{} at {}", entry.seat, entry.seat.peer_url)), ", ")
+            join(old.entries.iter().map(|entry| format!("{} at {}", entry.key, entry.key.peer_url)), ", ")
         )
     });
     let detail = format!(
-        "An earlier cluster left data in {places}, which does not fit these members.{} {WAY_OUT}",
+        "An earlier cluster left data in {observed_members}, which does not fit these members.{} {WAY_OUT}",
         had.unwrap_or_default()
     );
-    Problem::new(DOES_NOT_FIT, detail).into()
+    UserError::new(DOES_NOT_FIT, detail).into()
 }
 
-impl Engine {
-    pub(super) fn files<'a>(&self, docker: &'a Docker, seat: &Seat) -> Files<'a> {
-        Files { docker, helper: self.actor().helper(seat), through: None }
+impl Reconciler {
+    pub(super) fn files<'a>(&self, docker: &'a Docker, member_key: &MemberKey) -> Files<'a> {
+        Files { docker, helper: self.actor().helper(member_key), through: None }
     }
 
     pub(super) async fn read_the_past(&self) -> Result<Past> {
         let wanted = &self.actor().wanted;
         let hosts: BTreeMap<_, _> = wanted.iter().map(|member| (member.route.host_id(), member)).collect();
         let found = all_ok(hosts.iter().map(async |(host_id, member)| {
-            let docker = self.observer.engines.get(&member.route);
-            let mut homes = BTreeMap::<String, BTreeMap<_, _>>::new();
-            for (path, file) in self.files(&docker, &member.seat()).read_directory(HOMES).await? {
-                if let Some((home, name)) = path.split_once('/') {
-                    homes.entry(home.into()).or_default().insert(name.to_owned(), file);
+            let docker = self.observer.runtimes.get(&member.route);
+            let mut config_dirs = BTreeMap::<String, BTreeMap<_, _>>::new();
+            for (path, file) in self.files(&docker, &member.key()).read_directory(CONFIG_ROOT).await? {
+                if let Some((config_dir, name)) = path.split_once('/') {
+                    config_dirs.entry(config_dir.into()).or_default().insert(name.to_owned(), file);
                 }
             }
-            let in_the_way = |home: &str, record: &Record| {
+            let in_the_way = |config_dir: &str, record: &Record| {
                 let unfinished =
-                    matches!(record.phase, Phase::Founding { .. }) || pending_create::exists(&record.incarnation);
+                    matches!(record.phase, Phase::Bootstrapping { .. }) || pending_create::exists(&record.incarnation);
                 let here = || wanted.iter().filter(|member| member.route.host_id() == *host_id);
-                record.entries.iter().filter(|old| old.seat.name == home).any(|old| {
-                    here().any(|member| member.name == home || unfinished && member.peer.url() == old.seat.peer_url)
+                record.entries.iter().filter(|old| old.key.name == config_dir).any(|old| {
+                    here()
+                        .any(|member| member.name == config_dir || unfinished && member.peer.url() == old.key.peer_url)
                 })
             };
-            let records = homes.iter().filter_map(|(home, files)| Some((home, Record::read(files).ok()??)));
-            anyhow::Ok(records.map(|(home, record)| (in_the_way(home, &record), record)).collect::<Vec<_>>())
+            let records =
+                config_dirs.iter().filter_map(|(config_dir, files)| Some((config_dir, Record::read(files).ok()??)));
+            anyhow::Ok(
+                records.map(|(config_dir, record)| (in_the_way(config_dir, &record), record)).collect::<Vec<_>>(),
+            )
         }));
         let mut found = found.await?.concat();
         found.sort_by_key(|(in_the_way, record)| std::cmp::Reverse((*in_the_way, record.age())));
@@ -86,13 +90,13 @@ impl Engine {
         let entries: Vec<_> = destroyed.flat_map(|old| old.entries.iter().map(move |entry| (old, entry))).collect();
         for (old, entry) in entries {
             let succeeds = |member: &&Member| {
-                let renamed = by_size && old.name == *cluster && index_in(&entry.seat.name).is_some();
-                let moved = member.name == entry.seat.name && member.data_dir == default_data_dir(&member.name);
+                let renamed = by_size && old.name == *cluster && index_in(&entry.key.name).is_some();
+                let moved = member.name == entry.key.name && member.data_dir == default_data_dir(&member.name);
                 member.route.host_id() == entry.route.host_id() && (renamed || moved)
             };
             let Some(member) = wanted.iter().find(succeeds) else { continue };
-            let docker = self.observer.engines.get(&member.route);
-            if self.files(&docker, &member.seat()).exists(&format!("{}/member/wal", entry.data())).await? {
+            let docker = self.observer.runtimes.get(&member.route);
+            if self.files(&docker, &member.key()).exists(&format!("{}/member/wal", entry.data())).await? {
                 return Err(does_not_fit(format!("{} on {}", entry.data(), member.route), Some(old)));
             }
         }
@@ -102,58 +106,60 @@ impl Engine {
     /// Removes the containers of a create that never finished. A cluster that did finish is somebody's, and is refused.
     pub(super) async fn clear_away(&self, pool: &Arc<Pool>, old: &mut Record) -> Result<()> {
         let spec = Spec { incarnation: old.incarnation.clone(), ..self.actor().spec.clone() };
-        let actor = Actor { host_keys: self.observer.engines.hosts.keys(), ..Actor::for_cluster(&spec, None, None) };
-        let mut engine =
+        let actor = Actor { host_keys: self.observer.runtimes.hosts.keys(), ..Actor::for_cluster(&spec, None, None) };
+        let mut reconciler =
             Self::on(Arc::new(Observer::new(pool, actor).following(old.entries.clone())), Mode::Apply, &self.stop);
-        let survey = engine.look().await?;
-        *old = survey.record.clone();
-        let exists = survey
-            .seen
-            .places
-            .iter()
-            .find(|place| place.claim != Claim::Vacant && (place.site.is_err() || place.process().is_some()));
-        let revision = survey.seen.pulses.values().map(|pulse| pulse.revision).max().unwrap_or(i64::MAX);
-        if let Some(place) =
+        let inventory = reconciler.take_inventory().await?;
+        *old = inventory.record.clone();
+        let exists = inventory.observation.observed_members.iter().find(|observed| {
+            observed.ownership != Ownership::Unrecorded
+                && (observed.host_state.is_err() || observed.process().is_some())
+        });
+        let revision = inventory.observation.statuses.values().map(|status| status.revision).max().unwrap_or(i64::MAX);
+        if let Some(observed) =
             exists.filter(|_| old.phase == Phase::Live && !pending_create::vouches_for(&old.incarnation, revision))
         {
             let detail = format!(
                 "{} on {} belongs to the cluster {:?}, which this state does not know. To manage that cluster here, use \
                  `terraform import` with the ID {}. For a second cluster, use other member names and ports. \
                  create_before_destroy needs those too, or other hosts.",
-                place.seat, place.spot.address, old.name, place.spot.address
+                observed.key, observed.location.address, old.name, observed.location.address
             );
-            bail!(Problem::new("Another cluster runs on these hosts", detail));
+            bail!(UserError::new("Another cluster runs on these hosts", detail));
         }
         if old.phase == Phase::Live && exists.is_some() {
-            let seats =
-                |record: &Record| record.entries.iter().map(|entry| entry.seat.clone()).collect::<BTreeSet<_>>();
-            let untouched = revision <= 1 && seats(old) != self.wanted_seats();
-            old.phase = Phase::Founding { token: untouched.then(random_id) };
+            let member_keys =
+                |record: &Record| record.entries.iter().map(|entry| entry.key.clone()).collect::<BTreeSet<_>>();
+            let untouched = revision <= 1 && member_keys(old) != self.wanted_keys();
+            old.phase = Phase::Bootstrapping { token: untouched.then(random_id) };
         }
         // The claim fences off a create that is still running.
-        engine.claim(&Survey { record: old.clone(), ..survey.clone() }).await?;
-        engine.clean_up_all(&survey, false).await?;
+        reconciler.raise_fence(&Inventory { record: old.clone(), ..inventory.clone() }).await?;
+        reconciler.clean_up_all(&inventory, false).await?;
         old.generation += 1;
         pending_create::forget(&old.incarnation);
-        engine.take_warnings().into_iter().for_each(|warning| self.warn(warning.summary, warning.detail));
+        reconciler.take_warnings().into_iter().for_each(|warning| self.warn(warning.summary, warning.detail));
         Ok(())
     }
 
-    fn wanted_seats(&self) -> BTreeSet<Seat> {
-        self.actor().wanted.iter().map(Member::seat).collect()
+    fn wanted_keys(&self) -> BTreeSet<MemberKey> {
+        self.actor().wanted.iter().map(Member::key).collect()
     }
 
     /// Collects what the hosts hold, for `bootstrap::first_record` to decide on.
     #[boxed]
-    pub(super) async fn first_record(&self, survey: &Survey, old: Option<&Record>) -> Result<Record> {
+    pub(super) async fn first_record(&self, inventory: &Inventory, old: Option<&Record>) -> Result<Record> {
         let actor = self.actor();
         let markers = all_ok(actor.wanted.iter().map(async |member| {
-            Marker::read(&self.files(&self.observer.engines.get(&member.route), &member.seat()), &member.data_dir).await
+            Marker::read(&self.files(&self.observer.runtimes.get(&member.route), &member.key()), &member.data_dir).await
         }))
         .await?;
-        let founders =
-            actor.wanted.iter().zip(&markers).map(|(member, marker)| self.founder(survey, member, old, marker));
-        let founders = all_ok(founders).await?;
+        let initial_members = actor
+            .wanted
+            .iter()
+            .zip(&markers)
+            .map(|(member, marker)| self.initial_member(inventory, member, old, marker));
+        let initial_members = all_ok(initial_members).await?;
         let generations = markers.iter().flatten().map(|marker| marker.generation).chain(old.map(|old| old.generation));
         let blank = Record {
             generation: generations.max().unwrap_or(0),
@@ -161,8 +167,8 @@ impl Engine {
             ..Record::new(&actor.spec.incarnation, &actor.spec.name)
         };
         let random = (random_id(), blank.fresh_path());
-        bootstrap::first_record(blank, &founders, old, random).map_err(|DoesNotFit| {
-            let holders = founders.iter().filter(|founder| founder.contents == Contents::Data);
+        bootstrap::first_record(blank, &initial_members, old, random).map_err(|DoesNotFit| {
+            let holders = initial_members.iter().filter(|initial_member| initial_member.contents == Contents::Data);
             does_not_fit(
                 join(holders.map(|holder| format!("{} on {}", holder.entry.data(), holder.entry.route)), ", "),
                 old,
@@ -170,15 +176,15 @@ impl Engine {
         })
     }
 
-    async fn founder<'a>(
+    async fn initial_member<'a>(
         &self,
-        survey: &Survey,
+        inventory: &Inventory,
         member: &Member,
         old: Option<&'a Record>,
         marker: &'a Option<Marker>,
-    ) -> Result<Founder<'a>> {
-        let (seat, docker) = (member.seat(), self.observer.engines.get(&member.route));
-        let (files, wanted) = (self.files(&docker, &seat), Entry::new(member, &Owner::Cluster));
+    ) -> Result<InitialMember<'a>> {
+        let (member_key, docker) = (member.key(), self.observer.runtimes.get(&member.route));
+        let (files, wanted) = (self.files(&docker, &member_key), Entry::new(member, &Owner::Cluster));
         let source = Source::choose(&wanted, old, marker.as_ref());
         let entry = source.locate(wanted);
         let contents = Contents::of(&files, &entry.data()).await?;
@@ -188,22 +194,22 @@ impl Engine {
                     && files.mount_point_of(mount_point).await?.as_ref() != Some(mount_point) =>
             {
                 let (address, mount_point) = (member.route.address().into(), mount_point.clone());
-                let refusal = Refusal::DiskNotMounted { seat, address, mount_point };
-                bail!(Problem::new(refusal.summary(), refusal.to_string()));
+                let refusal = Refusal::DiskNotMounted { member_key, address, mount_point };
+                bail!(UserError::new(refusal.summary(), refusal.to_string()));
             }
             Source::Nothing if may_hold_unmarked_data(&files, &member.data_dir).await? => {
                 let detail = format!(
-                    "{0}/{ANNEX} on {1} may hold newer data of {seat}, from a restore or a repair, and no record is left \
+                    "{0}/{PROVIDER_DIR} on {1} may hold newer data of {member_key}, from a restore or a repair, and no record is left \
                      to say which copy is current. Put the `member` directory that you want at {0}/member, move \
-                     {0}/{ANNEX} elsewhere, and apply again.",
+                     {0}/{PROVIDER_DIR} elsewhere, and apply again.",
                     member.data_dir, member.route
                 );
-                bail!(Problem::new("A host holds several copies of a member's data", detail));
+                bail!(UserError::new("A host holds several copies of a member's data", detail));
             }
             _ => {}
         }
-        let (_, look) = survey.looks.get(&seat).context("a host was not seen")?;
-        Ok(Founder { entry, source, contents, has_record: look.record()?.is_some() })
+        let (_, inspection) = inventory.inspections.get(&member_key).context("a host was not seen")?;
+        Ok(InitialMember { entry, source, contents, has_record: inspection.record()?.is_some() })
     }
 
     /// A `restore` block may stay in the configuration after it has run, and must not then pass over newer data.
@@ -211,12 +217,12 @@ impl Engine {
         let ran_it = |old: &&Record| {
             old.name == self.actor().spec.name
                 && old.restored.contains(id)
-                && !matches!(old.phase, Phase::Founding { .. })
+                && !matches!(old.phase, Phase::Bootstrapping { .. })
         };
         let earlier: Vec<_> = past.predecessors.iter().chain(&past.others).filter(ran_it).collect();
         for entry in earlier.iter().flat_map(|old| &old.entries) {
             let docker = self.observer.docker(entry);
-            let (files, data) = (self.files(&docker, &entry.seat), entry.data());
+            let (files, data) = (self.files(&docker, &entry.key), entry.data());
             let contents = tokio::time::timeout(Duration::from_secs(10), Contents::of(&files, &data)).await;
             if !matches!(contents, Ok(Ok(contents)) if contents < Contents::DatabaseOnly) {
                 let detail = format!(
@@ -225,11 +231,11 @@ impl Engine {
                      snapshot again, give the restore a new id.",
                     entry.route,
                     join(
-                        earlier[0].entries.iter().map(|entry| format!("{} at {}", entry.seat, entry.seat.peer_url)),
+                        earlier[0].entries.iter().map(|entry| format!("{} at {}", entry.key, entry.key.peer_url)),
                         ", "
                     )
                 );
-                bail!(Problem::new("The restore has run before", detail));
+                bail!(UserError::new("The restore has run before", detail));
             }
         }
         if !earlier.is_empty() {
@@ -240,22 +246,22 @@ impl Engine {
     }
 
     /// Data that no record describes shows whose it is only once it runs.
-    pub(super) fn check_the_fit(&self, founded: Result<()>) -> Result<()> {
-        let seen = &self.last.as_ref().context("nothing was observed")?.seen;
+    pub(super) fn check_the_fit(&self, bootstrapped: Result<()>) -> Result<()> {
+        let observation = &self.last.as_ref().context("nothing was observed")?.observation;
         let others: Vec<_> =
-            seen.peers().filter(|peer| seen.place_of(peer).is_none()).map(|peer| peer.label()).collect();
-        match founded {
-            Err(error) if seen.roster.is_none() && !self.stop.is_cancelled() => {
-                bail!(Problem::new(
+            observation.peers().filter(|peer| observation.member_of(peer).is_none()).map(|peer| peer.label()).collect();
+        match bootstrapped {
+            Err(error) if observation.member_list.is_none() && !self.stop.is_cancelled() => {
+                bail!(UserError::new(
                     DOES_NOT_FIT,
                     format!("The data on the hosts forms no quorum with these members. {WAY_OUT}\n\n{error:#}")
                 ))
             }
-            _ if !others.is_empty() => bail!(Problem::new(
+            _ if !others.is_empty() => bail!(UserError::new(
                 DOES_NOT_FIT,
                 format!("The data on the hosts also has the members {}. {WAY_OUT}", join(others, ", "))
             )),
-            founded => founded,
+            bootstrapped => bootstrapped,
         }
     }
 }

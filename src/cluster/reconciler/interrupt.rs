@@ -1,7 +1,7 @@
 //! Ends a run after Ctrl-C or its time limit, but not while members that it has stopped are still down.
 
-use super::Engine;
-use crate::support::Problem;
+use super::Reconciler;
+use crate::support::UserError;
 use anyhow::{Result, bail};
 use std::time::Duration;
 use tokio::sync::watch;
@@ -32,7 +32,7 @@ impl Downtimes {
     }
 }
 
-impl Engine {
+impl Reconciler {
     /// Ends `work` at its next step after Ctrl-C or the time limit, and soon after that wherever it is.
     pub(super) async fn within(
         &mut self,
@@ -50,7 +50,7 @@ impl Engine {
                 sleep(GRACE).await;
                 interrupted("a step")
             } else {
-                Problem::new("Interrupted", "A member was stopped and could not be started in time. Apply again now.")
+                UserError::new("Interrupted", "A member was stopped and could not be started in time. Apply again now.")
                     .into()
             }
         };
@@ -64,10 +64,10 @@ impl Engine {
                     "The restore has begun to stop the members, and the cluster may be down until an apply finishes \
                      it.\n\n{error:#}"
                 );
-                bail!(Problem::new("The restore is not finished", detail))
+                bail!(UserError::new("The restore is not finished", detail))
             }
             Err(error) if Instant::now() >= deadline => {
-                bail!(Problem::new(
+                bail!(UserError::new(
                     "The time limit has passed",
                     format!("The limit in timeouts is {limit:?}. {error:#}")
                 ))
@@ -83,6 +83,6 @@ impl Engine {
 }
 
 pub(super) fn interrupted(before: &str) -> anyhow::Error {
-    Problem::new("Interrupted", format!("Stopped before the end of {before}. Nothing is lost: apply again to go on."))
+    UserError::new("Interrupted", format!("Stopped before the end of {before}. Nothing is lost: apply again to go on."))
         .into()
 }

@@ -1,6 +1,6 @@
 //! The etcd lease through which actors take turns.
 
-use crate::cluster::observer::{Lines, PATIENCE};
+use crate::cluster::observer::{Connections, ETCD_TIMEOUT};
 use crate::etcd::{Etcd, explain, says};
 use crate::support::lock;
 use etcd_client::LeaseGrantOptions;
@@ -33,7 +33,7 @@ impl Moment {
 }
 
 pub(super) struct Lease {
-    lines: Lines,
+    connections: Connections,
     /// When the last grant or renewal that succeeded was sent.
     renewed: Arc<Mutex<Moment>>,
     renewal: AbortOnDropHandle<()>,
@@ -47,14 +47,14 @@ pub(super) enum Grant {
 }
 
 impl Lease {
-    pub async fn request(mut etcd: Etcd, lines: &Lines) -> Grant {
+    pub async fn request(mut etcd: Etcd, connections: &Connections) -> Grant {
         let (sent, options) = (Moment::now(), LeaseGrantOptions::new().with_id(LEASE_ID));
-        let answer = timeout(PATIENCE, etcd.client.lease_grant(TIME_TO_LIVE.as_secs() as i64, Some(options))).await;
+        let answer = timeout(ETCD_TIMEOUT, etcd.client.lease_grant(TIME_TO_LIVE.as_secs() as i64, Some(options))).await;
         match answer.map(|answer| answer.map_err(explain)) {
             Ok(Ok(_)) => {
                 let renewed = Arc::new(Mutex::new(sent));
-                let renewal = AbortOnDropHandle::new(tokio::spawn(keep_alive(lines.clone(), renewed.clone())));
-                Grant::Granted(Self { lines: lines.clone(), renewed, renewal })
+                let renewal = AbortOnDropHandle::new(tokio::spawn(keep_alive(connections.clone(), renewed.clone())));
+                Grant::Granted(Self { connections: connections.clone(), renewed, renewal })
             }
             Ok(Err(error)) if says(&error, "already exists") => Grant::HeldByAnother,
             _ => Grant::Failed,
@@ -70,7 +70,7 @@ impl Lease {
         let is_ours = self.is_ours();
         drop(self.renewal);
         let revoke = |mut etcd: Etcd| Box::pin(async move { etcd.client.lease_revoke(LEASE_ID).await });
-        let calls: Vec<_> = self.lines.open().into_iter().map(revoke).collect();
+        let calls: Vec<_> = self.connections.open().into_iter().map(revoke).collect();
         if is_ours && !calls.is_empty() {
             timeout(CALL_TIME_LIMIT, select_ok(calls)).await.ok();
         }
@@ -78,7 +78,7 @@ impl Lease {
 }
 
 /// Through every member, since any may be the one that is down.
-async fn keep_alive(lines: Lines, renewed: Arc<Mutex<Moment>>) {
+async fn keep_alive(connections: Connections, renewed: Arc<Mutex<Moment>>) {
     loop {
         tokio::time::sleep(TIME_TO_LIVE / 5).await;
         let sent = Moment::now();
@@ -93,6 +93,6 @@ async fn keep_alive(lines: Lines, renewed: Arc<Mutex<Moment>>) {
         };
         // All are awaited: a follower whose call is dropped may leave a silent connection to the leader, and
         // etcd waits five seconds for such a connection when it stops.
-        timeout(CALL_TIME_LIMIT, join_all(lines.open().into_iter().map(renew))).await.ok();
+        timeout(CALL_TIME_LIMIT, join_all(connections.open().into_iter().map(renew))).await.ok();
     }
 }

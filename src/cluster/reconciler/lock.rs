@@ -1,12 +1,12 @@
 //! One actor at a time: a lease in etcd to take turns, and a fence on the hosts for when etcd cannot grant one.
 
 use super::lease::{Grant, Lease, Moment};
-use super::{Engine, Mode, Pace};
+use super::{Mode, Poller, Reconciler};
 use crate::cluster::config::Member;
-use crate::cluster::observer::Survey;
+use crate::cluster::observer::Inventory;
 use crate::cluster::record::{Entry, Fence, Record};
 use crate::runtime::{Files, Item};
-use crate::support::{Problem, boxed, lock, now};
+use crate::support::{UserError, boxed, lock, now};
 use anyhow::{Result, bail};
 use futures::future::join_all;
 use std::collections::BTreeMap;
@@ -27,8 +27,8 @@ pub(super) async fn queue_for(name: &str) -> OwnedMutexGuard<()> {
 }
 
 #[derive(Default)]
-pub(super) struct Turn {
-    place: Option<OwnedMutexGuard<()>>,
+pub(super) struct Lock {
+    queue_position: Option<OwnedMutexGuard<()>>,
     lease: Option<Lease>,
     /// A lease of ours may have run out, and its next holder need not have raised the fence yet.
     lost_lease: bool,
@@ -40,26 +40,27 @@ pub(super) struct Turn {
     pub unannounced: bool,
 }
 
-impl Turn {
+impl Lock {
     pub fn record(&self) -> Option<&Record> {
         self.claim.as_ref().map(|(_, record)| record)
     }
 
-    pub fn check(&mut self, survey: &Survey) -> Result<()> {
+    pub fn check(&mut self, inventory: &Inventory) -> Result<()> {
         self.checked = Some(Moment::now());
         // The lease may be the newcomer's by now, so it is left to run out.
-        self.stop_if_superseded(survey).inspect_err(|_| self.lease = None)?;
+        self.stop_if_superseded(inventory).inspect_err(|_| self.lease = None)?;
         // A run that had the lease before us may have woken up, and written its claim over ours.
         if let Some((ours, _)) = &self.claim {
-            self.unannounced |= survey.fences.iter().any(|fence| fence.generation == ours.generation && fence != ours);
+            self.unannounced |=
+                inventory.fences.iter().any(|fence| fence.generation == ours.generation && fence != ours);
         }
         Ok(())
     }
 
-    fn stop_if_superseded(&self, survey: &Survey) -> Result<()> {
-        if self.claim.as_ref().is_some_and(|(ours, _)| survey.fences.iter().any(|fence| fence.supersedes(ours))) {
-            bail!(Problem::new(
-                Engine::STANDING_DOWN,
+    fn stop_if_superseded(&self, inventory: &Inventory) -> Result<()> {
+        if self.claim.as_ref().is_some_and(|(ours, _)| inventory.fences.iter().any(|fence| fence.supersedes(ours))) {
+            bail!(UserError::new(
+                Reconciler::SUPERSEDED,
                 "The hosts show a newer generation than this run's, so it stands down. Plan again once the other has finished."
             ));
         }
@@ -83,28 +84,31 @@ impl Turn {
         if let Some(lease) = self.lease.take() {
             lease.release().await;
         }
-        self.place = None;
+        self.queue_position = None;
     }
 }
 
-impl Engine {
-    /// False if the turn has only now become ours, so that `survey` may be out of date.
+impl Reconciler {
+    /// False if the turn has only now become ours, so that `inventory` may be out of date.
     #[boxed]
-    pub(super) async fn take_turn(&mut self, survey: &Survey) -> Result<bool> {
+    pub(super) async fn acquire_lock(&mut self, inventory: &Inventory) -> Result<bool> {
         let mut current = true;
-        if self.turn.place.is_none() {
-            let place = self.stop.run_until_cancelled(queue_for(&survey.record.incarnation)).await;
-            self.turn.place = Some(place.ok_or_else(|| super::interrupted("the wait for another resource"))?);
+        if self.lock.queue_position.is_none() {
+            let position = self.stop.run_until_cancelled(queue_for(&inventory.record.incarnation)).await;
+            self.lock.queue_position =
+                Some(position.ok_or_else(|| super::interrupted("the wait for another resource"))?);
             current = false;
         }
-        if self.turn.lease.take_if(|lease| !lease.is_ours()).is_some() {
-            (self.turn.lost_lease, current) = (true, false);
+        if self.lock.lease.take_if(|lease| !lease.is_ours()).is_some() {
+            (self.lock.lost_lease, current) = (true, false);
         }
-        let can_grant = !survey.seen.founding && survey.seen.alarms().is_empty() && survey.any_serving().is_some();
-        if self.turn.lease.is_none() && can_grant {
+        let can_grant = !inventory.observation.bootstrapping
+            && inventory.observation.alarms().is_empty()
+            && inventory.any_serving().is_some();
+        if self.lock.lease.is_none() && can_grant {
             // Once we have claimed the hosts, whoever holds the lease has been fenced off and is not worth waiting for.
-            let waits = self.turn.claim.is_none() || self.turn.lost_lease;
-            current &= !self.take_lease(survey, waits).await? || !waits;
+            let waits = self.lock.claim.is_none() || self.lock.lost_lease;
+            current &= !self.take_lease(inventory, waits).await? || !waits;
         }
         if !current {
             self.observer.doubt();
@@ -113,28 +117,28 @@ impl Engine {
     }
 
     /// Whether anything may have changed meanwhile.
-    async fn take_lease(&mut self, survey: &Survey, waits: bool) -> Result<bool> {
-        let (mut pace, stop) = (Pace::default(), self.stop_unless_restoring());
-        let Some(etcd) = survey.any_serving() else { return Ok(false) };
+    async fn take_lease(&mut self, inventory: &Inventory, waits: bool) -> Result<bool> {
+        let (mut poller, stop) = (Poller::default(), self.stop_unless_restoring());
+        let Some(etcd) = inventory.any_serving() else { return Ok(false) };
         loop {
-            match Lease::request(etcd.clone(), &self.observer.lines).await {
+            match Lease::request(etcd.clone(), &self.observer.connections).await {
                 Grant::Granted(lease) => {
-                    (self.turn.lease, self.turn.lost_lease) = (Some(lease), false);
+                    (self.lock.lease, self.lock.lost_lease) = (Some(lease), false);
                     return Ok(true);
                 }
-                Grant::HeldByAnother if self.mode != Mode::Apply && !self.turn.lost_lease => {
-                    bail!(Problem::new(Self::STANDING_DOWN, "another run holds the lease"));
+                Grant::HeldByAnother if self.mode != Mode::Apply && !self.lock.lost_lease => {
+                    bail!(UserError::new(Self::SUPERSEDED, "another run holds the lease"));
                 }
                 Grant::HeldByAnother if !waits => return Ok(false),
-                Grant::HeldByAnother => drop(pace.wait("another run to finish its turn", &stop).await?),
+                Grant::HeldByAnother => drop(poller.wait("another run to finish its turn", &stop).await?),
                 // The holder may be restarting the very member that we ask.
-                Grant::Failed if pace.waiting.is_some() => {
-                    pace.wait("another run to finish its turn", &stop).await?;
+                Grant::Failed if poller.waiting.is_some() => {
+                    poller.wait("another run to finish its turn", &stop).await?;
                     return Ok(true);
                 }
                 Grant::Failed => {
-                    self.turn.failed_grants += 1;
-                    return Ok(self.turn.failed_grants < MOST_FAILED_GRANTS);
+                    self.lock.failed_grants += 1;
+                    return Ok(self.lock.failed_grants < MOST_FAILED_GRANTS);
                 }
             }
         }
@@ -142,112 +146,118 @@ impl Engine {
 
     /// Comes just before a change that is hard to undo, in case this run has been suspended since it last looked.
     #[boxed]
-    pub(super) async fn confirm_turn(&self) -> Result<()> {
-        if self.turn.may_have_lapsed() {
+    pub(super) async fn confirm_lock(&self) -> Result<()> {
+        if self.lock.may_have_lapsed() {
             self.observer.doubt();
-            self.turn.stop_if_superseded(&self.observer.survey(self.turn.record()).await?)?;
+            self.lock.stop_if_superseded(&self.observer.take_inventory(self.lock.record()).await?)?;
         }
         Ok(())
     }
 
     /// Raises the generation on every host that answers. Nothing changes before this.
-    pub(super) async fn claim(&mut self, survey: &Survey) -> Result<()> {
-        self.prepare_claim(survey);
-        if self.turn.unannounced {
-            self.publish(survey, &self.held(survey).entries, &self.home_items()).await?;
-            self.turn.unannounced = false;
+    pub(super) async fn raise_fence(&mut self, inventory: &Inventory) -> Result<()> {
+        self.prepare_fence_and_apply(inventory);
+        if self.lock.unannounced {
+            self.publish(inventory, &self.held(inventory).entries, &self.config_dir_items()).await?;
+            self.lock.unannounced = false;
         }
         Ok(())
     }
 
     /// For a first step that writes to every host anyway, and takes the claim along.
-    pub(super) fn prepare_claim(&mut self, survey: &Survey) {
-        self.prepare_fence(survey);
-        let (actor, turn) = (&self.observer.actor, &mut self.turn);
-        let Some((_, record)) = turn.claim.as_mut().filter(|_| self.mode == Mode::Apply) else { return };
+    pub(super) fn prepare_fence_and_apply(&mut self, inventory: &Inventory) {
+        self.prepare_fence(inventory);
+        let (actor, lock) = (&self.observer.actor, &mut self.lock);
+        let Some((_, record)) = lock.claim.as_mut().filter(|_| self.mode == Mode::Apply) else { return };
         let before = record.clone();
         record.note_apply(actor, now());
         if *record != before {
-            record.serial += u64::from(!turn.unannounced);
-            turn.unannounced = true;
+            record.serial += u64::from(!lock.unannounced);
+            lock.unannounced = true;
         }
     }
 
-    fn prepare_fence(&mut self, survey: &Survey) {
-        if self.turn.claim.is_none() {
-            let record = Record { generation: survey.generation() + 1, ..survey.record.clone() };
-            let applied_index = survey.seen.pulses.values().map(|pulse| pulse.applied).max();
-            let lease_index = applied_index.filter(|_| self.turn.lease.is_some());
+    fn prepare_fence(&mut self, inventory: &Inventory) {
+        if self.lock.claim.is_none() {
+            let record = Record { generation: inventory.generation() + 1, ..inventory.record.clone() };
+            let applied_index = inventory.observation.statuses.values().map(|status| status.applied).max();
+            let lease_index = applied_index.filter(|_| self.lock.lease.is_some());
             let fence = Fence::new(&record.incarnation, record.generation, lease_index);
-            (self.turn.claim, self.turn.unannounced) = (Some((fence, record)), true);
+            (self.lock.claim, self.lock.unannounced) = (Some((fence, record)), true);
         }
     }
 
     /// Names the hosts of new members in the record before any container is made on them, so that the next run finds
     /// what a kill leaves there. The apply may still be refused, so this does not count as one yet.
-    pub(super) async fn announce_candidates(&mut self, survey: &Survey) -> Result<()> {
-        let record = self.held(survey);
-        let is_listed =
-            |entry: &Entry| record.entries.iter().chain(&record.candidates).any(|old| old.seat == entry.seat);
+    pub(super) async fn announce_candidates(&mut self, inventory: &Inventory) -> Result<()> {
+        let record = self.held(inventory);
+        let is_listed = |entry: &Entry| record.entries.iter().chain(&record.candidates).any(|old| old.key == entry.key);
         let wanted = self.actor().wanted.iter().map(|member| self.new_entry(member));
         let candidates: Vec<_> = wanted.filter(|entry| !is_listed(entry)).collect();
         if !candidates.is_empty() {
-            self.prepare_fence(survey);
-            self.amend(survey, |record| record.candidates.extend(candidates)).await?;
+            self.prepare_fence(inventory);
+            self.update_record(inventory, |record| record.candidates.extend(candidates)).await?;
         }
         Ok(())
     }
 
     pub(super) fn new_entry(&self, member: &Member) -> Entry {
-        Entry { host_keys: self.observer.engines.hosts.keys_for(&member.route), ..self.actor().entry_for(member) }
+        Entry { host_keys: self.observer.runtimes.hosts.keys_for(&member.route), ..self.actor().entry_for(member) }
     }
 
     /// Changes the record on every host that answers, those that the change takes out of it included.
-    pub(super) async fn amend(&mut self, survey: &Survey, change: impl FnOnce(&mut Record)) -> Result<()> {
-        let Some((fence, old)) = &self.turn.claim else { return Ok(()) };
+    pub(super) async fn update_record(
+        &mut self,
+        inventory: &Inventory,
+        change: impl FnOnce(&mut Record),
+    ) -> Result<()> {
+        let Some((fence, old)) = &self.lock.claim else { return Ok(()) };
         let mut record = old.clone();
         change(&mut record);
         if record != *old {
             record.serial += 1;
-            let dropped = old.entries.iter().filter(|entry| record.entry(&entry.seat).is_none());
+            let dropped = old.entries.iter().filter(|entry| record.entry(&entry.key).is_none());
             // A joiner's host gets the record with its first files.
-            let at_home = |entry: &&Entry| old.entry(&entry.seat).is_some() || record.restored != old.restored;
-            let entries: Vec<_> = record.entries.iter().filter(at_home).chain(dropped).cloned().collect();
-            let items: Vec<_> = self.turn.unannounced.then(|| fence.item()).into_iter().chain(record.items()).collect();
-            self.publish(survey, &entries, &items).await?;
-            self.turn.unannounced = false;
-            self.turn.claim.iter_mut().for_each(|(_, held)| *held = record.clone());
+            let has_config_dir = |entry: &&Entry| old.entry(&entry.key).is_some() || record.restored != old.restored;
+            let entries: Vec<_> = record.entries.iter().filter(has_config_dir).chain(dropped).cloned().collect();
+            let items: Vec<_> = self.lock.unannounced.then(|| fence.item()).into_iter().chain(record.items()).collect();
+            self.publish(inventory, &entries, &items).await?;
+            self.lock.unannounced = false;
+            self.lock.claim.iter_mut().for_each(|(_, held)| *held = record.clone());
         }
         Ok(())
     }
 
-    pub(super) fn held(&self, survey: &Survey) -> Record {
-        self.turn.record().unwrap_or(&survey.record).clone()
+    pub(super) fn held(&self, inventory: &Inventory) -> Record {
+        self.lock.record().unwrap_or(&inventory.record).clone()
     }
 
     /// What a new home starts with.
-    pub(super) fn home_items(&self) -> Vec<(String, Item)> {
-        self.turn.claim.iter().flat_map(|(fence, record)| [vec![fence.item()], record.items()].concat()).collect()
+    pub(super) fn config_dir_items(&self) -> Vec<(String, Item)> {
+        self.lock.claim.iter().flat_map(|(fence, record)| [vec![fence.item()], record.items()].concat()).collect()
     }
 
     /// A host with a full disk must not block its own replacement, so half of those that answer are enough.
     #[boxed]
-    async fn publish(&self, survey: &Survey, entries: &[Entry], items: &[(String, Item)]) -> Result<()> {
-        self.confirm_turn().await?;
-        let reachable =
-            entries.iter().filter(|entry| survey.seen.place(&entry.seat).is_none_or(|place| place.site.is_ok()));
+    async fn publish(&self, inventory: &Inventory, entries: &[Entry], items: &[(String, Item)]) -> Result<()> {
+        self.confirm_lock().await?;
+        let reachable = entries.iter().filter(|entry| {
+            inventory.observation.member(&entry.key).is_none_or(|observed| observed.host_state.is_ok())
+        });
         let is_anothers = |entry: &Entry| {
-            let look = survey.looks.get(&entry.seat).map(|(_, look)| look);
-            look.is_some_and(|look| look.squatted && look.foreign_record(&survey.record.incarnation).is_some())
+            let inspection = inventory.inspections.get(&entry.key).map(|(_, inspection)| inspection);
+            inspection.is_some_and(|inspection| {
+                inspection.name_taken && inspection.foreign_record(&inventory.record.incarnation).is_some()
+            })
         };
         let writes = reachable.filter(|entry| !is_anothers(entry)).map(async |entry| {
             let docker = self.observer.docker(entry);
-            let through = survey.looks.get(&entry.seat).and_then(|(_, look)| look.found.as_ref());
-            let (files, home) =
-                (Files { docker: &docker, helper: self.actor().helper(&entry.seat), through }, entry.seat.home());
+            let through = inventory.inspections.get(&entry.key).and_then(|(_, inspection)| inspection.found.as_ref());
+            let (files, config_dir) =
+                (Files { docker: &docker, helper: self.actor().helper(&entry.key), through }, entry.key.config_dir());
             // The record has a second copy in case one is cut off, and this way it can be written on a full disk.
-            timeout(Duration::from_secs(20), files.overwrite(&home, items, (0, 0))).await??;
-            self.observer.wrote(&entry.seat, items);
+            timeout(Duration::from_secs(20), files.overwrite(&config_dir, items, (0, 0))).await??;
+            self.observer.wrote(&entry.key, items);
             anyhow::Ok(())
         });
         let outcomes = join_all(writes).await;

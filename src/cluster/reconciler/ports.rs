@@ -5,9 +5,9 @@ use crate::cluster::config::placement::{Former, Hints};
 use crate::cluster::config::{Member, Spec, labels};
 use crate::cluster::observer::Observer;
 use crate::etcd::Url;
-use crate::runtime::{Engines, Listed};
+use crate::runtime::{ListedContainer, Runtimes};
 use crate::ssh::{Hosts, Pool};
-use crate::support::{Problem, all_ok, lock};
+use crate::support::{UserError, all_ok, lock};
 use anyhow::{Context, Result, bail};
 use futures::TryFutureExt;
 use futures::future::join_all;
@@ -29,21 +29,26 @@ pub async fn first_ports(pool: &Arc<Pool>, spec: &Spec, fixed: bool) -> Result<H
     }
     let observer = Observer::new(pool, Actor::for_cluster(spec, None, None));
     for member in spec.members.values() {
-        let docker = observer.engines.get(&member.route);
+        let docker = observer.runtimes.get(&member.route);
         docker.reach().await.with_context(|| member.name.clone())?;
     }
-    let survey = observer.survey(None).await?;
-    let recorded = survey.looks.values().filter_map(|(_, look)| look.record().ok()?).flat_map(|record| record.entries);
-    let former = recorded.filter(|entry| spec.members.contains_key(&entry.seat.name)).filter_map(|entry| {
-        let (client_port, peer_port) = (Url::parse(&entry.client_url)?.port, Url::parse(&entry.seat.peer_url)?.port);
-        Some((entry.seat.name, Former { client_port, peer_port, data_dir: entry.seat.data_dir }))
+    let inventory = observer.take_inventory(None).await?;
+    let recorded = inventory
+        .inspections
+        .values()
+        .filter_map(|(_, inspection)| inspection.record().ok()?)
+        .flat_map(|record| record.entries);
+    let former = recorded.filter(|entry| spec.members.contains_key(&entry.key.name)).filter_map(|entry| {
+        let (client_port, peer_port) = (Url::parse(&entry.client_url)?.port, Url::parse(&entry.key.peer_url)?.port);
+        Some((entry.key.name, Former { client_port, peer_port, data_dir: entry.key.data_dir }))
     });
     let former: BTreeMap<_, _> = former.collect();
     if let Some(base) = former.values().map(|former| former.client_port).min() {
         choose(base.saturating_sub(Spec::CLIENT_PORT));
         return Ok(Hints { base_port: Some(base), former, ..Hints::default() });
     }
-    let labelled: BTreeSet<_> = survey.looks.values().flat_map(|(_, look)| &look.listed).flat_map(ports_of).collect();
+    let labelled: BTreeSet<_> =
+        inventory.inspections.values().flat_map(|(_, inspection)| &inspection.listed).flat_map(ports_of).collect();
     for shift in (0..250)
         .map(|step| step * 100)
         .filter(|shift| ports_wanted(&members, *shift).iter().all(|(_, port)| !labelled.contains(port)))
@@ -51,20 +56,20 @@ pub async fn first_ports(pool: &Arc<Pool>, spec: &Spec, fixed: bool) -> Result<H
         let asked =
             spec.members.values().flat_map(|member| [&member.server, &member.peer].map(|endpoint| (member, endpoint)));
         let open = all_ok(asked.map(async |(member, endpoint)| {
-            observer.engines.hosts.get(&member.route).port_is_open(&endpoint.address, endpoint.port + shift).await
+            observer.runtimes.hosts.get(&member.route).port_is_open(&endpoint.address, endpoint.port + shift).await
         }));
         if !open.await?.contains(&true) && choose(shift) {
             return Ok(Hints { base_port: Some(Spec::CLIENT_PORT + shift), ..Hints::default() });
         }
     }
-    bail!(Problem::new("A port is in use", "No free ports were found on the hosts. Set client_port and peer_port."))
+    bail!(UserError::new("A port is in use", "No free ports were found on the hosts. Set client_port and peer_port."))
 }
 
 /// The ports that other clusters have on the hosts of `joiners`, by address. The apply reports a host that is away.
 pub async fn ports_of_others(pool: &Arc<Pool>, spec: &Spec, joiners: &[&Member]) -> BTreeSet<(String, u16)> {
-    let engines = Engines::new(Hosts::new(pool, spec.host_keys.clone()));
+    let runtimes = Runtimes::new(Hosts::new(pool, spec.host_keys.clone()));
     let asked = joiners.iter().map(async |member| {
-        let docker = engines.get(&member.route);
+        let docker = runtimes.get(&member.route);
         let listed = tokio::time::timeout(Duration::from_secs(10), docker.reach().and_then(|()| docker.list())).await;
         let mut listed = listed.ok().and_then(Result::ok).unwrap_or_default();
         listed.retain(|listed| listed.labels.get(labels::INCARNATION) != Some(&spec.incarnation));
@@ -91,6 +96,6 @@ fn ports_wanted<'a>(members: &[&'a Member], shift: u16) -> Vec<(&'a Member, u16)
 }
 
 /// A member that is stopped still has a right to its ports.
-fn ports_of(listed: &Listed) -> impl Iterator<Item = u16> {
+fn ports_of(listed: &ListedContainer) -> impl Iterator<Item = u16> {
     listed.labels.get(labels::PORTS).into_iter().flat_map(|ports| ports.split(',')).filter_map(|port| port.parse().ok())
 }

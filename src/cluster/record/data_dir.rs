@@ -1,7 +1,7 @@
 //! What a member's `data_dir` holds. It may hold several copies of etcd's data, so a marker beside them says which is
 //! current. The record says the same, but lies on another disk, and is lost when a host gets a new system.
 
-use super::{ANNEX, Entry, Record};
+use super::{Entry, PROVIDER_DIR, Record};
 use crate::runtime::{File, Files, Item, TooLarge};
 use crate::support::json;
 use anyhow::Result;
@@ -34,7 +34,7 @@ impl Marker {
             incarnation: record.incarnation.clone(),
             generation: record.generation,
             data_path: entry.data_path.clone(),
-            shares_data_dir: entry.lodger,
+            shares_data_dir: entry.shares_data_dir,
             restored: record.restored.clone(),
             left_cluster: false,
         }
@@ -42,7 +42,7 @@ impl Marker {
 
     /// What to write below `data_dir`.
     pub fn items(&self) -> Vec<(String, Item)> {
-        vec![(ANNEX.into(), Item::Directory), (Self::PATH.into(), Item::File(File::private(json(self))))]
+        vec![(PROVIDER_DIR.into(), Item::Directory), (Self::PATH.into(), Item::File(File::private(json(self))))]
     }
 
     pub async fn read(files: &Files<'_>, data_dir: &str) -> Result<Option<Self>> {
@@ -53,7 +53,7 @@ impl Marker {
 
     /// The path ends up in mounts and purges, so it must be one that `Record::fresh_path` could have given.
     fn is_well_formed(&self) -> bool {
-        let name = self.data_path.strip_prefix(&format!("/{ANNEX}/"));
+        let name = self.data_path.strip_prefix(&format!("/{PROVIDER_DIR}/"));
         !self.incarnation.is_empty() && (self.data_path.is_empty() || name.is_some_and(crate::cluster::config::is_name))
     }
 }
@@ -89,7 +89,7 @@ impl Contents {
 
 /// Whether `<data_dir>/flexkube` may hold a member's data. This reads all of it, so ask only where no marker tells.
 pub async fn may_hold_unmarked_data(files: &Files<'_>, data_dir: &str) -> Result<bool> {
-    match files.read_directory(&format!("{data_dir}/{ANNEX}")).await {
+    match files.read_directory(&format!("{data_dir}/{PROVIDER_DIR}")).await {
         Err(error) if error.is::<TooLarge>() => Ok(true),
         listing => Ok(listing?.keys().any(|path| path.contains("/member/"))),
     }
@@ -112,17 +112,17 @@ impl ExistingData {
         let (top, marker) = tokio::join!(Contents::of(files, data_dir), Marker::read(files, data_dir));
         let (top, mut locations) = (top?, vec![]);
         locations.extend((top >= Contents::DatabaseOnly).then(|| format!("{data_dir}/member")));
-        let annex = format!("{data_dir}/{ANNEX}");
+        let provider_dir = format!("{data_dir}/{PROVIDER_DIR}");
         match marker? {
             Some(marker) => {
                 let marked = format!("{data_dir}{}", marker.data_path);
                 if marked != data_dir && Contents::of(files, &marked).await? >= Contents::DatabaseOnly {
                     locations.push(format!("{marked}/member"));
                 } else if marker.shares_data_dir && locations.is_empty() {
-                    locations.extend(may_hold_unmarked_data(files, data_dir).await?.then_some(annex));
+                    locations.extend(may_hold_unmarked_data(files, data_dir).await?.then_some(provider_dir));
                 }
             }
-            None => locations.extend(may_hold_unmarked_data(files, data_dir).await?.then_some(annex)),
+            None => locations.extend(may_hold_unmarked_data(files, data_dir).await?.then_some(provider_dir)),
         }
         Ok(Self { is_occupied: top > Contents::Nothing || !locations.is_empty(), locations })
     }

@@ -4,12 +4,12 @@
 pub mod data_dir;
 
 use super::Actor;
-use super::config::trust::{Badge, Trust};
-use super::config::{Member, Paths, Seat};
+use super::config::trust::{PeerCertificate, TrustBundle};
+use super::config::{Member, MemberKey, Paths};
 use crate::pki::Chain;
 use crate::runtime::{File, Item};
 use crate::ssh::{HostKeys, Route};
-use crate::support::{Problem, Timestamp, json, random_bytes};
+use crate::support::{Timestamp, UserError, json, random_bytes};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
@@ -31,7 +31,8 @@ pub struct Record {
     /// The generation of the cluster's last apply. A supervisor's repairs leave it alone.
     pub applied: u64,
     /// The same for each member resource, by name. It outlives the member, so that a stale state cannot bring that back.
-    pub applied_apart: BTreeMap<String, u64>,
+    #[serde(rename = "applied_apart")]
+    pub applied_by_members: BTreeMap<String, u64>,
     pub phase: Phase,
     pub cluster_id: Option<u64>,
     pub entries: Vec<Entry>,
@@ -56,7 +57,8 @@ pub struct Record {
 #[serde(rename_all = "snake_case")]
 pub enum Phase {
     /// Creation has not finished. With no token it starts from data that was already there.
-    Founding {
+    #[serde(rename = "founding")]
+    Bootstrapping {
         token: Option<String>,
     },
     #[default]
@@ -76,7 +78,8 @@ pub enum Owner {
 /// A member that we own, from before it is added until after it is cleaned up.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
-    pub seat: Seat,
+    #[serde(rename = "seat")]
+    pub key: MemberKey,
     pub route: Route,
     pub client_url: String,
     pub paths: Paths,
@@ -84,13 +87,14 @@ pub struct Entry {
     /// The directory in use, below the seat's `data_dir`: empty, or `/flexkube/<n>`.
     pub data_path: String,
     /// Other data lay in its `data_dir` when it joined, so only its own directory may be purged.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub lodger: bool,
+    #[serde(rename = "lodger", default, skip_serializing_if = "std::ops::Not::not")]
+    pub shares_data_dir: bool,
     /// A member resource has not finished adding it, and may never be applied again, so any actor may clean it up.
     pub joining: bool,
     /// As last seen, for actors that cannot reach its host.
-    pub trust: Option<Trust>,
-    pub badge: Option<Badge>,
+    pub trust: Option<TrustBundle>,
+    #[serde(rename = "badge")]
+    pub peer_certificate: Option<PeerCertificate>,
     /// Where the file system with its data was last seen mounted. It tells a disk that is missing from an empty one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mount_point: Option<String>,
@@ -105,16 +109,16 @@ pub struct Entry {
 impl Entry {
     pub fn new(member: &Member, owner: &Owner) -> Self {
         Self {
-            seat: member.seat(),
+            key: member.key(),
             route: member.route.without_secrets(),
             client_url: member.server.url(),
             paths: member.paths(),
             owner: owner.clone(),
             data_path: String::new(),
-            lodger: false,
+            shares_data_dir: false,
             joining: false,
             trust: None,
-            badge: None,
+            peer_certificate: None,
             mount_point: None,
             host_keys: HostKeys::new(),
             resource_id: None,
@@ -122,7 +126,7 @@ impl Entry {
     }
 
     pub fn data(&self) -> String {
-        format!("{}{}", self.seat.data_dir, self.data_path)
+        format!("{}{}", self.key.data_dir, self.data_path)
     }
 }
 
@@ -134,7 +138,7 @@ pub struct Restoring {
 }
 
 /// Below a `data_dir`: fresh data directories, staged restores and the snapshot before an upgrade.
-pub const ANNEX: &str = "flexkube";
+pub const PROVIDER_DIR: &str = "flexkube";
 
 impl Record {
     pub const FILE: &str = "record.json";
@@ -143,11 +147,11 @@ impl Record {
         Self { format: FORMAT, incarnation: incarnation.into(), name: name.into(), ..Self::default() }
     }
 
-    pub fn read(home: &BTreeMap<String, File>) -> Result<Option<Self>, Problem> {
-        for file in COPIES.iter().filter_map(|name| home.get(*name)) {
+    pub fn read(config_dir: &BTreeMap<String, File>) -> Result<Option<Self>, UserError> {
+        for file in COPIES.iter().filter_map(|name| config_dir.get(*name)) {
             let Ok(value) = serde_json::from_slice::<serde_json::Value>(&file.content) else { continue };
             if value["format"].as_u64() > Some(FORMAT.into()) {
-                return Err(Problem::new(
+                return Err(UserError::new(
                     "The cluster is newer than this provider",
                     "A newer release wrote the record on this host. Upgrade the provider.",
                 ));
@@ -182,8 +186,8 @@ impl Record {
         self.cluster_id.is_none() && !self.restored.is_empty()
     }
 
-    pub fn entry(&self, seat: &Seat) -> Option<&Entry> {
-        self.entries.iter().find(|entry| entry.seat == *seat)
+    pub fn entry(&self, member_key: &MemberKey) -> Option<&Entry> {
+        self.entries.iter().find(|entry| entry.key == *member_key)
     }
 
     /// Marks this generation as an apply of `actor`, so that supervisors with an older state stop repairing.
@@ -201,10 +205,10 @@ impl Record {
         }
         // A resource that only gives a name up must not stop the repairs of the one that has it now.
         let has_successor =
-            |name: &String| self.entries.iter().any(|entry| entry.seat.name == *name && !actor.owns(entry));
+            |name: &String| self.entries.iter().any(|entry| entry.key.name == *name && !actor.owns(entry));
         let given_up = actor.settled.iter().map(|member| &member.name).filter(|name| !has_successor(name));
         let names: Vec<_> = actor.wanted.iter().map(|member| &member.name).chain(given_up).cloned().collect();
-        self.applied_apart.extend(names.into_iter().map(|name| (name, self.generation)));
+        self.applied_by_members.extend(names.into_iter().map(|name| (name, self.generation)));
         for entry in self.entries.iter_mut().filter(|entry| actor.owns(entry)) {
             entry.resource_id = actor.resource_id.clone();
         }
@@ -214,13 +218,13 @@ impl Record {
     pub fn applied_by(&self, owner: &Owner) -> u64 {
         match owner {
             Owner::Cluster => self.applied,
-            Owner::Member(name) => self.applied_apart.get(name).copied().unwrap_or(0),
+            Owner::Member(name) => self.applied_by_members.get(name).copied().unwrap_or(0),
         }
     }
 
     /// A data path that nothing has had, here or in any earlier cluster.
     pub fn fresh_path(&self) -> String {
-        format!("/{ANNEX}/{}-{}", self.generation, hex::encode(random_bytes::<3>()))
+        format!("/{PROVIDER_DIR}/{}-{}", self.generation, hex::encode(random_bytes::<3>()))
     }
 }
 
@@ -250,8 +254,8 @@ impl Fence {
             || self.generation == ours.generation && self != ours && !had_the_lease_earlier
     }
 
-    pub fn read(home: &BTreeMap<String, File>) -> Option<Self> {
-        serde_json::from_slice(&home.get(Self::FILE)?.content).ok()
+    pub fn read(config_dir: &BTreeMap<String, File>) -> Option<Self> {
+        serde_json::from_slice(&config_dir.get(Self::FILE)?.content).ok()
     }
 
     pub fn item(&self) -> (String, Item) {

@@ -1,12 +1,12 @@
 //! Reads a cluster's or a member's configuration into a wish.
 
-use crate::backup::Location;
-use crate::cluster::config::input::{Certificates, MemberWish, Restore, Shared, Sizing, Source, Wish};
-use crate::cluster::config::{Args, Fault, flags, is_name};
+use crate::backup::StorageLocation;
+use crate::cluster::config::input::{Certificates, ClusterConfig, MemberConfig, Restore, Shared, Sizing, Source};
+use crate::cluster::config::{Args, ConfigError, flags, is_name};
 use crate::etcd::Version;
 use crate::pki::tree::{Slot, Tree};
 use crate::pki::{Chain, Identity, Lifetime, PrivateKey, pem};
-use crate::resources::config_reader::{Node, absolute_path, address, word};
+use crate::resources::config_reader::{ConfigReader, absolute_path, address, word};
 use crate::resources::value::Edit;
 use crate::resources::{containers, snapshot, ssh};
 use crate::runtime::{Mount, RegistryAuth};
@@ -53,7 +53,7 @@ impl Known {
 }
 
 /// Members that are unknown or faulty are left out, so that the others can still be checked.
-pub fn cluster(config: &Node) -> Wish {
+pub fn cluster(config: &ConfigReader) -> ClusterConfig {
     let errors = config.error_count();
     let (mut certificates, shared) = (certificates(config), shared(config));
     let blocks = config.get("member").items();
@@ -103,7 +103,7 @@ pub fn cluster(config: &Node) -> Wish {
             timeouts.get(name).duration();
         }
     }
-    Wish {
+    ClusterConfig {
         name: config.get("name").parse(name),
         version,
         // Members with a block that is not known yet must not be taken to share the local host.
@@ -138,7 +138,7 @@ fn name(text: &str) -> Result<String, String> {
     }
 }
 
-pub fn member(block: &Node) -> Option<MemberWish> {
+pub fn member(block: &ConfigReader) -> Option<MemberConfig> {
     let errors = block.error_count();
     let (peer_address, server_address) =
         (block.get("peer_address").parse(address), block.get("server_address").parse(address));
@@ -158,7 +158,7 @@ pub fn member(block: &Node) -> Option<MemberWish> {
         }
         path => Ok(path.to_owned()),
     };
-    let wish = MemberWish {
+    let parsed = MemberConfig {
         name: block.get("name").required(name).unwrap_or_default(),
         peer_address: peer_address.clone().or(server_address.clone()).unwrap_or_default(),
         server_address: server_address.or(peer_address).unwrap_or_default(),
@@ -171,10 +171,10 @@ pub fn member(block: &Node) -> Option<MemberWish> {
         initial_cluster: block.get("initial_cluster").word(),
         placed: false,
     };
-    (block.error_count() == errors).then_some(wish)
+    (block.error_count() == errors).then_some(parsed)
 }
 
-fn identity(certificate: &Node, key: &Node) -> Option<Identity> {
+fn identity(certificate: &ConfigReader, key: &ConfigReader) -> Option<Identity> {
     for (absent, given) in [(certificate, key), (key, certificate)]
         .into_iter()
         .filter(|(absent, given)| absent.is_absent() && given.is_set())
@@ -189,8 +189,8 @@ fn identity(certificate: &Node, key: &Node) -> Option<Identity> {
     identity
 }
 
-fn shared(block: &Node) -> Shared {
-    let mount = |block: &Node| {
+fn shared(block: &ConfigReader) -> Shared {
+    let mount = |block: &ConfigReader| {
         Some(Mount { read_only: block.get("read_only").flag().unwrap_or(false), ..containers::mount(block)? })
     };
     let names = |text: &str| {
@@ -207,7 +207,7 @@ fn shared(block: &Node) -> Shared {
     }
 }
 
-fn extra_args(map: &Node) -> Args {
+fn extra_args(map: &ConfigReader) -> Args {
     let mut args = Args::new();
     for (key, entry) in map.entries() {
         let flag = key.trim().trim_start_matches('-');
@@ -225,7 +225,7 @@ fn extra_args(map: &Node) -> Args {
     args
 }
 
-fn certificates(config: &Node) -> Certificates {
+fn certificates(config: &ConfigReader) -> Certificates {
     let seconds = |name| config.get(name).duration().map(|span| span.as_secs() as i64);
     let certificates = Certificates {
         tree: config.get("pki_yaml").parse(pki_yaml),
@@ -290,14 +290,14 @@ fn pki_yaml(text: &str) -> Result<Tree, String> {
     }
 }
 
-fn sizing(config: &Node) -> Option<Sizing> {
+fn sizing(config: &ConfigReader) -> Option<Sizing> {
     let (size, hosts) = (config.get("size"), config.get("hosts"));
     if size.is_absent() {
-        for node in [hosts, config.get("zones"), config.get("anti_affinity")]
+        for reader in [hosts, config.get("zones"), config.get("anti_affinity")]
             .iter()
-            .filter(|node| node.is_set() && *node.value != ValueAny::Unknown)
+            .filter(|reader| reader.is_set() && *reader.value != ValueAny::Unknown)
         {
-            node.fault("This places members by size. Set size too, or leave this out and use member blocks.");
+            reader.fault("This places members by size. Set size too, or leave this out and use member blocks.");
         }
         return None;
     }
@@ -318,11 +318,11 @@ fn sizing(config: &Node) -> Option<Sizing> {
         anti_affinity: anti_affinity.flag().unwrap_or(true),
     };
     let usable = config.error_count() == errors
-        && [&hosts, &anti_affinity, &config.get("zones")].iter().all(|node| !node.value.has_unknown());
+        && [&hosts, &anti_affinity, &config.get("zones")].iter().all(|reader| !reader.value.has_unknown());
     usable.then_some(sizing)
 }
 
-fn registry_auth(block: &Node) -> Option<RegistryAuth> {
+fn registry_auth(block: &ConfigReader) -> Option<RegistryAuth> {
     let (address, username) = (block.get("address").required(word), block.get("username").required(word));
     Some(RegistryAuth {
         address: address?,
@@ -331,18 +331,18 @@ fn registry_auth(block: &Node) -> Option<RegistryAuth> {
     })
 }
 
-fn restore(block: &Node) -> Option<Restore> {
+fn restore(block: &ConfigReader) -> Option<Restore> {
     let (id, from, survivor) = (block.get("id").required(word), block.get("from"), block.get("from_member"));
     if from.is_set() == survivor.is_set() && !from.value.has_unknown() && !survivor.value.has_unknown() {
         block.fault("Set one of from and from_member.");
     }
     let s3 = block.get("s3").first().map(|s3| snapshot::read_s3(&s3)).unwrap_or_default();
-    let snapshot = from.parse(|text| Location::parse(text, &s3)).map(Source::Snapshot);
+    let snapshot = from.parse(|text| StorageLocation::parse(text, &s3)).map(Source::Snapshot);
     Some(Restore { id: id?, source: snapshot.or(survivor.word().map(Source::Survivor))? })
 }
 
 /// Shows each fault on the member's own attribute where it has set one, and otherwise on whatever it came from.
-pub fn report(config: &Node, faults: impl IntoIterator<Item = Fault>) {
+pub fn report(config: &ConfigReader, faults: impl IntoIterator<Item = ConfigError>) {
     let blocks = config.get("member").items();
     let mut shown = BTreeSet::new();
     for fault in faults.into_iter().filter(|fault| shown.insert(fault.message.clone())) {
@@ -353,10 +353,10 @@ pub fn report(config: &Node, faults: impl IntoIterator<Item = Fault>) {
             .map(|block| block.get(fault.attribute))
             .into_iter()
             .chain([fault.attribute].into_iter().chain(from_pki).map(|name| config.get(name)));
-        let node = candidates.into_iter().find(Node::is_set).or(block.cloned()).unwrap_or(config.clone());
+        let reader = candidates.into_iter().find(ConfigReader::is_set).or(block.cloned()).unwrap_or(config.clone());
         match fault.fatal {
-            true => node.fault(fault.message),
-            false => node.warn(
+            true => reader.fault(fault.message),
+            false => reader.warn(
                 format!(
                     "Check {}{}",
                     fault.attribute,

@@ -3,10 +3,10 @@
 use crate::cluster::Actor;
 use crate::cluster::config::Spec;
 use crate::cluster::config::input::{Restore, Source};
-use crate::cluster::observer::Survey;
+use crate::cluster::observer::Inventory;
 use crate::cluster::planner::{self, Forecast, Note};
-use crate::cluster::private_state::Memory;
-use crate::cluster::reconciler::Engine;
+use crate::cluster::private_state::PrivateState;
+use crate::cluster::reconciler::Reconciler;
 use crate::resources::config_reader::Tell;
 use crate::resources::value::Edit;
 use crate::support::now;
@@ -14,8 +14,8 @@ use tf_provider::Diagnostics;
 use tf_provider::value::ValueAny;
 
 /// None before the first refresh.
-pub fn forecast(actor: &Actor, memory: &Memory) -> Option<Forecast> {
-    Some(Forecast::new(&actor.goal(memory.now?), memory.seen.as_ref()?))
+pub fn forecast(actor: &Actor, private_state: &PrivateState) -> Option<Forecast> {
+    Some(Forecast::new(&actor.desired(private_state.now?), private_state.observation.as_ref()?))
 }
 
 /// A refusal is only a warning here: the refresh had the old SSH settings, and the apply looks again.
@@ -70,19 +70,19 @@ pub fn warn_of_purge(diags: &mut Diagnostics, state: &ValueAny) {
 }
 
 pub fn warn_of_plain_text(diags: &mut Diagnostics, spec: &Spec) {
-    if spec.defaults.heritage.plain_clients || spec.defaults.heritage.plain_peers {
+    if spec.defaults.pinned.plain_clients || spec.defaults.pinned.plain_peers {
         let detail = "It was taken over that way, and stays so: anyone who reaches its ports can read and write its data. To get TLS, restore a snapshot into a new cluster.";
         diags.warn(format!("The cluster {} talks plain HTTP", spec.name), detail);
     }
 }
 
 /// Notes what a refresh has seen. A state that the hosts match stands for their generation, whoever raised it.
-pub fn absorb(diags: &mut Diagnostics, actor: &Actor, survey: &Survey, memory: &mut Memory) {
-    memory.note(survey, actor);
-    if !memory.unfinished && forecast(actor, memory).is_some_and(|forecast| forecast.is_idle()) {
-        (memory.applied, memory.attempt) = (survey.record.applied_by(&actor.owner), None);
+pub fn absorb(diags: &mut Diagnostics, actor: &Actor, inventory: &Inventory, private_state: &mut PrivateState) {
+    private_state.note(inventory, actor);
+    if !private_state.unfinished && forecast(actor, private_state).is_some_and(|forecast| forecast.is_idle()) {
+        (private_state.applied, private_state.attempt) = (inventory.record.applied_by(&actor.owner), None);
     }
-    let notes = planner::notes(&actor.goal(now()), &survey.seen);
+    let notes = planner::notes(&actor.desired(now()), &inventory.observation);
     notes
         .iter()
         .filter(|note| !matches!(note, Note::Deferred { .. }))
@@ -92,20 +92,20 @@ pub fn absorb(diags: &mut Diagnostics, actor: &Actor, survey: &Survey, memory: &
 /// Reports an apply, and gives whether it succeeded.
 pub fn tell_outcome(
     diags: &mut Diagnostics,
-    engine: &Engine,
+    reconciler: &Reconciler,
     outcome: anyhow::Result<()>,
-    memory: &mut Memory,
+    private_state: &mut PrivateState,
 ) -> bool {
-    let actor = &engine.observer.actor;
-    engine.take_warnings().into_iter().for_each(|warning| diags.warn(warning.summary, warning.detail));
+    let actor = &reconciler.observer.actor;
+    reconciler.take_warnings().into_iter().for_each(|warning| diags.warn(warning.summary, warning.detail));
     let succeeded = diags.check("The change failed", outcome).is_some();
-    if let Some(survey) = &engine.last {
-        memory.note(survey, actor);
-        let notes = planner::notes(&actor.goal(now()), &survey.seen);
+    if let Some(inventory) = &reconciler.last {
+        private_state.note(inventory, actor);
+        let notes = planner::notes(&actor.desired(now()), &inventory.observation);
         notes.iter().filter(|_| succeeded).for_each(|note| diags.warn(note.summary(), note));
     }
     if succeeded {
-        (memory.applied, memory.attempt) = (engine.applied(), None);
+        (private_state.applied, private_state.attempt) = (reconciler.applied(), None);
     }
     succeeded
 }

@@ -11,12 +11,12 @@ use super::config_reader::{Reader, Tell};
 use super::value::{Edit, carried_over, list, object, without_go_blanks};
 use super::{Flexkube, schema, ssh};
 use crate::cluster::Actor;
-use crate::cluster::config::input::{Restore, Wish};
+use crate::cluster::config::input::{ClusterConfig, Restore};
 use crate::cluster::config::placement::Hints;
 use crate::cluster::config::{Member, Spec, flags};
 use crate::cluster::observer::Observer;
-use crate::cluster::private_state::Memory;
-use crate::cluster::reconciler::{Engine, first_ports};
+use crate::cluster::private_state::PrivateState;
+use crate::cluster::reconciler::{Reconciler, first_ports};
 use crate::cluster::record::Phase;
 use crate::compat::libflexkube;
 use crate::import;
@@ -40,13 +40,13 @@ fn stored_spec(diags: &mut Diagnostics, state: &ValueAny) -> Option<Spec> {
     spec.map_err(|cause| diags.error_out("The cluster's state cannot be read", cause)).ok()
 }
 
-fn actor(spec: &Spec, old: &Spec, memory: &Memory) -> Actor {
+fn actor(spec: &Spec, old: &Spec, private_state: &PrivateState) -> Actor {
     Actor::for_cluster(
         spec,
         Some(old),
-        memory.attempt.as_deref().and_then(|access| Spec::from_access(access).ok()).as_ref(),
+        private_state.attempt.as_deref().and_then(|access| Spec::from_access(access).ok()).as_ref(),
     )
-    .remembering(memory.record.as_ref())
+    .remembering(private_state.record.as_ref())
 }
 
 /// Validation has given its own warnings, and the plan gives these.
@@ -56,33 +56,34 @@ fn resolve(
     old: Option<&Spec>,
     hints: &Hints,
     now: Timestamp,
-) -> Option<(Wish, Spec)> {
-    let wish = Reader::quietly(diags, config, |config| config::cluster(&config))?;
+) -> Option<(ClusterConfig, Spec)> {
+    let parsed = Reader::quietly(diags, config, |config| config::cluster(&config))?;
     let mut faults = vec![];
-    let spec = Spec::resolve(&wish, old, hints, now, &mut faults);
+    let spec = Spec::resolve(&parsed, old, hints, now, &mut faults);
     faults.retain(|_| Known::of(config) > Known::Little);
     Reader::run(diags, config, |config| config::report(&config, faults))?;
-    Some((wish, spec))
+    Some((parsed, spec))
 }
 
-fn pending_restore<'a>(wish: &'a Wish, old: &Spec) -> Option<&'a Restore> {
-    wish.restore.as_ref().filter(|restore| old.restore_id.as_ref() != Some(&restore.id))
+fn pending_restore<'a>(parsed: &'a ClusterConfig, old: &Spec) -> Option<&'a Restore> {
+    parsed.restore.as_ref().filter(|restore| old.restore_id.as_ref() != Some(&restore.id))
 }
 
 impl Cluster {
-    async fn found(
+    async fn bootstrap(
         &self,
         diags: &mut Diagnostics,
         planned: &ValueAny,
-        wish: &Wish,
+        parsed: &ClusterConfig,
         mut spec: Spec,
-    ) -> Option<(ValueAny, Memory)> {
-        let mut engine = Engine::new(&self.0.pool, Actor::for_cluster(&spec, None, None), &self.0.stop);
-        let outcome = engine.create(&self.0.pool, wish.restore.as_ref(), config::timeout(planned, "create", 30)).await;
-        let mut memory = Memory::default();
-        diagnostics::tell_outcome(diags, &engine, outcome, &mut memory).then_some(())?;
-        spec.remember_hosts(engine.observer.engines.hosts.keys());
-        Some((finished(planned, &ValueAny::Null, &spec, &engine), memory))
+    ) -> Option<(ValueAny, PrivateState)> {
+        let mut reconciler = Reconciler::new(&self.0.pool, Actor::for_cluster(&spec, None, None), &self.0.stop);
+        let outcome =
+            reconciler.create(&self.0.pool, parsed.restore.as_ref(), config::timeout(planned, "create", 30)).await;
+        let mut private_state = PrivateState::default();
+        diagnostics::tell_outcome(diags, &reconciler, outcome, &mut private_state).then_some(())?;
+        spec.remember_hosts(reconciler.observer.runtimes.hosts.keys());
+        Some((finished(planned, &ValueAny::Null, &spec, &reconciler), private_state))
     }
 
     async fn tear_down(
@@ -90,22 +91,22 @@ impl Cluster {
         diags: &mut Diagnostics,
         state: &ValueAny,
         spec: &Spec,
-        memory: &Memory,
-    ) -> Option<Engine> {
-        let mut engine = Engine::new(&self.0.pool, actor(spec, spec, memory), &self.0.stop);
-        engine.observer.suspect(memory.silent_hosts());
-        let outcome = engine.destroy(config::timeout(state, "delete", 10)).await;
-        engine.take_warnings().into_iter().for_each(|warning| diags.warn(warning.summary, warning.detail));
-        diags.check("The cluster cannot be destroyed", outcome).map(|()| engine)
+        private_state: &PrivateState,
+    ) -> Option<Reconciler> {
+        let mut reconciler = Reconciler::new(&self.0.pool, actor(spec, spec, private_state), &self.0.stop);
+        reconciler.observer.suspect(private_state.unreachable_hosts());
+        let outcome = reconciler.destroy(config::timeout(state, "delete", 10)).await;
+        reconciler.take_warnings().into_iter().for_each(|warning| diags.warn(warning.summary, warning.detail));
+        diags.check("The cluster cannot be destroyed", outcome).map(|()| reconciler)
     }
 }
 
-fn finished(planned: &ValueAny, prior: &ValueAny, spec: &Spec, engine: &Engine) -> ValueAny {
-    let seen = outputs::of_survey(spec, engine.last.as_ref(), prior, planned.field("state"));
+fn finished(planned: &ValueAny, prior: &ValueAny, spec: &Spec, reconciler: &Reconciler) -> ValueAny {
+    let seen = outputs::of_inventory(spec, reconciler.last.as_ref(), prior, planned.field("state"));
     let config_yaml = outputs::config_yaml(spec, planned.field("pki_yaml").as_text());
     planned
         .clone()
-        .with(outputs::of_spec(spec, engine.last.as_ref()))
+        .with(outputs::of_spec(spec, reconciler.last.as_ref()))
         .with(seen)
         .with(object! { id: &spec.incarnation, config_yaml: config_yaml })
 }
@@ -113,7 +114,7 @@ fn finished(planned: &ValueAny, prior: &ValueAny, spec: &Spec, engine: &Engine) 
 #[async_trait]
 impl Resource for Cluster {
     type State<'a> = ValueAny;
-    type PrivateState<'a> = Memory;
+    type PrivateState<'a> = PrivateState;
     type ProviderMetaState<'a> = ();
 
     fn schema(&self, _: &mut Diagnostics) -> Option<Schema> {
@@ -133,36 +134,39 @@ impl Resource for Cluster {
         &self,
         diags: &mut Diagnostics,
         state: ValueAny,
-        mut memory: Memory,
+        mut private_state: PrivateState,
         _: (),
-    ) -> Option<(ValueAny, Memory)> {
+    ) -> Option<(ValueAny, PrivateState)> {
         let mut spec = stored_spec(diags, &state)?;
         if spec.members.is_empty() {
-            return Some((state, Memory { now: Some(now()), hints: memory.hints, ..Memory::default() }));
+            return Some((
+                state,
+                PrivateState { now: Some(now()), hints: private_state.hints, ..PrivateState::default() },
+            ));
         }
         if self.0.postpones_refresh(diags, &format!("the cluster {}", spec.name), spec.members.values()) {
-            return Some((state, Memory { now: Some(now()), refresh_id: random_id(), ..memory }));
+            return Some((state, PrivateState { now: Some(now()), refresh_id: random_id(), ..private_state }));
         }
-        let observer = Observer::new(&self.0.pool, actor(&spec, &spec, &memory));
-        let survey =
-            diags.check("The cluster cannot be read", self.0.unless_stopped(observer.steady_survey()).await)?;
-        let no_trace = survey.seen.places.iter().all(|place| {
-            place
-                .site
-                .as_ref()
-                .is_ok_and(|site| site.process.is_none() && !site.badge.as_ref().is_some_and(|badge| badge.is_valid()))
+        let observer = Observer::new(&self.0.pool, actor(&spec, &spec, &private_state));
+        let inventory =
+            diags.check("The cluster cannot be read", self.0.unless_stopped(observer.take_steady_inventory()).await)?;
+        let no_trace = inventory.observation.observed_members.iter().all(|observed| {
+            observed.host_state.as_ref().is_ok_and(|host_state| {
+                host_state.process.is_none()
+                    && !host_state.peer_certificate.as_ref().is_some_and(|peer_certificate| peer_certificate.is_valid())
+            })
         });
-        if survey.record.phase == Phase::Destroyed && no_trace {
+        if inventory.record.phase == Phase::Destroyed && no_trace {
             diags.warn(
                 format!("The cluster {} was destroyed", spec.name),
                 "Its hosts say so, and none of its containers is left. It is taken out of the state.",
             );
-            return Some((ValueAny::Null, memory));
+            return Some((ValueAny::Null, private_state));
         }
-        diagnostics::absorb(diags, &observer.actor, &survey, &mut memory);
-        spec.remember_hosts(observer.engines.hosts.keys());
-        let seen = outputs::of_survey(&spec, Some(&survey), &state, state.field("state"));
-        Some((state.with(outputs::of_spec(&spec, Some(&survey))).with(seen), memory))
+        diagnostics::absorb(diags, &observer.actor, &inventory, &mut private_state);
+        spec.remember_hosts(observer.runtimes.hosts.keys());
+        let seen = outputs::of_inventory(&spec, Some(&inventory), &state, state.field("state"));
+        Some((state.with(outputs::of_spec(&spec, Some(&inventory))).with(seen), private_state))
     }
 
     async fn plan_create<'a>(
@@ -171,8 +175,8 @@ impl Resource for Cluster {
         _: ValueAny,
         config: ValueAny,
         _: (),
-    ) -> Option<(ValueAny, Memory)> {
-        let (wish, spec) = resolve(diags, &config, None, &Hints::default(), now())?;
+    ) -> Option<(ValueAny, PrivateState)> {
+        let (parsed, spec) = resolve(diags, &config, None, &Hints::default(), now())?;
         let known = Known::of(&config);
         if spec.members.is_empty() && known > Known::Little {
             diags.error_out("The cluster has no members", "A new cluster needs size and hosts, or a member block.");
@@ -182,11 +186,11 @@ impl Resource for Cluster {
             spec: &spec,
             old: None,
             known,
-            ports_open: picks_its_ports(&wish),
+            ports_open: picks_its_ports(&parsed),
             same_data: false,
             undisturbed: &|_| false,
         };
-        Some((config.with(expected.outputs(&ValueAny::Null)), Memory::default()))
+        Some((config.with(expected.outputs(&ValueAny::Null)), PrivateState::default()))
     }
 
     async fn plan_update<'a>(
@@ -195,76 +199,76 @@ impl Resource for Cluster {
         prior: ValueAny,
         _: ValueAny,
         config: ValueAny,
-        memory: Memory,
+        private_state: PrivateState,
         _: (),
-    ) -> Option<(ValueAny, Memory, Vec<AttributePath>)> {
+    ) -> Option<(ValueAny, PrivateState, Vec<AttributePath>)> {
         let (old, known) = (stored_spec(diags, &prior)?, Known::of(&config));
-        let (wish, spec) = resolve(diags, &config, Some(&old), &memory.hints, memory.now.unwrap_or(0))?;
-        let restore = pending_restore(&wish, &old).filter(|_| !old.members.is_empty());
+        let (parsed, spec) = resolve(diags, &config, Some(&old), &private_state.hints, private_state.now.unwrap_or(0))?;
+        let restore = pending_restore(&parsed, &old).filter(|_| !old.members.is_empty());
         let has_no_members = protection::has_no_members(&config, &spec);
         if !old.members.is_empty() {
-            protection::refuse_unplanned_emptying(diags, &old, &memory, has_no_members)?;
+            protection::refuse_unplanned_emptying(diags, &old, &private_state, has_no_members)?;
         }
         let emptied = has_no_members == Some(true) && !old.members.is_empty();
-        let forecast = diagnostics::forecast(&actor(&spec, &old, &memory), &memory).filter(|_| {
+        let forecast = diagnostics::forecast(&actor(&spec, &old, &private_state), &private_state).filter(|_| {
             known > Known::Little && restore.is_none() && !spec.members.is_empty() && !old.members.is_empty()
         });
         if emptied {
             refuse_if_protected(diags, &[&prior, &config], "remove every member")?;
             protection::warn_of_emptying(diags, &spec.name, &config);
         } else if let Some(restore) = restore {
-            if memory.restoring() != Some(&restore.id) {
+            if private_state.restoring() != Some(&restore.id) {
                 refuse_if_protected(diags, &[&prior, &config], "replace its data")?;
             }
             diagnostics::warn_of_restore(diags, &spec.name, restore);
         } else if let Some(forecast) = &forecast {
             diagnostics::tell_forecast(diags, &format!("the cluster {}", spec.name), forecast, known == Known::All);
         }
-        if let Some(id) = memory.restoring().filter(|id| !emptied && restore.is_none_or(|own| own.id != **id)) {
+        if let Some(id) = private_state.restoring().filter(|id| !emptied && restore.is_none_or(|own| own.id != **id)) {
             diagnostics::warn_of_unfinished_restore(diags, &spec.name, id);
         }
         let restore_id = config.field("restore").only().field("id").as_text();
         let done_before = restore_id.is_some() && restore_id == old.restore_id.as_deref();
-        if wish.restore.is_none() && config.field("restore").has_unknown() && !done_before {
+        if parsed.restore.is_none() && config.field("restore").has_unknown() && !done_before {
             diagnostics::warn_of_unknown_restore(diags, &spec.name);
         }
         diagnostics::warn_of_plain_text(diags, &spec);
-        let idle = !memory.unfinished && forecast.as_ref().is_none_or(|forecast| forecast.is_idle());
+        let idle = !private_state.unfinished && forecast.as_ref().is_none_or(|forecast| forecast.is_idle());
         if idle && spec == old && carried_over(&config, &prior, &BLOCK) == prior {
-            return Some((prior, memory, vec![]));
+            return Some((prior, private_state, vec![]));
         }
         // Not by the forecast, which may grow once certificates are known. What was planned as known must then stand.
         let recreated = |member: &Member| {
-            let running = memory
-                .seen
+            let running = private_state
+                .observation
                 .as_ref()
-                .and_then(|seen| seen.place(&member.seat())?.process())
+                .and_then(|seen| seen.member(&member.key())?.process())
                 .map(|process| process.hash.clone());
-            let settled = old.members.get(&member.name).filter(|old| old.seat() == member.seat()).map(Member::hash);
+            let settled = old.members.get(&member.name).filter(|old| old.key() == member.key()).map(Member::hash);
             running.or(settled) != Some(member.hash())
         };
         let same_data = restore.is_none()
             && !emptied
-            && !memory.unfinished
+            && !private_state.unfinished
             && !old.members.is_empty()
             && !config.field("restore").has_unknown();
         let undisturbed = &|member: &Member| same_data && !recreated(member);
-        let ports_open = !joiners_to_fit_in(&wish, &spec, &old).is_empty();
+        let ports_open = !joiners_to_fit_in(&parsed, &spec, &old).is_empty();
         let planned =
             Expected { spec: &spec, old: Some(&old), known, ports_open, same_data, undisturbed }.outputs(&prior);
-        Some((config.with(planned), memory, vec![]))
+        Some((config.with(planned), private_state, vec![]))
     }
 
     async fn plan_destroy<'a>(
         &self,
         diags: &mut Diagnostics,
         prior: ValueAny,
-        memory: Memory,
+        private_state: PrivateState,
         _: (),
-    ) -> Option<Memory> {
+    ) -> Option<PrivateState> {
         refuse_if_protected(diags, &[&prior], "destroy it")?;
         diagnostics::warn_of_purge(diags, &prior);
-        Some(memory)
+        Some(private_state)
     }
 
     async fn create<'a>(
@@ -272,18 +276,18 @@ impl Resource for Cluster {
         diags: &mut Diagnostics,
         planned: ValueAny,
         config: ValueAny,
-        _: Memory,
+        _: PrivateState,
         _: (),
-    ) -> Option<(ValueAny, Memory)> {
+    ) -> Option<(ValueAny, PrivateState)> {
         let warnings = diags.warnings.len();
-        let (wish, mut spec) = resolve(diags, &config, None, &Hints::default(), now())?;
-        let chosen = self.0.unless_stopped(first_ports(&self.0.pool, &spec, !picks_its_ports(&wish))).await;
+        let (parsed, mut spec) = resolve(diags, &config, None, &Hints::default(), now())?;
+        let chosen = self.0.unless_stopped(first_ports(&self.0.pool, &spec, !picks_its_ports(&parsed))).await;
         let hints = diags.check("The cluster cannot be created", chosen)?;
         if hints != Hints::default() {
             (_, spec) = resolve(diags, &config, None, &hints, now())?;
         }
         diags.warnings.truncate(warnings);
-        self.found(diags, &planned, &wish, spec).await
+        self.bootstrap(diags, &planned, &parsed, spec).await
     }
 
     async fn update<'a>(
@@ -292,34 +296,34 @@ impl Resource for Cluster {
         prior: ValueAny,
         planned: ValueAny,
         config: ValueAny,
-        mut memory: Memory,
+        mut private_state: PrivateState,
         _: (),
-    ) -> Option<(ValueAny, Memory)> {
+    ) -> Option<(ValueAny, PrivateState)> {
         let old = stored_spec(diags, &prior)?;
         // A plan that has promised the same credentials is carried out as of its own time.
-        let at = if *planned.field("access") == ValueAny::Unknown { now() } else { memory.now.unwrap_or(0) };
-        let (wish, spec) = resolve(diags, &config, Some(&old), &memory.hints, at)?;
+        let at = if *planned.field("access") == ValueAny::Unknown { now() } else { private_state.now.unwrap_or(0) };
+        let (parsed, spec) = resolve(diags, &config, Some(&old), &private_state.hints, at)?;
         let with_hints = |hints: &Hints| Some(resolve(diags, &config, Some(&old), hints, at)?.1);
-        let mut spec = ports::fit_in(&self.0, (&wish, &old), spec, &memory.hints, with_hints).await?;
+        let mut spec = ports::fit_in(&self.0, (&parsed, &old), spec, &private_state.hints, with_hints).await?;
         diags.warnings.clear();
         if spec.members.is_empty() {
             let emptied = Spec { purge_data: spec.purge_data, ..old };
-            let engine = self.tear_down(diags, &planned, &emptied, &memory).await?;
-            let hints = if emptied.members.is_empty() { memory.hints } else { Hints::to_resume(&emptied) };
+            let reconciler = self.tear_down(diags, &planned, &emptied, &private_state).await?;
+            let hints = if emptied.members.is_empty() { private_state.hints } else { Hints::to_resume(&emptied) };
             return Some((
-                finished(&planned, &prior, &spec, &engine),
-                Memory { now: Some(now()), hints, ..Memory::default() },
+                finished(&planned, &prior, &spec, &reconciler),
+                PrivateState { now: Some(now()), hints, ..PrivateState::default() },
             ));
         } else if old.members.is_empty() {
-            return self.found(diags, &planned, &wish, Spec { incarnation: random_id(), ..spec }).await;
+            return self.bootstrap(diags, &planned, &parsed, Spec { incarnation: random_id(), ..spec }).await;
         }
-        let mut engine = Engine::new(&self.0.pool, actor(&spec, &old, &memory), &self.0.stop);
-        engine.observer.suspect(memory.silent_hosts());
-        let outcome = engine.update(pending_restore(&wish, &old), config::timeout(&planned, "update", 60)).await;
-        spec.remember_hosts(engine.observer.engines.hosts.keys());
-        let hints = memory.hints.clone();
-        if diagnostics::tell_outcome(diags, &engine, outcome, &mut memory) {
-            return Some((finished(&planned, &prior, &spec, &engine), memory));
+        let mut reconciler = Reconciler::new(&self.0.pool, actor(&spec, &old, &private_state), &self.0.stop);
+        reconciler.observer.suspect(private_state.unreachable_hosts());
+        let outcome = reconciler.update(pending_restore(&parsed, &old), config::timeout(&planned, "update", 60)).await;
+        spec.remember_hosts(reconciler.observer.runtimes.hosts.keys());
+        let hints = private_state.hints.clone();
+        if diagnostics::tell_outcome(diags, &reconciler, outcome, &mut private_state) {
+            return Some((finished(&planned, &prior, &spec, &reconciler), private_state));
         }
         // A restore needs the protection lifted first, and may be the only way to make the cluster serve again.
         let lifts_protection =
@@ -328,26 +332,32 @@ impl Resource for Cluster {
         prior.set(PROTECTION, config.field(PROTECTION));
         if lifts_protection && spec == old && carried_over(&config, &prior, &BLOCK) == prior {
             diags.warnings.append(&mut diags.errors);
-            return Some((finished(&planned, &prior, &spec, &engine), memory));
+            return Some((finished(&planned, &prior, &spec, &reconciler), private_state));
         }
         // The arguments stay as they were, so the next plan shows the change again, and a revert is a change too.
-        if let Some(survey) = &engine.last {
-            memory.note(survey, &actor(&old, &old, &memory));
+        if let Some(inventory) = &reconciler.last {
+            private_state.note(inventory, &actor(&old, &old, &private_state));
         } else {
-            memory.hints = hints;
+            private_state.hints = hints;
         }
-        memory.attempt = (engine.steps_done > 0).then(|| spec.to_access()).or(memory.attempt);
-        let seen = outputs::of_survey(&old, engine.last.as_ref(), &prior, prior.field("state"));
-        Some((prior.with(seen), memory))
+        private_state.attempt = (reconciler.steps_done > 0).then(|| spec.to_access()).or(private_state.attempt);
+        let seen = outputs::of_inventory(&old, reconciler.last.as_ref(), &prior, prior.field("state"));
+        Some((prior.with(seen), private_state))
     }
 
-    async fn destroy<'a>(&self, diags: &mut Diagnostics, prior: ValueAny, memory: Memory, _: ()) -> Option<()> {
+    async fn destroy<'a>(
+        &self,
+        diags: &mut Diagnostics,
+        prior: ValueAny,
+        private_state: PrivateState,
+        _: (),
+    ) -> Option<()> {
         refuse_if_protected(diags, &[&prior], "destroy or replace it")?;
         let spec = stored_spec(diags, &prior)?;
-        self.tear_down(diags, &prior, &spec, &memory).await.map(drop)
+        self.tear_down(diags, &prior, &spec, &private_state).await.map(drop)
     }
 
-    async fn import<'a>(&self, diags: &mut Diagnostics, id: String) -> Option<(ValueAny, Memory)> {
+    async fn import<'a>(&self, diags: &mut Diagnostics, id: String) -> Option<(ValueAny, PrivateState)> {
         let imported = self.0.unless_stopped(import::import(&self.0.pool, &id)).await;
         let spec = diags.check("The cluster cannot be taken over", imported)?.spec;
         diagnostics::warn_of_plain_text(diags, &spec);
@@ -358,7 +368,7 @@ impl Resource for Cluster {
             member: list(spec.members.values().map(|member| outputs::member_arguments(member, &spec.defaults.image))),
             config_yaml: outputs::config_yaml(&spec, None),
         };
-        Some((state.with(outputs::of_spec(&spec, None)), Memory::default()))
+        Some((state.with(outputs::of_spec(&spec, None)), PrivateState::default()))
     }
 }
 

@@ -2,10 +2,10 @@
 
 use super::config::Known;
 use super::layout::BLOCK;
-use crate::cluster::config::{Launch, Member, Spec, flags};
-use crate::cluster::observer::Survey;
+use crate::cluster::config::{Member, Spec, StartOptions, flags};
+use crate::cluster::observer::Inventory;
 use crate::cluster::observer::report::{MemberReport, Report};
-use crate::compat::fleet::{Fleet, Placed, Seen};
+use crate::compat::fleet::{Fleet, HostedContainer, Seen};
 use crate::compat::libflexkube;
 use crate::pki::{Chain, Identity};
 use crate::resources::container_state;
@@ -27,8 +27,8 @@ pub fn member_value(member: &MemberReport) -> ValueAny {
     }
 }
 
-/// What follows from the spec. While a new CA waits for other resources, clients need the old one from `survey` too.
-pub fn of_spec(spec: &Spec, survey: Option<&Survey>) -> ValueAny {
+/// What follows from the spec. While a new CA waits for other resources, clients need the old one from `inventory` too.
+pub fn of_spec(spec: &Spec, inventory: Option<&Inventory>) -> ValueAny {
     let pair = |identity: Option<&Identity>| object! { certificate: identity.map(|own| own.chain.pem()), key: identity.map(|own| own.key.pem()) };
     let trusted = spec
         .members
@@ -37,7 +37,7 @@ pub fn of_spec(spec: &Spec, survey: Option<&Survey>) -> ValueAny {
         .chain(spec.authority.bundle(None))
         .collect::<Vec<_>>();
     let cas = || trusted.iter().flat_map(Chain::iter);
-    let outgoing = survey.into_iter().flat_map(|survey| survey.signers_beyond(cas()));
+    let outgoing = inventory.into_iter().flat_map(|inventory| inventory.signers_beyond(cas()));
     let ca_certificate = Chain::of(cas().chain(outgoing).cloned()).map(|bundle| bundle.pem());
     object! {
         endpoints: list(spec.endpoints()),
@@ -48,8 +48,8 @@ pub fn of_spec(spec: &Spec, survey: Option<&Survey>) -> ValueAny {
 }
 
 /// What a look at the hosts adds. Where that has nothing to say, `prior` stands; `order` gives the order of `state`.
-pub fn of_survey(spec: &Spec, survey: Option<&Survey>, prior: &ValueAny, order: &ValueAny) -> ValueAny {
-    let report = survey.map(Report::new);
+pub fn of_inventory(spec: &Spec, inventory: Option<&Inventory>, prior: &ValueAny, order: &ValueAny) -> ValueAny {
+    let report = inventory.map(Report::new);
     let members = spec.members.values().map(|member| {
         let seen = report
             .iter()
@@ -71,9 +71,9 @@ pub fn of_survey(spec: &Spec, survey: Option<&Survey>, prior: &ValueAny, order: 
             known
                 .get(&member.name)
                 .cloned()
-                .unwrap_or_else(|| Placed { status: Seen::of(None), ..wanted(spec, member) })
+                .unwrap_or_else(|| HostedContainer { status: Seen::of(None), ..wanted(spec, member) })
         };
-        (member.name.clone(), survey.and_then(|survey| found(spec, member, survey)).unwrap_or_else(unseen))
+        (member.name.clone(), inventory.and_then(|inventory| found(spec, member, inventory)).unwrap_or_else(unseen))
     };
     let cluster_id =
         report.as_ref().and_then(|report| report.cluster_id.as_deref()).or(prior.field("cluster_id").as_text());
@@ -86,8 +86,8 @@ fn addresses(member: &Member) -> ValueAny {
 }
 
 /// A member's container as `state` shows it: without what differs from one start to the next.
-fn wanted(spec: &Spec, member: &Member) -> Placed {
-    let mut container = member.outline(&spec.defaults.heritage, &member.trust(0));
+fn wanted(spec: &Spec, member: &Member) -> HostedContainer {
+    let mut container = member.outline(&spec.defaults.pinned, &member.trust(0));
     container.mounts = container.mounts.iter().map(|mount| mount.normal()).collect();
     container.mounts.sort();
     let (paths, mut files) = (member.paths().files, member.leaf_files());
@@ -95,16 +95,20 @@ fn wanted(spec: &Spec, member: &Member) -> Placed {
         .into_iter()
         .filter_map(|flag| paths.get(flag).cloned().zip(member.trusted.as_ref().map(Chain::pem)));
     files.extend(bundles);
-    Placed { route: member.route.clone(), container, files, status: Seen::default() }
+    HostedContainer { route: member.route.clone(), container, files, status: Seen::default() }
 }
 
-fn found(spec: &Spec, member: &Member, survey: &Survey) -> Option<Placed> {
-    let (entry, look) = survey.looks.get(&member.seat())?;
+fn found(spec: &Spec, member: &Member, inventory: &Inventory) -> Option<HostedContainer> {
+    let (entry, inspection) = inventory.inspections.get(&member.key())?;
     let mut placed = wanted(spec, member);
-    placed.status = Seen::of(look.found.as_ref());
-    placed.files =
-        entry.paths.files.values().filter_map(|path| Some((path.clone(), look.files.get(path)?.text()))).collect();
-    if let Some(found) = &look.found {
+    placed.status = Seen::of(inspection.found.as_ref());
+    placed.files = entry
+        .paths
+        .files
+        .values()
+        .filter_map(|path| Some((path.clone(), inspection.files.get(path)?.text())))
+        .collect();
+    if let Some(found) = &inspection.found {
         let mut all = flags::parse(&found.container.args);
         all.retain(|flag, _| !flags::BOOTSTRAP.contains(&flag.as_str()));
         all.entry("data-dir".into())
@@ -113,7 +117,7 @@ fn found(spec: &Spec, member: &Member, survey: &Survey) -> Option<Placed> {
             .container
             .mounts
             .iter()
-            .filter(|mount| within(&mount.target, Launch::GUARD).is_none())
+            .filter(|mount| within(&mount.target, StartOptions::GUARD).is_none())
             .cloned()
             .collect();
         placed.container =

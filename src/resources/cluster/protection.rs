@@ -2,7 +2,7 @@
 
 use super::config::Known;
 use crate::cluster::config::Spec;
-use crate::cluster::private_state::Memory;
+use crate::cluster::private_state::PrivateState;
 use crate::resources::config_reader::Tell;
 use crate::resources::value::{Edit, UNKNOWN};
 use crate::support::pending_create::data_dir;
@@ -54,15 +54,15 @@ pub fn warn_of_emptying(diags: &mut Diagnostics, name: &str, config: &ValueAny) 
 pub fn refuse_unplanned_emptying(
     diags: &mut Diagnostics,
     spec: &Spec,
-    memory: &Memory,
+    private_state: &PrivateState,
     has_no_members: Option<bool>,
 ) -> Option<()> {
     let path = data_dir().join(format!("flexkube-unknown-size-{}", stamp(&spec.incarnation)));
     let Some(has_no_members) = has_no_members else {
-        std::fs::create_dir_all(data_dir()).and_then(|()| std::fs::write(&path, &memory.refresh_id)).ok();
+        std::fs::create_dir_all(data_dir()).and_then(|()| std::fs::write(&path, &private_state.refresh_id)).ok();
         return Some(());
     };
-    let was_unknown = std::fs::read_to_string(&path).is_ok_and(|refresh_id| refresh_id == memory.refresh_id);
+    let was_unknown = std::fs::read_to_string(&path).is_ok_and(|refresh_id| refresh_id == private_state.refresh_id);
     std::fs::remove_file(&path).ok();
     if was_unknown && has_no_members {
         let detail = format!(

@@ -1,9 +1,9 @@
 //! Reads the configuration of containers.
 
 use super::layout::BLOCKS;
-use crate::cluster::config::input::HostWish;
-use crate::compat::fleet::{Fleet, Placed};
-use crate::resources::config_reader::{Node, absolute_path, word};
+use crate::cluster::config::input::HostConfig;
+use crate::compat::fleet::{Fleet, HostedContainer};
+use crate::resources::config_reader::{ConfigReader, absolute_path, word};
 use crate::resources::ssh;
 use crate::resources::value::Edit;
 use crate::runtime::{Container, Mount, Port, Socket};
@@ -22,15 +22,15 @@ pub fn image(text: &str) -> Result<String, String> {
     }
 }
 
-pub fn mount(block: &Node) -> Option<Mount> {
+pub fn mount(block: &ConfigReader) -> Option<Mount> {
     let (source, target) = (block.get("source").required(absolute_path), block.get("target").required(absolute_path));
     let propagation = block.get("propagation").one_of(&["private", "rprivate", "shared", "rshared", "slave", "rslave"]);
     Some(Mount { propagation: propagation.map(String::from), ..Mount::bind(&source?, &target?) })
 }
 
-pub fn distinct_mounts(blocks: &Node, read: impl Fn(&Node) -> Option<Mount>) -> Vec<Mount> {
+pub fn distinct_mounts(blocks: &ConfigReader, read: impl Fn(&ConfigReader) -> Option<Mount>) -> Vec<Mount> {
     let mut targets = BTreeSet::new();
-    let read = |block: &Node| {
+    let read = |block: &ConfigReader| {
         let mount = read(block)?;
         if !targets.insert(mount.normal().target) {
             block.get("target").fault(format!("Two mounts have the target {}. Keep one.", mount.target));
@@ -40,8 +40,8 @@ pub fn distinct_mounts(blocks: &Node, read: impl Fn(&Node) -> Option<Mount>) -> 
     blocks.items().iter().filter_map(read).collect()
 }
 
-fn read_container(config: &Node) -> Container {
-    let port = |block: &Node| {
+fn read_container(config: &ConfigReader) -> Container {
+    let port = |block: &ConfigReader| {
         if block.get("port").is_absent() {
             block.get("port").fault("Say which port to publish.");
         }
@@ -80,7 +80,7 @@ fn read_container(config: &Node) -> Container {
     }
 }
 
-pub fn read_fleet(config: &Node) -> Fleet {
+pub fn read_fleet(config: &ConfigReader) -> Fleet {
     let mut fleet = Fleet::new();
     for block in config.get(BLOCKS).items() {
         let container = block.get("container").first();
@@ -93,7 +93,7 @@ pub fn read_fleet(config: &Node) -> Fleet {
         let docker = container.and_then(|container| container.get("runtime").first()?.get("docker").first());
         let docker =
             docker.and_then(|docker| docker.get("host").parse(|url| Socket::parse(url).map(|_| url.to_owned())));
-        let ssh = if let HostWish::Ssh(ssh) = ssh::read_host(&block.get("host")) { Some(*ssh) } else { None };
+        let ssh = if let HostConfig::Ssh(ssh) = ssh::read_host(&block.get("host")) { Some(*ssh) } else { None };
         if ssh.as_ref().is_some_and(|ssh| ssh.address.is_none()) && !block.get("host").value.has_unknown() {
             block.get("host").fault("The ssh block needs an address.");
         }
@@ -105,13 +105,13 @@ pub fn read_fleet(config: &Node) -> Fleet {
             }
         }
         let route = Route { ssh, docker: docker.filter(|url| url != Socket::DEFAULT), recorded_keys: None };
-        let placed = Placed {
+        let placed = HostedContainer {
             route,
             container: read_container(&settings),
             files: block.get("config_files").text_map(),
-            ..Placed::default()
+            ..HostedContainer::default()
         };
-        let twin = |other: &Placed| {
+        let twin = |other: &HostedContainer| {
             (other.route.engine_id(), &other.container.name) == (placed.route.engine_id(), &placed.container.name)
         };
         if !block.value.has_unknown() && fleet.values().any(twin) {

@@ -8,11 +8,11 @@ pub use config::{distinct_mounts, image, mount};
 use super::config_reader::{Reader, Tell};
 use super::value::{self, Edit, UNKNOWN, carried_over, list, map, object, without_go_blanks};
 use super::{Flexkube, container_state, schema, ssh};
-use crate::compat::fleet::{self, Fleet, Placed};
+use crate::compat::fleet::{self, Fleet, HostedContainer};
 use crate::compat::libflexkube;
 use crate::import::Origin;
 use crate::plugin::Upgrade;
-use crate::runtime::Engines;
+use crate::runtime::Runtimes;
 use crate::ssh::Hosts;
 use crate::support::{pending_create, random_id};
 use async_trait::async_trait;
@@ -50,30 +50,30 @@ fn stored_fleet(diags: &mut Diagnostics, state: &ValueAny) -> Option<Fleet> {
         .ok()
 }
 
-fn outputs(fleet: &Fleet, engines: &Engines, order: &ValueAny) -> ValueAny {
+fn outputs(fleet: &Fleet, runtimes: &Runtimes, order: &ValueAny) -> ValueAny {
     let in_use = |name: &String| fleet.values().any(|placed| placed.route.may_need_key(name));
     container_state::outputs(fleet, order)
-        .with(object! { host_keys: map(engines.hosts.keys().into_iter().filter(|(name, _)| in_use(name))) })
+        .with(object! { host_keys: map(runtimes.hosts.keys().into_iter().filter(|(name, _)| in_use(name))) })
 }
 
 pub struct Containers(pub Flexkube);
 
 impl Containers {
-    fn engines(&self, state: &ValueAny) -> Engines {
+    fn runtimes(&self, state: &ValueAny) -> Runtimes {
         let keys = Reader::run(&mut Diagnostics::default(), state, |state| state.get("host_keys").text_map());
-        Engines::new(Hosts::new(&self.0.pool, keys.unwrap_or_default()))
+        Runtimes::new(Hosts::new(&self.0.pool, keys.unwrap_or_default()))
     }
 
     async fn reconcile(
         &self,
         diags: &mut Diagnostics,
-        (engines, id): (&Engines, &str),
+        (runtimes, id): (&Runtimes, &str),
         fleet: &mut Fleet,
         wanted: &Fleet,
     ) -> Option<()> {
         let notes = diags.check(
             "The containers cannot be changed",
-            self.0.unless_stopped(fleet::reconcile(engines, id, fleet, wanted)).await,
+            self.0.unless_stopped(fleet::reconcile(runtimes, id, fleet, wanted)).await,
         )?;
         notes.into_iter().for_each(|note| diags.warn("A container was left on its host", note));
         Some(())
@@ -98,11 +98,11 @@ impl Resource for Containers {
     }
 
     async fn read<'a>(&self, diags: &mut Diagnostics, state: ValueAny, _: (), _: ()) -> Option<(ValueAny, ())> {
-        let (mut fleet, engines) = (stored_fleet(diags, &state)?, self.engines(&state));
-        for note in fleet::refresh(&engines, &mut fleet).await {
+        let (mut fleet, runtimes) = (stored_fleet(diags, &state)?, self.runtimes(&state));
+        for note in fleet::refresh(&runtimes, &mut fleet).await {
             diags.warn("A container could not be checked", note);
         }
-        let seen = outputs(&fleet, &engines, state.field("state"));
+        let seen = outputs(&fleet, &runtimes, state.field("state"));
         Some((state.with(seen), ()))
     }
 
@@ -155,22 +155,22 @@ impl Resource for Containers {
         _: (),
         _: (),
     ) -> Option<(ValueAny, ())> {
-        let (wanted, engines, mut fleet) = (
+        let (wanted, runtimes, mut fleet) = (
             Reader::quietly(diags, &config, |config| read_fleet(&config))?,
-            self.engines(&ValueAny::Null),
+            self.runtimes(&ValueAny::Null),
             Fleet::new(),
         );
-        let holders = self.0.stop.run_until_cancelled(fleet::holders(&engines, &wanted)).await;
+        let holders = self.0.stop.run_until_cancelled(fleet::holders(&runtimes, &wanted)).await;
         let id = holders.into_iter().flatten().find(|id| pending_create::vouches_for(id, 0)).unwrap_or_else(random_id);
         pending_create::write(&id, 0);
-        if self.reconcile(diags, (&engines, &id), &mut fleet, &wanted).await.is_none() {
-            let patience = std::time::Duration::from_secs(if self.0.stop.is_cancelled() { 6 } else { 600 });
-            tokio::time::timeout(patience, fleet::reconcile(&engines, &id, &mut fleet, &Fleet::new())).await.ok();
+        if self.reconcile(diags, (&runtimes, &id), &mut fleet, &wanted).await.is_none() {
+            let time_limit = std::time::Duration::from_secs(if self.0.stop.is_cancelled() { 6 } else { 600 });
+            tokio::time::timeout(time_limit, fleet::reconcile(&runtimes, &id, &mut fleet, &Fleet::new())).await.ok();
             return None;
         }
         Some((
             planned
-                .with(outputs(&fleet, &engines, &ValueAny::Null))
+                .with(outputs(&fleet, &runtimes, &ValueAny::Null))
                 .with(object! { id: id, config_yaml: libflexkube::print_config(&wanted) }),
             (),
         ))
@@ -185,29 +185,29 @@ impl Resource for Containers {
         _: (),
         _: (),
     ) -> Option<(ValueAny, ())> {
-        let (mut fleet, engines) = (stored_fleet(diags, &prior)?, self.engines(&prior));
+        let (mut fleet, runtimes) = (stored_fleet(diags, &prior)?, self.runtimes(&prior));
         let wanted = wanted_after(diags, &config, &prior, &fleet)?;
-        let state = match self.reconcile(diags, (&engines, id_of(&prior)), &mut fleet, &wanted).await {
+        let state = match self.reconcile(diags, (&runtimes, id_of(&prior)), &mut fleet, &wanted).await {
             Some(()) => planned.with(object! { config_yaml: libflexkube::print_config(&wanted) }),
             None => prior,
         };
-        let seen = outputs(&fleet, &engines, state.field("state"));
+        let seen = outputs(&fleet, &runtimes, state.field("state"));
         Some((state.with(seen), ()))
     }
 
     async fn destroy<'a>(&self, diags: &mut Diagnostics, prior: ValueAny, _: (), _: ()) -> Option<()> {
         let mut fleet = stored_fleet(diags, &prior)?;
-        self.reconcile(diags, (&self.engines(&prior), id_of(&prior)), &mut fleet, &Fleet::new()).await
+        self.reconcile(diags, (&self.runtimes(&prior), id_of(&prior)), &mut fleet, &Fleet::new()).await
     }
 
     async fn import<'a>(&self, diags: &mut Diagnostics, id: String) -> Option<(ValueAny, ())> {
-        let (engines, mut fleet) = (self.engines(&ValueAny::Null), Fleet::new());
+        let (runtimes, mut fleet) = (self.runtimes(&ValueAny::Null), Fleet::new());
         for part in id.split(',') {
             let (key, origin) = part.split_once('=').map_or((None, part), |(key, origin)| (Some(key.trim()), origin));
             let found = async {
                 let Origin { route, container } = Origin::parse(origin)?;
                 fleet::import(
-                    &engines,
+                    &runtimes,
                     route,
                     &container.ok_or(anyhow::anyhow!(
                         "{part:?} names no container. Write [name=][user@]host[:port]/container"
@@ -219,11 +219,11 @@ impl Resource for Containers {
             fleet.insert(key.unwrap_or(&placed.container.name).to_owned(), placed);
         }
         let state = object! { id: random_id(), host_configured_container: list(fleet.iter().map(arguments)), config_yaml: libflexkube::print_config(&fleet) };
-        Some((state.with(outputs(&fleet, &engines, &ValueAny::Null)), ()))
+        Some((state.with(outputs(&fleet, &runtimes, &ValueAny::Null)), ()))
     }
 }
 
-fn arguments((key, placed): (&String, &Placed)) -> ValueAny {
+fn arguments((key, placed): (&String, &HostedContainer)) -> ValueAny {
     let mut bare = placed.clone();
     bare.container.env.clear();
     let mut seen = container_state::outputs(&[(key.clone(), bare)].into(), &ValueAny::Null);

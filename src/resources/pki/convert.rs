@@ -5,7 +5,7 @@ use crate::pki::renewal::Work;
 use crate::pki::tree::{Settings, Slot, Tree};
 use crate::pki::{Algorithm, Chain, Identity, PrivateKey, Usage};
 use crate::resources::cluster::config::san;
-use crate::resources::config_reader::{Node, address, word};
+use crate::resources::config_reader::{ConfigReader, address, word};
 use crate::resources::value::{Edit, IntoValue, UNKNOWN, in_prior_order, list, map, object};
 use crate::support::{duration, rfc3339};
 use anyhow::Result;
@@ -14,7 +14,7 @@ use tf_provider::value::ValueAny;
 
 const MOST_CERTIFICATES: usize = 3000;
 
-pub fn read(config: Node) -> Tree {
+pub fn read(config: ConfigReader) -> Tree {
     let descend = |path: &[&'static str]| path.iter().try_fold(config.clone(), |node, name| node.get(name).first());
     let mut tree = Tree::default();
     for (slot, path) in PLACES {
@@ -69,7 +69,7 @@ fn ip(text: &str) -> Result<String, String> {
         .map_err(|_| format!("{text:?} is not an IP address. Names go among the DNS names."))
 }
 
-fn settings(block: &Node) -> Settings {
+fn settings(block: &ConfigReader) -> Settings {
     let each = |name, check: fn(&str) -> Result<String, String>| {
         block.get(name).items().iter().filter_map(|item| item.required(check)).collect()
     };

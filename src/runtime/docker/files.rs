@@ -2,8 +2,8 @@
 //! through a helper that is created for the purpose and never started.
 
 use super::archive::{self, File, Item};
-use super::helper_container::Window;
-use super::{Docker, Found};
+use super::helper_container::HelperContainer;
+use super::{Docker, InspectedContainer};
 use crate::runtime::{Container, Mount, parent_and_name, within};
 use crate::ssh::HostError;
 use crate::support::{boxed, parse_rfc3339, random_id};
@@ -15,7 +15,7 @@ use futures::{Stream, StreamExt, TryStreamExt};
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-pub(super) const WINDOW: &str = "/flexkube";
+pub(super) const HELPER_MOUNT: &str = "/flexkube";
 /// For certificates and settings. Data is never read this way.
 const LARGEST_READ: usize = 64 << 20;
 
@@ -45,7 +45,7 @@ impl Helper {
         }
     }
 
-    pub fn left_behind(&self, listed: &super::Listed) -> bool {
+    pub fn left_behind(&self, listed: &super::ListedContainer) -> bool {
         listed.labels.get(Self::OWNER) == Some(&self.owner) && listed.labels.get(Self::PROCESS) != Some(&PROCESS)
     }
 }
@@ -70,7 +70,7 @@ enum Purpose {
 pub struct Files<'a> {
     pub docker: &'a Docker,
     pub helper: Helper,
-    pub through: Option<&'a Found>,
+    pub through: Option<&'a InspectedContainer>,
 }
 
 impl Files<'_> {
@@ -142,7 +142,8 @@ impl Files<'_> {
             items.extend(content.iter().map(|(path, item)| (format!("{index}/{path}"), item.clone())));
         }
         let paths: Vec<_> = directories.iter().map(|(path, _)| *path).collect();
-        let mounts = paths.iter().enumerate().map(|(index, path)| Mount::bind(path, &format!("{WINDOW}/{index}")));
+        let mounts =
+            paths.iter().enumerate().map(|(index, path)| Mount::bind(path, &format!("{HELPER_MOUNT}/{index}")));
         let archive = futures::stream::iter([Ok(archive::pack(&items, owner)?.into())]);
         self.upload_stream(mounts.collect(), archive)
             .await
@@ -180,7 +181,7 @@ impl Files<'_> {
         let (head, tail) = archive::frame(name, size, owner)?;
         let once = |bytes: Vec<u8>| futures::stream::iter([Ok(Bytes::from(bytes))]);
         let archive = once(head).chain(content).chain(once(tail));
-        let written = self.upload_stream(vec![Mount::bind(directory, WINDOW)], archive).await;
+        let written = self.upload_stream(vec![Mount::bind(directory, HELPER_MOUNT)], archive).await;
         self.clean_up_after(written, directory, archive::pack_clean_up([name].into_iter(), owner)?).await
     }
 
@@ -218,9 +219,11 @@ impl Files<'_> {
                 outcome => return outcome,
             }
         }
-        let Some(window) = self.open_window(vec![Mount::bind(path, WINDOW)], purpose).await? else { return Ok(None) };
-        let outcome = self.unless_unreadable(&window.id, action(window.id.clone(), WINDOW.into())).await;
-        window.close().await?;
+        let Some(container) = self.open_helper(vec![Mount::bind(path, HELPER_MOUNT)], purpose).await? else {
+            return Ok(None);
+        };
+        let outcome = self.unless_unreadable(&container.id, action(container.id.clone(), HELPER_MOUNT.into())).await;
+        container.close().await?;
         outcome
     }
 
@@ -244,17 +247,18 @@ impl Files<'_> {
         let mut spool =
             tokio::fs::File::from(tempfile::tempfile().context("Cannot make a temporary file. Check TMPDIR")?);
         let source = self
-            .open_window(vec![Mount::bind(parent_and_name(from).0, WINDOW)], Purpose::Read)
+            .open_helper(vec![Mount::bind(parent_and_name(from).0, HELPER_MOUNT)], Purpose::Read)
             .await?
             .context("there is nothing to copy")?;
-        let options = query::DownloadFromContainerOptions { path: format!("{WINDOW}/{}", parent_and_name(from).1) };
+        let options =
+            query::DownloadFromContainerOptions { path: format!("{HELPER_MOUNT}/{}", parent_and_name(from).1) };
         let content = self.docker.api.download_from_container(&source.id, Some(options)).map_err(std::io::Error::other);
         let fetched = tokio::io::copy(&mut tokio_util::io::StreamReader::new(Box::pin(content)), &mut spool).await;
         source.close().await?;
         fetched?;
         tokio::io::AsyncSeekExt::rewind(&mut spool).await?;
         self.upload_stream(
-            vec![Mount::bind(into, WINDOW)],
+            vec![Mount::bind(into, HELPER_MOUNT)],
             tokio_util::io::ReaderStream::with_capacity(spool, 256 << 10),
         )
         .await
@@ -265,19 +269,23 @@ impl Files<'_> {
         mounts: Vec<Mount>,
         archive: impl Stream<Item = std::io::Result<Bytes>> + Send + 'static,
     ) -> Result<()> {
-        let window = self.open_window(mounts, Purpose::Own).await?.context("cannot reach the directory")?;
+        let container = self.open_helper(mounts, Purpose::Own).await?.context("cannot reach the directory")?;
         let sent = self
             .docker
             .api
-            .upload_to_container(&window.id, Some(upload_options(WINDOW, false)), bollard::body_try_stream(archive))
+            .upload_to_container(
+                &container.id,
+                Some(upload_options(HELPER_MOUNT, false)),
+                bollard::body_try_stream(archive),
+            )
             .await;
-        window.close().await?;
+        container.close().await?;
         sent.map_err(|error| self.docker.explain(error))
     }
 
     /// Of Docker's two ways to bind, `Mounts` refuses a missing source and `Binds` makes it.
     #[boxed]
-    async fn open_window(&self, mounts: Vec<Mount>, purpose: Purpose) -> Result<Option<Window>> {
+    async fn open_helper(&self, mounts: Vec<Mount>, purpose: Purpose) -> Result<Option<HelperContainer>> {
         let mut helper = Container { entrypoint: vec!["/never-started".into()], ..self.helper.container() };
         if purpose == Purpose::Read {
             helper.mounts = mounts.clone();
@@ -299,14 +307,14 @@ impl Files<'_> {
     }
 
     /// A helper that is never started can be made from any image.
-    pub(super) async fn create_helper(&self, name: &str, mut body: ContainerCreateBody) -> Result<Window> {
-        let says = |outcome: &Result<Window>, words: &str| {
+    pub(super) async fn create_helper(&self, name: &str, mut body: ContainerCreateBody) -> Result<HelperContainer> {
+        let says = |outcome: &Result<HelperContainer>, words: &str| {
             outcome.as_ref().is_err_and(|e| e.to_string().to_lowercase().contains(words))
         };
-        let created = Window::open(self.docker, name, body.clone()).await;
+        let created = HelperContainer::open(self.docker, name, body.clone()).await;
         if says(&created, "no such image") || says(&created, "reference format") || self.helper.image.is_empty() {
             body.image = Some(self.docker.any_image().await?.ok_or(NoImage)?);
-            return Window::open(self.docker, name, body).await;
+            return HelperContainer::open(self.docker, name, body).await;
         }
         created
     }

@@ -4,13 +4,13 @@ use super::Docker;
 use anyhow::Result;
 use bollard::models::ContainerCreateBody;
 
-pub(super) struct Window {
+pub(super) struct HelperContainer {
     docker: Docker,
     pub id: String,
     removed: bool,
 }
 
-impl Window {
+impl HelperContainer {
     /// Docker goes on with a request that is dropped, so a task of its own waits for the answer.
     pub async fn open(docker: &Docker, name: &str, body: ContainerCreateBody) -> Result<Self> {
         let (docker, name) = (docker.clone(), name.to_owned());
@@ -25,7 +25,7 @@ impl Window {
     }
 }
 
-impl Drop for Window {
+impl Drop for HelperContainer {
     fn drop(&mut self) {
         if let Some(runtime) = tokio::runtime::Handle::try_current().ok().filter(|_| !self.removed) {
             let (docker, id) = (self.docker.clone(), std::mem::take(&mut self.id));

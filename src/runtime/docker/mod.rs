@@ -13,7 +13,7 @@ pub use transport::Socket;
 
 use super::Container;
 use crate::ssh::{Host, HostError, Hosts, Route};
-use crate::support::{Problem, Secret, Timestamp, boxed, lock};
+use crate::support::{Secret, Timestamp, UserError, boxed, lock};
 use anyhow::{Result, anyhow};
 use bollard::container::PathStatResponse;
 use bollard::errors::Error;
@@ -39,7 +39,7 @@ pub struct RegistryAuth {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Status {
+pub enum RunState {
     Running,
     Paused,
     /// It died, and Docker is about to start it again.
@@ -48,7 +48,7 @@ pub enum Status {
 }
 
 #[derive(Clone)]
-pub struct Listed {
+pub struct ListedContainer {
     pub id: String,
     pub name: String,
     pub running: bool,
@@ -57,11 +57,11 @@ pub struct Listed {
 }
 
 #[derive(Clone)]
-pub struct Found {
+pub struct InspectedContainer {
     pub id: String,
     pub container: Container,
     pub image_id: String,
-    pub status: Status,
+    pub status: RunState,
     /// In Docker's words.
     pub status_text: String,
     pub started_at: String,
@@ -72,18 +72,18 @@ pub struct Found {
 }
 
 /// One `Docker` for each route, so that connections to it are reused.
-pub struct Engines {
+pub struct Runtimes {
     pub hosts: Hosts,
-    engines: Mutex<HashMap<Route, Docker>>,
+    runtimes: Mutex<HashMap<Route, Docker>>,
 }
 
-impl Engines {
+impl Runtimes {
     pub fn new(hosts: Hosts) -> Self {
-        Self { hosts, engines: Mutex::default() }
+        Self { hosts, runtimes: Mutex::default() }
     }
 
     pub fn get(&self, route: &Route) -> Docker {
-        lock(&self.engines).entry(route.clone()).or_insert_with(|| Docker::new(self.hosts.get(route))).clone()
+        lock(&self.runtimes).entry(route.clone()).or_insert_with(|| Docker::new(self.hosts.get(route))).clone()
     }
 }
 
@@ -123,7 +123,7 @@ impl Docker {
                 anyhow!("Docker on {} says: {}", self.host.route, message.trim())
             }
             Error::HyperResponseError { err } => {
-                HostError::Silent(format!("Docker on {} broke off: {err}", self.host.route)).into()
+                HostError::Unreachable(format!("Docker on {} broke off: {err}", self.host.route)).into()
             }
             other => anyhow!("Docker on {} failed: {other}", self.host.route),
         }
@@ -145,13 +145,13 @@ impl Docker {
     #[boxed]
     pub async fn reach(&self) -> Result<()> {
         self.host.reach().await?;
-        let deadline = tokio::time::Instant::now() + self.host.patience().min(DOCKER_START);
+        let deadline = tokio::time::Instant::now() + self.host.time_limit().min(DOCKER_START);
         loop {
             let pinged = tokio::time::timeout(DOCKER_START, self.transport.version()).await;
-            match pinged
-                .unwrap_or_else(|_| Err(HostError::Silent(format!("Docker on {} does not answer", self.host.route))))
-            {
-                Err(HostError::Silent(_)) if tokio::time::Instant::now() < deadline => {
+            match pinged.unwrap_or_else(|_| {
+                Err(HostError::Unreachable(format!("Docker on {} does not answer", self.host.route)))
+            }) {
+                Err(HostError::Unreachable(_)) if tokio::time::Instant::now() < deadline => {
                     tokio::time::sleep(DOCKER_START / 20).await
                 }
                 outcome => return Ok(outcome.map(drop)?),
@@ -160,9 +160,9 @@ impl Docker {
     }
 
     #[boxed]
-    pub async fn list(&self) -> Result<Vec<Listed>> {
+    pub async fn list(&self) -> Result<Vec<ListedContainer>> {
         let options = query::ListContainersOptions { all: true, ..Default::default() };
-        let listed = |summary: api::ContainerSummary| Listed {
+        let listed = |summary: api::ContainerSummary| ListedContainer {
             id: summary.id.unwrap_or_default(),
             name: summary.names.iter().flatten().next().map_or("", |name| name.trim_start_matches('/')).to_owned(),
             running: summary.state == Some(api::ContainerSummaryStateEnum::RUNNING),
@@ -181,20 +181,20 @@ impl Docker {
 
     /// By ID or by name.
     #[boxed]
-    pub async fn inspect(&self, container: &str) -> Result<Option<Found>> {
+    pub async fn inspect(&self, container: &str) -> Result<Option<InspectedContainer>> {
         let Some(found) = self.optional(self.api.inspect_container(container, None).await)? else { return Ok(None) };
         let (state, host) = (found.state.clone().unwrap_or_default(), found.host_config.clone().unwrap_or_default());
         let status_text = state.status.map(|status| status.to_string()).unwrap_or_default();
         let policy = host.restart_policy.and_then(|policy| policy.name);
-        let found = Found {
+        let found = InspectedContainer {
             container: Container::from_api(&found),
             id: found.id.unwrap_or_default(),
             image_id: found.image.unwrap_or_default(),
             status: match status_text.as_str() {
-                "running" => Status::Running,
-                "paused" => Status::Paused,
-                "restarting" => Status::Restarting,
-                _ => Status::Stopped,
+                "running" => RunState::Running,
+                "paused" => RunState::Paused,
+                "restarting" => RunState::Restarting,
+                _ => RunState::Stopped,
             },
             status_text,
             started_at: state.started_at.unwrap_or_default(),
@@ -231,9 +231,9 @@ impl Docker {
     }
 
     /// Gets a container that is stopped or paused going again.
-    pub async fn resume(&self, found: &Found) -> Result<()> {
+    pub async fn resume(&self, found: &InspectedContainer) -> Result<()> {
         match found.status {
-            Status::Paused => self.api.unpause_container(&found.id).await.map_err(|error| self.explain(error)),
+            RunState::Paused => self.api.unpause_container(&found.id).await.map_err(|error| self.explain(error)),
             _ => self.start(&found.id).await,
         }
     }
@@ -274,7 +274,7 @@ impl Docker {
     }
 
     /// The end of what the container has printed since it was last started.
-    pub async fn logs_of_last_run(&self, found: &Found, lines: usize) -> Result<String> {
+    pub async fn logs_of_last_run(&self, found: &InspectedContainer, lines: usize) -> Result<String> {
         let since = crate::support::parse_rfc3339(&found.started_at).and_then(|since| since.try_into().ok());
         self.logs_since(&found.id, since.unwrap_or(0).max(0), lines).await
     }
@@ -288,7 +288,7 @@ impl Docker {
     }
 
     /// The first thing that `read` makes of a line of the container's current run.
-    pub async fn find_in_log<T>(&self, found: &Found, read: fn(&str) -> Option<T>) -> Option<T> {
+    pub async fn find_in_log<T>(&self, found: &InspectedContainer, read: fn(&str) -> Option<T>) -> Option<T> {
         let since = crate::support::parse_rfc3339(&found.started_at)?.try_into().ok()?;
         let options = query::LogsOptions { stdout: true, stderr: true, since, ..Default::default() };
         let mut lines = self.api.logs(&found.id, Some(options)).boxed();
@@ -323,7 +323,7 @@ impl Docker {
     }
 
     /// The container without what its image put there.
-    pub async fn as_configured(&self, found: &Found) -> Result<Container> {
+    pub async fn as_configured(&self, found: &InspectedContainer) -> Result<Container> {
         let image = self
             .optional(self.api.inspect_image(&found.image_id).await)?
             .and_then(|image| image.config)
@@ -368,7 +368,7 @@ impl Docker {
             let cause = self.explain(error);
             let detail =
                 format!("Cannot pull {image}. {cause}\nCheck image and version, and registry_auth if it is private.");
-            Problem::new("The image cannot be pulled", detail)
+            UserError::new("The image cannot be pulled", detail)
         })?;
         id().await?.ok_or_else(|| anyhow!("{image} was pulled, and is gone again"))
     }

@@ -4,7 +4,7 @@
 //! if it looks different through such a mount of its parent than through a mount of its own.
 
 use super::Files;
-use super::files::{WINDOW, is_missing_source};
+use super::files::{HELPER_MOUNT, is_missing_source};
 use crate::runtime::{Container, Mount, parent_and_name};
 use crate::support::boxed;
 use anyhow::{Context, Result, bail};
@@ -18,7 +18,7 @@ impl Files<'_> {
     pub async fn mount_point_of(&self, directory: &str) -> Result<Option<String>> {
         let ancestors: Vec<&str> =
             std::iter::successors(Some(directory), |&path| (path != "/").then(|| parent_and_name(path).0)).collect();
-        let mount = |(index, path): (usize, &&str)| Mount::bind(path, &format!("{WINDOW}/{index}"));
+        let mount = |(index, path): (usize, &&str)| Mount::bind(path, &format!("{HELPER_MOUNT}/{index}"));
         let helper = Container {
             entrypoint: vec!["/never-started".into()],
             mounts: ancestors.iter().enumerate().map(mount).collect(),
@@ -40,8 +40,8 @@ impl Files<'_> {
     /// `ancestors` run from the directory up to the root, and each is mounted under its index.
     async fn first_mount_point(&self, id: &str, ancestors: &[&str]) -> Result<String> {
         for (index, path) in ancestors.iter().enumerate().filter(|(_, path)| **path != "/") {
-            let through_parent = format!("{WINDOW}/{}/{}", index + 1, parent_and_name(path).1);
-            if self.differ(id, &format!("{WINDOW}/{index}"), &through_parent).await? {
+            let through_parent = format!("{HELPER_MOUNT}/{}/{}", index + 1, parent_and_name(path).1);
+            if self.differ(id, &format!("{HELPER_MOUNT}/{index}"), &through_parent).await? {
                 return Ok(path.to_string());
             }
         }

@@ -1,7 +1,7 @@
 //! Runs a program in a container to its end.
 
 use super::Docker;
-use super::helper_container::Window;
+use super::helper_container::HelperContainer;
 use crate::runtime::Container;
 use crate::ssh::HostError;
 use crate::support::boxed;
@@ -19,7 +19,7 @@ impl Docker {
     /// Removes the container afterwards, also when the caller is cancelled.
     #[boxed]
     pub async fn run(&self, container: &Container) -> Result<Finished> {
-        let created = Window::open(self, &container.name, container.to_api(false)).await?;
+        let created = HelperContainer::open(self, &container.name, container.to_api(false)).await?;
         let finished = self.start_and_wait(&created.id).await;
         created.close().await?;
         finished
@@ -32,7 +32,7 @@ impl Docker {
             }
             started => started?,
         }
-        let cut_short = || HostError::Silent(format!("Docker on {} stopped a program early", self.host.route));
+        let cut_short = || HostError::Unreachable(format!("Docker on {} stopped a program early", self.host.route));
         let exit_code = match self.api.wait_container(id, None).next().await.ok_or_else(cut_short)? {
             Ok(exit) => exit.status_code,
             Err(Error::DockerContainerWaitError { code, .. }) => code,

@@ -137,7 +137,7 @@ impl Transport {
     }
 
     fn broken(&self, cause: &dyn std::fmt::Display) -> HostError {
-        HostError::Silent(format!("Docker on {} does not answer: {cause}", self.host.route))
+        HostError::Unreachable(format!("Docker on {} does not answer: {cause}", self.host.route))
     }
 
     pub fn forget_connections(&self) {

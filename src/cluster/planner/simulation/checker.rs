@@ -1,7 +1,7 @@
 //! The promise, stated on the model's own truth.
 
 use super::model::{BROKEN, Config, Host, World};
-use crate::cluster::planner::{Goal, Step};
+use crate::cluster::planner::{DesiredState, Step};
 use anyhow::Result;
 
 fn has_quorum(world: &World) -> bool {
@@ -21,23 +21,23 @@ fn copies(world: &World) -> usize {
 }
 
 /// Tries a step on a copy of the world as it was when it was observed. What fails later is not the step's doing.
-pub fn step(world: &World, goal: &Goal, step: &Step) -> Result<(), String> {
+pub fn step(world: &World, desired: &DesiredState, step: &Step) -> Result<(), String> {
     let mut after = world.clone();
     let leader = world.leader.and_then(|id| world.member(id));
-    let has_heir =
+    let has_successor =
         leader.is_some_and(|leader| world.voters().any(|other| other.id != leader.id && world.linked(other, leader)));
     let deposes = match step {
-        Step::Restart { seat, .. } => leader.is_some_and(|leader| leader.place.seat() == *seat),
+        Step::Restart { member_key, .. } => leader.is_some_and(|leader| leader.place.key() == *member_key),
         Step::Remove(peer) => world.leader == Some(peer.id),
         _ => false,
     };
     let mut kept = true;
-    if let Step::Restart { seat, .. } | Step::Launch { seat, .. } = step {
-        after.stop(seat);
+    if let Step::Restart { member_key, .. } | Step::Recreate { member_key, .. } = step {
+        after.stop(member_key);
         kept = has_quorum(&after) || world.voters().count() <= 2;
     }
-    after.execute(goal, step, false).ok();
-    if let Some(harm) = harm_to_data(world, &after, goal) {
+    after.execute(desired, step, false).ok();
+    if let Some(harm) = harm_to_data(world, &after, desired) {
         Err(format!("\"{step}\" {harm}"))
     } else if has_quorum(world) && !(kept && has_quorum(&after)) {
         Err(format!("\"{step}\" cost the quorum"))
@@ -45,23 +45,23 @@ pub fn step(world: &World, goal: &Goal, step: &Step) -> Result<(), String> {
         Err(format!("\"{step}\" cost the last copy of the data"))
     } else if after.amnesia && !world.amnesia {
         Err(format!("\"{step}\" started a voter without its data"))
-    } else if deposes && has_heir {
+    } else if deposes && has_successor {
         Err(format!("\"{step}\" took the leader down"))
     } else {
         Ok(())
     }
 }
 
-fn harm_to_data(before: &World, after: &World, goal: &Goal) -> Option<&'static str> {
+fn harm_to_data(before: &World, after: &World, desired: &DesiredState) -> Option<&'static str> {
     before.nodes.iter().find_map(|(place, node)| {
-        let is_wanted = goal.targets.contains_key(&place.seat());
+        let is_wanted = desired.targets.contains_key(&place.key());
         let votes = |world: &World| world.voters().any(|voter| voter.place == *place);
-        let is_retired = before.record.contains(place) && !after.record.contains(place);
-        let is_purged = is_retired && node.data.is_some() && after.nodes[place].data.is_none();
+        let is_cleaned_up = before.record.contains(place) && !after.record.contains(place);
+        let is_purged = is_cleaned_up && node.data.is_some() && after.nodes[place].data.is_none();
         let is_crashing = node.container.as_ref().is_some_and(|container| container.running);
         if node.unmounted && is_wanted && votes(before) && !votes(after) && before.hosts[&place.host] == Host::Up {
             Some("gave up on a disk that is not mounted")
-        } else if is_purged && !goal.purge_data {
+        } else if is_purged && !desired.purge_data {
             Some("purged without purge_data")
         } else if is_purged && node.damaged && is_crashing {
             Some("purged damaged data")
@@ -74,9 +74,9 @@ fn harm_to_data(before: &World, after: &World, goal: &Goal) -> Option<&'static s
 }
 
 pub fn finished(world: &World, config: &Config) -> Result<(), String> {
-    let sorted = |mut places: Vec<_>| {
-        places.sort();
-        places
+    let sorted = |mut observed_members: Vec<_>| {
+        observed_members.sort();
+        observed_members
     };
     if sorted(world.members.iter().map(|member| member.place).collect()) != sorted(config.members.clone())
         || world.members.iter().any(|member| member.learner)

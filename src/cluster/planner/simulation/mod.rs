@@ -6,7 +6,7 @@ mod model;
 mod run;
 mod stories;
 
-use super::Verdict;
+use super::Decision;
 use super::safety::Rule;
 use anyhow::Result;
 use fastrand::Rng;
@@ -39,7 +39,7 @@ fn random_config(random: &mut Rng, old: Option<&Config>) -> Config {
 fn simulate(seed: u64, waived: Option<Rule>) -> Result<String, String> {
     let mut random = Rng::with_seed(seed);
     let first = random_config(&mut random, None);
-    let mut run = Run::new(World::founded(&first, random.bool()), first, waived);
+    let mut run = Run::new(World::bootstrapped(&first, random.bool()), first, waived);
     run.world.single_file_mounts = random.u8(..6) == 0;
     let outcome = (|| {
         let mut config = run.settled.clone();
@@ -57,8 +57,8 @@ fn simulate(seed: u64, waived: Option<Rule>) -> Result<String, String> {
             run.world.nodes.values_mut().for_each(|node| node.unmounted = false);
         }
         match run.apply(&config, None)? {
-            Some(Verdict::Done) => checker::finished(&run.world, &config).and_then(|()| run.is_at_rest(&config)),
-            Some(Verdict::Refuse(_)) => checker::excused(&run.world, &config, &run.settled),
+            Some(Decision::Done) => checker::finished(&run.world, &config).and_then(|()| run.is_at_rest(&config)),
+            Some(Decision::Refuse(_)) => checker::excused(&run.world, &config, &run.settled),
             _ => Err("the apply did not end".into()),
         }
     })();

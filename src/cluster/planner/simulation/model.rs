@@ -1,18 +1,18 @@
 //! Hosts, containers and etcd's rules of membership.
 
-use crate::cluster::config::Seat;
-use crate::cluster::config::trust::{Badge, Ca, Trust};
-use crate::cluster::planner::observation::{Claim, Observation, Process, Reload, Site, Spot};
-use crate::cluster::planner::{Disposal, Goal, Leaves, Step, Target, observation as seen};
-use crate::etcd::{Peer, Pulse, Version};
-use crate::runtime::Status;
+use crate::cluster::config::MemberKey;
+use crate::cluster::config::trust::{Ca, PeerCertificate, TrustBundle};
+use crate::cluster::planner::observation::{HostState, Location, Observation, Ownership, Process, Reload};
+use crate::cluster::planner::{DesiredMember, DesiredState, Disposal, LeafCertificates, Step, observation as seen};
+use crate::etcd::{EndpointStatus, Peer, Version};
+use crate::runtime::RunState;
 use anyhow::Result;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub const HOSTS: u8 = 7;
 /// Settings with which etcd exits at once.
 pub const BROKEN: u8 = 3;
-const STAND_IN: u8 = 9;
+const TEMPORARY: u8 = 9;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Place {
@@ -89,33 +89,33 @@ pub struct World {
 }
 
 impl Place {
-    pub fn seat(self) -> Seat {
-        let (name, port) = if self.directory == STAND_IN {
+    pub fn key(self) -> MemberKey {
+        let (name, port) = if self.directory == TEMPORARY {
             (format!("m{}-stand-in", self.name), 23380)
         } else {
             (format!("m{}", self.name), 2380)
         };
-        Seat {
+        MemberKey {
             name,
             peer_url: format!("https://h{}:{port}", self.host),
             data_dir: format!("/{}/{}", self.name, self.directory),
         }
     }
 
-    fn of(seat: &Seat) -> Self {
+    fn of(member_key: &MemberKey) -> Self {
         let number = |text: &str| text.parse().unwrap();
         Self {
-            name: number(&seat.data_dir[1..2]),
-            host: number(&seat.peer_url[9..10]),
-            directory: number(&seat.data_dir[3..]),
+            name: number(&member_key.data_dir[1..2]),
+            host: number(&member_key.peer_url[9..10]),
+            directory: number(&member_key.data_dir[3..]),
         }
     }
 
-    fn spot(self) -> Spot {
-        Spot {
+    fn location(self) -> Location {
+        Location {
             host_id: format!("h{}", self.host),
             address: format!("h{}", self.host),
-            sockets: vec![self.seat().peer_url],
+            sockets: vec![self.key().peer_url],
         }
     }
 }
@@ -124,47 +124,48 @@ fn ca(number: u8) -> Ca {
     Ca { signer: number.to_string(), fingerprint: number.to_string(), not_after: 1 }
 }
 
-fn trust(cas: &BTreeSet<u8>) -> Trust {
-    Trust { cas: cas.iter().copied().map(ca).collect(), common_names: None }
+fn trust(cas: &BTreeSet<u8>) -> TrustBundle {
+    TrustBundle { cas: cas.iter().copied().map(ca).collect(), common_names: None }
 }
 
-fn badge(leaf: Option<u8>) -> Option<Badge> {
-    Some(Badge { signers: leaf.into_iter().map(ca).collect(), common_name: String::new() })
+fn peer_certificate(leaf: Option<u8>) -> Option<PeerCertificate> {
+    Some(PeerCertificate { signers: leaf.into_iter().map(ca).collect(), common_name: String::new() })
 }
 
 impl Config {
-    fn target(&self, place: Place) -> (Seat, Target) {
-        let (hash, leaves) = (self.settings.to_string(), format!("{:?}", Some(self.ca)));
+    fn target(&self, place: Place) -> (MemberKey, DesiredMember) {
+        let (hash, leaf_certificates) = (self.settings.to_string(), format!("{:?}", Some(self.ca)));
         (
-            place.seat(),
-            Target {
-                spot: place.spot(),
+            place.key(),
+            DesiredMember {
+                location: place.location(),
                 hash,
                 trust: trust(&[self.ca].into()),
-                badge: badge(Some(self.ca)),
-                leaves,
+                peer_certificate: peer_certificate(Some(self.ca)),
+                leaf_certificates,
                 rsa: false,
             },
         )
     }
 
-    pub fn goal(&self, settled: &Self) -> Goal {
+    pub fn desired(&self, settled: &Self) -> DesiredState {
         let targets = |config: &Self| config.members.iter().map(|place| config.target(*place)).collect();
-        let stand_in = self.members.iter().min().map(|first| self.target(Place { directory: STAND_IN, ..*first }));
-        Goal {
+        let temporary_member =
+            self.members.iter().min().map(|first| self.target(Place { directory: TEMPORARY, ..*first }));
+        DesiredState {
             targets: targets(self),
             former: targets(settled),
-            stand_in,
+            temporary_member,
             auth_enabled: None,
             quota: Some(1 << 30),
-            tends_cluster: true,
+            is_cluster_resource: true,
             purge_data: self.purge_data,
         }
     }
 }
 
 impl World {
-    pub fn founded(config: &Config, lenient: bool) -> Self {
+    pub fn bootstrapped(config: &Config, lenient: bool) -> Self {
         let members: Vec<_> = config
             .members
             .iter()
@@ -272,25 +273,36 @@ impl World {
         }
     }
 
-    pub fn observe(&self, goal: &Goal) -> Observation {
-        let wanted = goal.targets.keys().chain(goal.stand_in.iter().map(|(seat, _)| seat)).map(Place::of);
-        let places: BTreeSet<_> = self.record.iter().copied().chain(wanted).collect();
+    pub fn observe(&self, desired: &DesiredState) -> Observation {
+        let wanted = desired
+            .targets
+            .keys()
+            .chain(desired.temporary_member.iter().map(|(member_key, _)| member_key))
+            .map(Place::of);
+        let observed_members: BTreeSet<_> = self.record.iter().copied().chain(wanted).collect();
         let place = |place: Place| {
-            let (claim, node) = if self.record.contains(&place) {
-                (Claim::Mine, self.nodes.get(&place))
+            let (ownership, node) = if self.record.contains(&place) {
+                (Ownership::Own, self.nodes.get(&place))
             } else {
-                (Claim::Vacant, None)
+                (Ownership::Unrecorded, None)
             };
-            let site = if self.hosts[&place.host] == Host::Up {
-                Ok(site(&node.cloned().unwrap_or_default(), self.single_file_mounts))
+            let host_state = if self.hosts[&place.host] == Host::Up {
+                Ok(host_state(&node.cloned().unwrap_or_default(), self.single_file_mounts))
             } else {
                 Err("it does not answer".into())
             };
-            seen::Place { seat: place.seat(), spot: place.spot(), claim, site, last_trust: None, last_badge: None }
+            seen::ObservedMember {
+                key: place.key(),
+                location: place.location(),
+                ownership,
+                host_state,
+                last_trust: None,
+                last_peer_certificate: None,
+            }
         };
         let witness = self.voters().any(|voter| self.serves(voter) && self.hosts[&voter.place.host] == Host::Up);
         let peer = |member: &Member| {
-            let Seat { name, peer_url, .. } = member.place.seat();
+            let MemberKey { name, peer_url, .. } = member.place.key();
             Peer {
                 id: member.id,
                 name: if member.has_started { name } else { String::new() },
@@ -299,7 +311,7 @@ impl World {
                 learner: member.learner,
             }
         };
-        let pulse = |member: &Member| {
+        let endpoint_status = |member: &Member| {
             let (node, _) = self.process(member).filter(|_| witness || self.hosts[&member.place.host] == Host::Up)?;
             let leader = self
                 .leader
@@ -309,30 +321,30 @@ impl World {
                 (Version(3, 5, if self.lenient { 30 } else { 16 }), 10_000 - 1000 * u64::from(node.lag));
             let alarms = self.no_space.then(|| Observation::NO_SPACE.to_owned()).into_iter().collect();
             Some((
-                member.place.seat().peer_url,
-                Pulse {
+                member.place.key().peer_url,
+                EndpointStatus {
                     id: member.id,
                     leader,
                     serving: self.serves(member),
                     applied,
                     version,
                     alarms,
-                    ..Pulse::default()
+                    ..EndpointStatus::default()
                 },
             ))
         };
         Observation {
-            places: places.into_iter().map(place).collect(),
-            roster: witness.then(|| self.members.iter().map(peer).collect()),
-            pulses: self.members.iter().filter_map(pulse).collect(),
+            observed_members: observed_members.into_iter().map(place).collect(),
+            member_list: witness.then(|| self.members.iter().map(peer).collect()),
+            statuses: self.members.iter().filter_map(endpoint_status).collect(),
             ..Observation::default()
         }
     }
 
     /// What a restart does first.
-    pub fn stop(&mut self, seat: &Seat) {
+    pub fn stop(&mut self, member_key: &MemberKey) {
         self.nodes
-            .get_mut(&Place::of(seat))
+            .get_mut(&Place::of(member_key))
             .and_then(|node| node.container.as_mut())
             .into_iter()
             .for_each(|container| container.running = false);
@@ -354,67 +366,93 @@ impl World {
         node.container = Some(container);
     }
 
-    fn write(&mut self, goal: &Goal, seat: &Seat, trust: &Trust, leaves: Leaves) -> &mut Node {
-        let wanted =
-            goal.targets.get(seat).or(goal.stand_in.as_ref().filter(|(own, _)| own == seat).map(|(_, target)| target));
-        let source = match leaves {
-            Leaves::Keep => None,
-            Leaves::Wanted => wanted,
-            Leaves::Former => goal.former.get(seat).or(wanted),
+    fn write(
+        &mut self,
+        desired: &DesiredState,
+        member_key: &MemberKey,
+        trust: &TrustBundle,
+        leaf_certificates: LeafCertificates,
+    ) -> &mut Node {
+        let wanted = desired.targets.get(member_key).or(desired
+            .temporary_member
+            .as_ref()
+            .filter(|(own, _)| own == member_key)
+            .map(|(_, target)| target));
+        let source = match leaf_certificates {
+            LeafCertificates::Keep => None,
+            LeafCertificates::Wanted => wanted,
+            LeafCertificates::Former => desired.former.get(member_key).or(wanted),
         };
-        let node = self.nodes.entry(Place::of(seat)).or_default();
-        node.leaf = source.and_then(|target| target.badge.as_ref()?.signers.first()?.signer.parse().ok()).or(node.leaf);
+        let node = self.nodes.entry(Place::of(member_key)).or_default();
+        node.leaf = source
+            .and_then(|target| target.peer_certificate.as_ref()?.signers.first()?.signer.parse().ok())
+            .or(node.leaf);
         node.ca_file = trust.cas.iter().map(|ca| ca.signer.parse().unwrap()).collect();
         node
     }
 
-    fn launch(&mut self, goal: &Goal, seat: &Seat, trust: &Trust, leaves: Leaves) {
-        let stand_in = goal.stand_in.as_ref().filter(|(own, _)| own == seat).map(|(_, target)| target);
-        let settings = |target: &Target| target.hash.parse().ok();
-        let (wanted, former) =
-            (goal.targets.get(seat).or(stand_in).and_then(settings), goal.former.get(seat).and_then(settings));
-        let node = self.write(goal, seat, trust, leaves);
+    fn recreate(
+        &mut self,
+        desired: &DesiredState,
+        member_key: &MemberKey,
+        trust: &TrustBundle,
+        leaf_certificates: LeafCertificates,
+    ) {
+        let temporary_member =
+            desired.temporary_member.as_ref().filter(|(own, _)| own == member_key).map(|(_, target)| target);
+        let settings = |target: &DesiredMember| target.hash.parse().ok();
+        let (wanted, former) = (
+            desired.targets.get(member_key).or(temporary_member).and_then(settings),
+            desired.former.get(member_key).and_then(settings),
+        );
+        let node = self.write(desired, member_key, trust, leaf_certificates);
         let settings = wanted.or(node.container.as_ref().map(|old| old.settings)).or(former).unwrap_or(BROKEN);
         node.container = Some(Container { running: false, settings, trusts: node.ca_file.clone(), acts_as: None });
-        self.start(Place::of(seat));
+        self.start(Place::of(member_key));
     }
 
     /// `vigilant` is false while etcd has not yet noticed a failure, as happens for some seconds.
-    pub fn execute(&mut self, goal: &Goal, step: &Step, vigilant: bool) -> Result<(), Failure> {
+    pub fn execute(&mut self, desired: &DesiredState, step: &Step, vigilant: bool) -> Result<(), Failure> {
         let leader = self.leader.and_then(|id| self.member(id)).filter(|leader| self.could_lead(leader)).cloned();
         let connected = |member: &Member| leader.as_ref().is_some_and(|leader| self.linked(member, leader));
         let (voters, up) = (self.voters().count(), self.voters().filter(|voter| connected(voter)).count());
-        let host_answers = step.seat().is_none_or(|seat| self.hosts[&Place::of(seat).host] == Host::Up);
+        let host_answers = step.key().is_none_or(|member_key| self.hosts[&Place::of(member_key).host] == Host::Up);
         match step {
-            Step::Retire(seat, disposal) => {
-                self.record.remove(&Place::of(seat));
-                if let Some(node) = self.nodes.get_mut(&Place::of(seat)).filter(|_| host_answers) {
+            Step::CleanUp(member_key, disposal) => {
+                self.record.remove(&Place::of(member_key));
+                if let Some(node) = self.nodes.get_mut(&Place::of(member_key)).filter(|_| host_answers) {
                     (node.container, node.leaf) = (None, None);
                     node.data.take_if(|_| *disposal == Disposal::Purge && !node.unmounted);
                 }
             }
-            Step::AddLearner(seat) => {
-                let taken =
-                    self.members.iter().any(|member| member.learner || member.place.seat().peer_url == seat.peer_url);
+            Step::AddLearner(member_key) => {
+                let taken = self
+                    .members
+                    .iter()
+                    .any(|member| member.learner || member.place.key().peer_url == member_key.peer_url);
                 if leader.is_none() || taken || up < voters && !(self.lenient && up * 2 > voters + 1) {
                     return Err(Failure::NotNow);
                 }
                 self.last_id += 1;
                 self.members.push(Member {
                     id: self.last_id,
-                    place: Place::of(seat),
+                    place: Place::of(member_key),
                     learner: true,
                     has_started: false,
                 });
             }
             _ if !host_answers => return Err(Failure::Fatal("the host does not answer")),
-            Step::Sweep(_) | Step::SetAuth(_) => {}
-            Step::Write { seat, trust, leaves } => drop(self.write(goal, seat, trust, *leaves)),
-            Step::Start(seat) => self.start(Place::of(seat)),
-            Step::Launch { seat, trust, leaves } => self.launch(goal, seat, trust, *leaves),
-            Step::Restart { seat, trust, leaves } => {
-                let (place, before) = (Place::of(seat), self.nodes[&Place::of(seat)].clone());
-                self.launch(goal, seat, trust, *leaves);
+            Step::RemoveLeftovers(_) | Step::SetAuth(_) => {}
+            Step::Write { member_key, trust, leaf_certificates } => {
+                self.write(desired, member_key, trust, *leaf_certificates);
+            }
+            Step::Start(member_key) => self.start(Place::of(member_key)),
+            Step::Recreate { member_key, trust, leaf_certificates } => {
+                self.recreate(desired, member_key, trust, *leaf_certificates)
+            }
+            Step::Restart { member_key, trust, leaf_certificates } => {
+                let (place, before) = (Place::of(member_key), self.nodes[&Place::of(member_key)].clone());
+                self.recreate(desired, member_key, trust, *leaf_certificates);
                 self.tick();
                 if !self.members.iter().any(|member| member.place == place && self.serves(member)) {
                     // Only the files that existed are put back, so a certificate that was missing stays.
@@ -423,9 +461,9 @@ impl World {
                     return Err(Failure::Fatal("it did not come back, and was put back as it was"));
                 }
             }
-            Step::Enlist { seat, .. } => {
-                self.record.insert(Place::of(seat));
-                self.nodes.insert(Place::of(seat), Node::default());
+            Step::AllocateDataDir { member_key, .. } => {
+                self.record.insert(Place::of(member_key));
+                self.nodes.insert(Place::of(member_key), Node::default());
             }
             _ if leader.is_none() => return Err(Failure::NotNow),
             // etcd's own check compares with 90% of the leader's index, which a learner that is far behind can pass.
@@ -438,7 +476,8 @@ impl World {
                 self.has_voted.insert(peer.id);
             }
             Step::MoveLeader { to, .. } => {
-                self.leader = Some(self.member(to.id).filter(|heir| self.could_lead(heir)).ok_or(Failure::NotNow)?.id)
+                self.leader =
+                    Some(self.member(to.id).filter(|successor| self.could_lead(successor)).ok_or(Failure::NotNow)?.id)
             }
             Step::Remove(peer) => {
                 let member = self.member(peer.id).ok_or(Failure::NotNow)?;
@@ -458,20 +497,20 @@ pub enum Failure {
     Fatal(&'static str),
 }
 
-fn site(node: &Node, single_file_mounts: bool) -> Site {
+fn host_state(node: &Node, single_file_mounts: bool) -> HostState {
     let process = |container: &Container| {
         let status = match (container.running, container.acts_as) {
-            (false, _) => Status::Stopped,
-            (true, None) => Status::Restarting,
-            (true, Some(_)) => Status::Running,
+            (false, _) => RunState::Stopped,
+            (true, None) => RunState::Restarting,
+            (true, Some(_)) => RunState::Running,
         };
-        let (hash, crashed) = (container.settings.to_string(), status != Status::Running);
+        let (hash, crashed) = (container.settings.to_string(), status != RunState::Running);
         Process {
             status,
             hash,
             trust: trust(&container.trusts),
             crashed,
-            damaged: node.damaged && status == Status::Restarting,
+            damaged: node.damaged && status == RunState::Restarting,
             was_removed: false,
             connection_failure: None,
             reload: if single_file_mounts { Reload::Never } else { Reload::Any },
@@ -479,14 +518,14 @@ fn site(node: &Node, single_file_mounts: bool) -> Site {
             quota: None,
         }
     };
-    Site {
+    HostState {
         committed: None,
         process: node.container.as_ref().map(process),
         has_data: node.data.is_some() && !node.unmounted,
         missing_mount: node.unmounted.then(|| "/disk".into()),
-        leaves: format!("{:?}", node.leaf),
-        badge: badge(node.leaf),
+        leaf_certificates: format!("{:?}", node.leaf),
+        peer_certificate: peer_certificate(node.leaf),
         ca_file: trust(&node.ca_file).cas,
-        ..Site::default()
+        ..HostState::default()
     }
 }

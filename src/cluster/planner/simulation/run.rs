@@ -3,7 +3,7 @@
 use super::checker;
 use super::model::{Config, Failure, HOSTS, Host, Place, World};
 use crate::cluster::planner::safety::Rule;
-use crate::cluster::planner::{History, Step, Verdict, notes, plan};
+use crate::cluster::planner::{Decision, History, Step, notes, plan};
 use crate::support::join;
 use anyhow::Result;
 use fastrand::Rng;
@@ -78,7 +78,7 @@ impl Run {
             Mishap::HostDies => drop(world.hosts.insert(place.host, Host::Dead)),
             Mishap::HostLocksUsOut => drop(world.hosts.insert(place.host, Host::Locked)),
             Mishap::HostReturns => drop(world.hosts.insert(place.host, Host::Up)),
-            Mishap::ContainerStopped => world.stop(&place.seat()),
+            Mishap::ContainerStopped => world.stop(&place.key()),
             Mishap::ContainerRemoved => node.container = None,
             Mishap::DataWiped => (node.data, node.damaged) = (None, false),
             Mishap::DataDamaged => {
@@ -87,7 +87,7 @@ impl Run {
             }
             Mishap::DiskUnmounted => {
                 node.unmounted = node.data.is_some();
-                world.stop(&place.seat());
+                world.stop(&place.key());
             }
             Mishap::CertificateDeleted => node.leaf = None,
             Mishap::RemovedWithEtcdctl if world.voters().count() > 2 && world.leader.is_some() => {
@@ -99,18 +99,19 @@ impl Run {
     }
 
     /// The last verdict, or None if the apply failed in a step or was killed. An error is a broken promise.
-    pub fn apply(&mut self, config: &Config, mut chaos: Option<Chaos>) -> Result<Option<Verdict>, String> {
+    pub fn apply(&mut self, config: &Config, mut chaos: Option<Chaos>) -> Result<Option<Decision>, String> {
         self.say(format!("\napply: {}", describe(config)));
-        let (goal, mut history) = (config.goal(&self.settled), History { waived: self.waived, ..History::default() });
+        let (desired, mut history) =
+            (config.desired(&self.settled), History { waived: self.waived, ..History::default() });
         let (mut waited, mut done) = (0, 0);
         for _ in 0..MOST_LOOKS {
             let mut unlucky = |odds: u8| chaos.as_mut().is_some_and(|Chaos(random)| random.u8(..odds) == 0);
             self.world.tick();
-            let mut seen = self.world.observe(&goal);
-            seen.pulses.retain(|_, _| !unlucky(60));
-            let steps = match plan(&goal, &seen, &history) {
-                Verdict::Do(steps) => steps,
-                Verdict::Wait(wait) => {
+            let mut seen = self.world.observe(&desired);
+            seen.statuses.retain(|_, _| !unlucky(60));
+            let steps = match plan(&desired, &seen, &history) {
+                Decision::Do(steps) => steps,
+                Decision::Wait(wait) => {
                     waited += 1;
                     if waited % PATIENCE == 0 {
                         self.say(format!("  give up waiting for {wait}"));
@@ -118,20 +119,20 @@ impl Run {
                     }
                     continue;
                 }
-                Verdict::Refuse(refusal) => {
+                Decision::Refuse(refusal) => {
                     self.say(format!("refused: {refusal}"));
-                    return Ok(Some(Verdict::Refuse(refusal)));
+                    return Ok(Some(Decision::Refuse(refusal)));
                 }
-                Verdict::Done => {
-                    notes(&goal, &seen).iter().for_each(|note| self.say(format!("warning: {note}")));
+                Decision::Done => {
+                    notes(&desired, &seen).iter().for_each(|note| self.say(format!("warning: {note}")));
                     self.say("done");
                     self.settled = config.clone();
-                    return Ok(Some(Verdict::Done));
+                    return Ok(Some(Decision::Done));
                 }
             };
             for step in &steps {
                 self.say(format!("  {step}"));
-                checker::step(&self.world, &goal, step)?;
+                checker::step(&self.world, &desired, step)?;
                 let mut unlucky = |odds: u8| chaos.as_mut().is_some_and(|Chaos(random)| random.u8(..odds) == 0);
                 let (overtaken, vigilant, reply_lost, killed_within) =
                     (unlucky(40), !unlucky(2), unlucky(10), unlucky(30));
@@ -140,13 +141,13 @@ impl Run {
                 if let Some(Chaos(random)) = chaos.as_mut().filter(|_| overtaken && steps.len() == 1) {
                     self.mishap(random);
                 }
-                if let (Step::Restart { seat, .. }, true) = (step, killed_within) {
-                    self.world.stop(seat);
+                if let (Step::Restart { member_key, .. }, true) = (step, killed_within) {
+                    self.world.stop(member_key);
                     self.say("killed in that step");
                     return Ok(None);
                 }
-                let asks_etcd = step.seat().is_none() || matches!(step, Step::AddLearner(_));
-                match self.world.execute(&goal, step, vigilant) {
+                let asks_etcd = step.key().is_none() || matches!(step, Step::AddLearner(_));
+                match self.world.execute(&desired, step, vigilant) {
                     Ok(()) if reply_lost && asks_etcd => self.say("    the reply is lost"),
                     Ok(()) => {
                         history.did(step);
@@ -169,10 +170,10 @@ impl Run {
     }
 
     pub fn is_at_rest(&self, config: &Config) -> Result<(), String> {
-        let goal = config.goal(config);
-        match plan(&goal, &self.world.observe(&goal), &History::default()) {
-            Verdict::Done => Ok(()),
-            verdict => Err(format!("one more pass is not idle: {verdict:?}")),
+        let desired = config.desired(config);
+        match plan(&desired, &self.world.observe(&desired), &History::default()) {
+            Decision::Done => Ok(()),
+            decision => Err(format!("one more pass is not idle: {decision:?}")),
         }
     }
 }

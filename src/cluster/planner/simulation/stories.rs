@@ -4,7 +4,7 @@ use super::checker;
 use super::model::{BROKEN, Config, Place, World};
 use super::run::Mishap::{self, *};
 use super::run::Run;
-use crate::cluster::planner::Verdict;
+use crate::cluster::planner::Decision;
 use Event::*;
 
 fn on(host: u8) -> Place {
@@ -28,7 +28,7 @@ enum Event {
 
 /// Every story ends with the cluster as last configured, and with one more pass that changes nothing.
 fn check(name: &str, first: Config, events: impl IntoIterator<Item = Event>) {
-    let (mut run, mut last) = (Run::new(World::founded(&first, false), first, None), None);
+    let (mut run, mut last) = (Run::new(World::bootstrapped(&first, false), first, None), None);
     for event in events {
         match event {
             Suffer(mishap, host) => run.suffer(mishap, on(host)),
@@ -47,7 +47,7 @@ fn check(name: &str, first: Config, events: impl IntoIterator<Item = Event>) {
         .assert_eq(&run.transcript);
     assert_eq!(
         (last, checker::finished(&run.world, &run.settled), run.is_at_rest(&run.settled)),
-        (Some(Verdict::Done), Ok(()), Ok(()))
+        (Some(Decision::Done), Ok(()), Ok(()))
     );
 }
 
