@@ -4,6 +4,7 @@ mod backup;
 mod cli;
 mod cluster;
 mod compat;
+mod env;
 mod etcd;
 mod import;
 mod pki;

@@ -10,7 +10,7 @@ use crate::cluster::record::{Fence, Record};
 use crate::plugin::Provider;
 use crate::resources::Flexkube;
 use crate::runtime::{File, Helper, Item};
-use crate::support::pending_create;
+use crate::support::pending_create::{PendingCreates, WorkingDirectory};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
@@ -188,7 +188,7 @@ fn the_hash_of_certificate_files_stays() {
 /// A later run removes the helper containers of a killed one by these.
 #[test]
 fn a_helper_containers_labels_keep_their_names() {
-    let labels = Helper { owner: "etcd-m1".into(), image: "etcd".into() }.container().labels;
+    let labels = Helper { owner: "etcd-m1".into(), image: "etcd".into(), process: "1".into() }.container().labels;
     assert_eq!(labels["io.flexkube.helper"], "etcd-m1");
     assert!(labels.contains_key("io.flexkube.process"));
 }
@@ -210,10 +210,11 @@ fn the_create_receipt_keeps_its_name_and_fields() {
     golden["directory"] = json!(std::env::current_dir().unwrap());
     std::fs::create_dir(".terraform").unwrap();
     std::fs::write(path, golden.to_string()).unwrap();
-    assert!(pending_create::vouches_for(id, 7));
+    let notes = WorkingDirectory { process: "another".into() };
+    assert_eq!(notes.left_by_earlier_run(id), Some(7));
 
     std::fs::remove_file(path).unwrap();
-    pending_create::write(id, 7);
+    notes.write(id, 7);
     let written = parse(&std::fs::read(path).unwrap());
     // This field is random.
     golden["process"] = json!(written["process"].as_str().unwrap());

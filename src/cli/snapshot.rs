@@ -55,7 +55,7 @@ pub async fn run(options: Options, stop: &CancellationToken) -> Result<()> {
     );
     let find = async {
         let cluster = options.source.one().await?;
-        let etcd = Observer::new(&options.source.pool()?, cluster.actor()).snapshot_source().await?;
+        let etcd = Observer::new(options.source.env()?, cluster.actor()).snapshot_source().await?;
         anyhow::Ok((cluster, etcd))
     };
     let (cluster, etcd) = stop.run_until_cancelled(find).await.context("interrupted")??;
@@ -67,9 +67,9 @@ pub async fn run(options: Options, stop: &CancellationToken) -> Result<()> {
     };
     let snapshots = SnapshotSet { location: location.clone(), incarnation: cluster.spec.incarnation };
     let taken = if is_file {
-        backup::take(&etcd.client, |_| location, stop, progress).await
+        backup::take(&etcd.client()?, |_| location, stop, progress).await
     } else {
-        snapshots.add(&etcd.client, stop, progress).await
+        snapshots.add(&etcd.client()?, stop, progress).await
     };
     bar.finish_and_clear();
     let taken = taken?;

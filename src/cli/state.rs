@@ -4,7 +4,8 @@ use crate::cluster::Actor;
 use crate::cluster::config::Spec;
 use crate::cluster::private_state::PrivateState;
 use crate::cluster::record::Record;
-use crate::ssh::{Pool, Ssh, parse_private_key};
+use crate::env::{Env, SystemEnv};
+use crate::ssh::{Ssh, parse_private_key};
 use crate::support::{Secret, decode_text, join};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::Engine;
@@ -94,7 +95,7 @@ impl Source {
         self.state.as_ref().is_none_or(|path| path.as_os_str() != "-")
     }
 
-    pub fn pool(&self) -> Result<Arc<Pool>> {
+    pub fn env(&self) -> Result<Arc<dyn Env>> {
         let read = |path: &PathBuf| {
             let text = decode_text(&std::fs::read(path)?);
             parse_private_key(&text, None).map(|_| Secret(text)).map_err(anyhow::Error::msg)
@@ -104,15 +105,15 @@ impl Source {
             .as_ref()
             .map(|path| read(path).with_context(|| format!("--ssh-key {}", path.display())))
             .transpose()?;
-        let pool = Pool::default();
-        pool.set_defaults(Ssh {
+        let env = SystemEnv::default();
+        env.pool.set_defaults(Ssh {
             user: self.ssh_user.clone(),
             port: self.ssh_port,
             bastion: self.ssh_bastion.clone(),
             private_key,
             ..Ssh::default()
         });
-        Ok(pool.into())
+        Ok(Arc::new(env))
     }
 
     pub async fn fetch(&self) -> Result<Vec<u8>> {
@@ -169,7 +170,7 @@ impl Source {
                 Err(cause) => unreadable.push(format!("{address}: {cause}")),
                 Ok(spec) if spec.members.is_empty() => {}
                 Ok(spec) => {
-                    let PrivateState { applied, record, .. } = instance.memory();
+                    let PrivateState { applied, record, .. } = instance.private_state();
                     clusters.insert(address.clone(), Cluster { address, spec, applied, record, members: vec![] });
                 }
             }
@@ -182,7 +183,7 @@ impl Source {
                 continue;
             };
             if let Some(cluster) = clusters.values_mut().find(|cluster| cluster.spec.incarnation == spec.incarnation) {
-                cluster.members.push((spec, instance.memory()));
+                cluster.members.push((spec, instance.private_state()));
             }
         }
         Ok(clusters)
@@ -210,7 +211,7 @@ impl Source {
 }
 
 impl Instance {
-    fn memory(&self) -> PrivateState {
+    fn private_state(&self) -> PrivateState {
         let bytes = self.private.as_ref().and_then(|text| BASE64_STANDARD.decode(text).ok());
         bytes.and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default()
     }
@@ -219,22 +220,25 @@ impl Instance {
 impl Cluster {
     /// Each with the generation of its last apply, the cluster's own first.
     pub fn actors(&self) -> Vec<(Actor, u64)> {
-        let member = |(spec, memory): &(Spec, PrivateState)| {
-            Some((Actor::for_member(spec, memory.member.as_ref(), memory)?, memory.applied))
+        let member = |(spec, private_state): &(Spec, PrivateState)| {
+            Some((private_state.member_actor(spec, private_state.member.as_ref())?, private_state.applied))
         };
         [(self.actor(), self.applied)].into_iter().chain(self.members.iter().filter_map(member)).collect()
     }
 
     pub fn actor(&self) -> Actor {
         let mut actor = Actor::as_applied(&self.spec).remembering(self.record.as_ref());
-        actor.host_keys.extend(self.members.iter().flat_map(|(_, memory)| memory.host_keys.clone()));
+        actor.host_keys.extend(self.members.iter().flat_map(|(_, private_state)| private_state.host_keys.clone()));
         actor
     }
 
     /// The same for two readings of a state in which only a refresh has happened.
     pub fn version(&self) -> String {
-        let members: Vec<_> =
-            self.members.iter().map(|(spec, memory)| (spec, &memory.member, memory.applied)).collect();
+        let members: Vec<_> = self
+            .members
+            .iter()
+            .map(|(spec, private_state)| (spec, &private_state.member, private_state.applied))
+            .collect();
         crate::support::stamp(crate::support::json(&(&self.spec, self.applied, members)))
     }
 }

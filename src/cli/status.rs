@@ -19,7 +19,7 @@ pub struct Options {
 
 pub async fn run(options: Options) -> Result<ExitCode> {
     let cluster = options.source.one().await?;
-    let survey = Observer::new(&options.source.pool()?, cluster.actor()).take_steady_inventory().await?;
+    let survey = Observer::new(options.source.env()?, cluster.actor()).take_steady_inventory().await?;
     let report = Report::new(&survey);
     super::print(&if options.json {
         serde_json::to_string_pretty(&report)?

@@ -2,8 +2,8 @@
 
 use super::state::{Cluster, Source};
 use crate::cluster::observer::connect;
+use crate::env::Env;
 use crate::etcd::explain;
-use crate::ssh::Pool;
 use anyhow::{Context, Result, bail};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -32,12 +32,12 @@ enum End {
 }
 
 pub async fn run(options: Options) -> Result<()> {
-    let (pool, mut cluster) = (options.source.pool()?, options.source.one().await?);
+    let (env, mut cluster) = (options.source.env()?, options.source.one().await?);
     let (mut next, mut complaint) = (options.revision, String::new());
     let mut ever_connected = false;
     loop {
         let before = next;
-        match follow(&pool, &cluster, &options.prefix, &mut next, &mut ever_connected).await {
+        match follow(&env, &cluster, &options.prefix, &mut next, &mut ever_connected).await {
             Ok(End::ReaderGone) => return Ok(()),
             Ok(End::Compacted(oldest)) => bail!(
                 "compaction overtook the watch: revisions {} to {} are gone, and their changes were missed. Read the keys afresh, and watch again",
@@ -67,17 +67,18 @@ pub async fn run(options: Options) -> Result<()> {
 }
 
 async fn follow(
-    pool: &Arc<Pool>,
+    env: &Arc<dyn Env>,
     cluster: &Cluster,
     prefix: &str,
     next: &mut Option<i64>,
     connected: &mut bool,
 ) -> Result<End> {
-    let mut etcd = connect(pool, &cluster.spec).await?;
-    let current = etcd.client.get("health", Some(GetOptions::new().with_count_only())).await.map_err(explain)?;
+    let etcd = connect(env.clone(), &cluster.spec).await?;
+    let mut client = etcd.client()?;
+    let current = client.get("health", Some(GetOptions::new().with_count_only())).await.map_err(explain)?;
     let start = *next.get_or_insert(current.header().map_or(0, |header| header.revision()) + 1);
     let range = if prefix.is_empty() { WatchOptions::new().with_all_keys() } else { WatchOptions::new().with_prefix() };
-    let mut watcher = etcd.client.watch_client().max_decoding_message_size(usize::MAX);
+    let mut watcher = client.watch_client().max_decoding_message_size(usize::MAX);
     let mut stream =
         watcher.watch(prefix, Some(range.with_start_revision(start).with_progress_notify())).await.map_err(explain)?;
     if !std::mem::replace(connected, true) {
@@ -85,7 +86,7 @@ async fn follow(
     }
     loop {
         let Ok(response) = tokio::time::timeout(QUIET, stream.message()).await else {
-            let (status, member_list) = etcd.endpoint_status(QUIET).await?;
+            let (status, member_list) = etcd.status(QUIET).await?;
             member_list.context("the member has lost its quorum")?;
             // Otherwise a quiet prefix would resume from a revision that may have been compacted since.
             if status.version.reports_progress_in_order() {

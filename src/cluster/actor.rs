@@ -1,12 +1,9 @@
 //! Whoever runs the loop: the cluster's resource or a member's, with what it wants and what it knows from before.
 
 use super::config::{Member, MemberKey, Spec};
-use super::planner::DesiredState;
-use super::private_state::PrivateState;
 use super::record::{Entry, Owner, Phase, Record};
 use crate::pki::{Certificate, Chain, Identity};
-use crate::runtime::Helper;
-use crate::ssh::{HostKeys, Route};
+use crate::ssh::{HostKeys, Route, Ssh};
 use crate::support::Timestamp;
 use std::collections::BTreeMap;
 
@@ -17,7 +14,9 @@ pub struct Actor {
     /// Set for a member resource.
     pub resource_id: Option<String>,
     pub wanted: Vec<Member>,
-    /// As of its last finished apply.
+    /// See `Member::temporary_member`. It is that of the first wanted member.
+    pub temporary_member: Option<Member>,
+    /// The members as of the resource's last finished apply.
     pub settled: Vec<Member>,
     /// Those of an apply that failed, some of which may have joined.
     pub attempted: Vec<Member>,
@@ -36,6 +35,7 @@ impl Actor {
             owner: Owner::Cluster,
             resource_id: None,
             wanted: members(Some(spec)),
+            temporary_member: spec.members.values().next().map(Member::temporary_member),
             settled: members(prior),
             attempted: members(attempt),
             host_keys: earlier.iter().chain([spec]).flat_map(|spec| spec.host_keys.clone()).collect(),
@@ -51,37 +51,31 @@ impl Actor {
     }
 
     /// None if the resource neither wants nor has a member.
-    pub fn for_member(spec: &Spec, wanted: Option<&Member>, private_state: &PrivateState) -> Option<Self> {
-        let settled = private_state.member.as_ref();
-        let actor = Self {
+    pub fn for_member(
+        spec: &Spec,
+        wanted: Option<&Member>,
+        settled: Option<&Member>,
+        resource_id: Option<String>,
+    ) -> Option<Self> {
+        Some(Self {
             spec: spec.clone(),
             owner: Owner::Member(wanted.or(settled)?.name.clone()),
             // A state from before resources had IDs gets the same one in every run, so that a killed run loses nothing.
-            resource_id: private_state.resource_id.clone().or(settled.map(|member| member.key().stamp())),
+            resource_id: resource_id.or(settled.map(|member| member.key().stamp())),
             wanted: wanted.into_iter().cloned().collect(),
+            temporary_member: wanted.map(Member::temporary_member),
             settled: settled.into_iter().cloned().collect(),
             attempted: vec![],
             earlier: vec![],
             remembered: None,
-            host_keys: private_state.host_keys.clone().into_iter().chain(spec.host_keys.clone()).collect(),
-        };
-        Some(actor.remembering(private_state.record.as_ref()))
+            host_keys: spec.host_keys.clone(),
+        })
     }
 
     pub fn remembering(self, record: Option<&Record>) -> Self {
         let usable = |record: &&Record| record.incarnation == self.spec.incarnation && record.phase == Phase::Live;
         let remembered = record.filter(usable).map(|record| Record { staging: None, ..record.clone() });
         Self { remembered, ..self }
-    }
-
-    pub fn desired(&self, now: Timestamp) -> DesiredState {
-        let mut desired = DesiredState::new(self.wanted.iter(), self.attempted.iter().chain(&self.settled), now);
-        desired.is_cluster_resource = self.owner == Owner::Cluster;
-        desired.purge_data = self.spec.purge_data;
-        desired.auth_enabled = self.spec.auth_enabled.filter(|_| desired.is_cluster_resource);
-        let members = self.wanted.iter().chain(self.spec.members.values());
-        desired.quota = members.map(|member| member.quota(&self.spec.defaults.pinned)).min();
-        desired
     }
 
     /// Whether a supervisor that still has the earlier state would do harm, even where this apply has no step to take.
@@ -104,7 +98,7 @@ impl Actor {
             let predates_ids = self.resource_id == Some(old.key().stamp());
             old.key() == entry.key || predates_ids && [own_name, &old.name].contains(&name)
         };
-        self.wanted.iter().any(|member| member.key() == entry.key)
+        self.wanted.iter().any(|member| member.has_key(&entry.key))
             || match entry.resource_id {
                 Some(_) => entry.resource_id == self.resource_id,
                 None => self.settled.iter().any(had_it_before_ids),
@@ -116,34 +110,31 @@ impl Actor {
         Entry { resource_id: self.resource_id.clone(), ..Entry::new(member, &self.owner) }
     }
 
-    pub fn wanted_member(&self, member_key: &MemberKey) -> Option<Member> {
-        self.wanted
-            .iter()
-            .cloned()
-            .chain(self.wanted.first().map(Member::temporary_member))
-            .find(|member| member.key() == *member_key)
+    pub fn wanted_member(&self, key: &MemberKey) -> Option<&Member> {
+        self.wanted.iter().chain(&self.temporary_member).find(|member| member.has_key(key))
     }
 
-    pub fn former_member(&self, member_key: &MemberKey) -> Option<&Member> {
-        self.settled.iter().chain(&self.attempted).find(|member| member.key() == *member_key)
+    pub fn former_member(&self, key: &MemberKey) -> Option<&Member> {
+        self.settled.iter().chain(&self.attempted).find(|member| member.has_key(key))
     }
 
-    /// The newest description first.
+    /// The newest description of a member.
+    pub fn member(&self, key: &MemberKey) -> Option<&Member> {
+        self.wanted_member(key).or_else(|| self.known().find(|member| member.has_key(key)))
+    }
+
+    /// Every description of a member, the newest first.
     pub fn known(&self) -> impl Iterator<Item = &Member> {
         self.wanted.iter().chain(&self.settled).chain(&self.attempted).chain(self.spec.members.values())
     }
 
-    pub fn member(&self, member_key: &MemberKey) -> Option<Member> {
-        self.wanted_member(member_key).or_else(|| self.known().find(|member| member.key() == *member_key).cloned())
-    }
-
     /// The newest way to a host that we know. The record's routes have no secrets, so those borrow the cluster's.
     pub fn route_to(&self, entry: &Entry) -> Route {
-        if let Some(member) = self.wanted.iter().find(|member| member.key() == entry.key) {
+        if let Some(member) = self.wanted.iter().find(|member| member.has_key(&entry.key)) {
             return member.route.clone();
         }
         let on_that_host =
-            self.known().find(|member| member.key() == entry.key || member.route.host_id() == entry.route.host_id());
+            self.known().find(|member| member.has_key(&entry.key) || member.route.host_id() == entry.route.host_id());
         let defaults = self.spec.defaults.ssh.as_ref();
         match on_that_host {
             Some(member) => self.with_current_login(&member.route),
@@ -157,16 +148,14 @@ impl Actor {
     /// A leaving member that logged in as the cluster did follows an edit of the cluster's `ssh` block.
     fn with_current_login(&self, route: &Route) -> Route {
         let (Some(own), Some(new)) = (&route.ssh, &self.spec.defaults.ssh) else { return route.clone() };
-        let login = |ssh: &crate::ssh::Ssh| (ssh.password.clone(), ssh.private_key.clone());
+        let login = |ssh: &Ssh| (ssh.password.clone(), ssh.private_key.clone());
         let inherited = self
             .earlier
             .iter()
             .filter_map(|spec| spec.defaults.ssh.as_ref())
             .any(|old| login(old) == login(own) && login(old) != login(new));
         match inherited {
-            true => {
-                Route::over(crate::ssh::Ssh { address: own.address.clone(), ..new.clone() }.or(&own.without_secrets()))
-            }
+            true => Route::over(Ssh { address: own.address.clone(), ..new.clone() }.or(&own.without_secrets())),
             false => route.clone(),
         }
     }
@@ -182,9 +171,29 @@ impl Actor {
         record
     }
 
-    pub fn helper(&self, member_key: &MemberKey) -> Helper {
-        let image = self.member(member_key).map_or(self.spec.defaults.image.clone(), |member| member.image);
-        Helper { owner: format!("etcd-{}", member_key.name), image }
+    /// Marks the record's generation as an apply of this actor, so that supervisors with an older state stop repairing.
+    pub fn note_apply(&self, record: &mut Record, now: Timestamp) {
+        if record.applied_by(&self.owner) == record.generation {
+            return;
+        }
+        if self.owner == Owner::Cluster {
+            (record.applied, record.name) = (record.generation, self.spec.name.clone());
+            record.next_index = record.next_index.max(self.spec.next_index);
+            let prior = self.earlier.first().map(|prior| &prior.authority);
+            record
+                .fallback_certificates
+                .extend(prior.and_then(|prior| self.spec.authority.fallback_certificate(prior, now)));
+            return;
+        }
+        // A resource that only gives a name up must not stop the repairs of the one that has it now.
+        let has_successor =
+            |name: &String| record.entries.iter().any(|entry| entry.key.name == *name && !self.owns(entry));
+        let given_up = self.settled.iter().map(|member| &member.name).filter(|name| !has_successor(name));
+        let names: Vec<_> = self.wanted.iter().map(|member| &member.name).chain(given_up).cloned().collect();
+        record.applied_by_members.extend(names.into_iter().map(|name| (name, record.generation)));
+        for entry in record.entries.iter_mut().filter(|entry| self.owns(entry)) {
+            entry.resource_id = self.resource_id.clone();
+        }
     }
 
     /// By fingerprint.

@@ -1,13 +1,17 @@
 //! What a cluster or member resource keeps in Terraform's private state. A plan may not use the clock or the network,
 //! so refresh leaves here all that the plan needs of them. Later releases must read it: only add fields.
 
-use super::config::Member;
+use super::Actor;
 use super::config::placement::Hints;
-use super::observer::Inventory;
+use super::config::{Member, Spec};
+use super::planner::inventory::Inventory;
 use super::planner::observation::{Observation, Ownership};
+use super::planner::{DesiredState, Forecast};
+use super::reconciler::Reconciler;
 use super::record::{Entry, Phase, Record};
+use crate::etcd::Url;
 use crate::ssh::HostKeys;
-use crate::support::{Timestamp, now, random_id};
+use crate::support::{Timestamp, random_id};
 use anyhow::Result;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
@@ -44,7 +48,52 @@ fn if_readable<'de, T: DeserializeOwned, D: Deserializer<'de>>(deserializer: D) 
 }
 
 impl PrivateState {
-    pub fn note(&mut self, inventory: &Inventory, actor: &crate::cluster::Actor) {
+    /// For a cluster resource that wants `spec` and last applied `old`.
+    pub fn cluster_actor(&self, spec: &Spec, old: &Spec) -> Actor {
+        let attempt = self.attempt.as_deref().and_then(|access| Spec::from_access(access).ok());
+        Actor::for_cluster(spec, Some(old), attempt.as_ref()).remembering(self.record.as_ref())
+    }
+
+    /// For a member resource. None if it neither wants nor has a member.
+    pub fn member_actor(&self, spec: &Spec, wanted: Option<&Member>) -> Option<Actor> {
+        let mut actor = Actor::for_member(spec, wanted, self.member.as_ref(), self.resource_id.clone())?;
+        actor.host_keys = self.host_keys.clone().into_iter().chain(actor.host_keys).collect();
+        Some(actor.remembering(self.record.as_ref()))
+    }
+
+    /// None before the first refresh.
+    pub fn forecast(&self, actor: &Actor) -> Option<Forecast> {
+        Some(Forecast::new(&DesiredState::of(actor, self.now?), self.observation.as_ref()?))
+    }
+
+    /// A state that the hosts match stands for their generation, whoever raised it.
+    pub fn note_refresh(&mut self, inventory: &Inventory, actor: &Actor, now: Timestamp) {
+        self.note(inventory, actor, now);
+        if !self.unfinished && self.forecast(actor).is_some_and(|forecast| forecast.is_idle()) {
+            (self.applied, self.attempt) = (inventory.record.applied_by(&actor.owner), None);
+        }
+    }
+
+    pub fn note_apply(&mut self, reconciler: &Reconciler, succeeded: bool) {
+        if let Some(inventory) = &reconciler.last {
+            self.note(inventory, &reconciler.observer.actor, reconciler.observer.env.now());
+        }
+        if succeeded {
+            (self.applied, self.attempt) = (reconciler.applied(), None);
+        }
+    }
+
+    /// Follows `note_apply` for a cluster whose state keeps `old`, because its update failed.
+    pub fn note_failed_update(&mut self, reconciler: &Reconciler, spec: &Spec, old: &Spec) {
+        if let Some(inventory) = &reconciler.last {
+            self.note(inventory, &self.cluster_actor(old, old), reconciler.observer.env.now());
+        }
+        if reconciler.steps_done > 0 {
+            self.attempt = Some(spec.to_access());
+        }
+    }
+
+    fn note(&mut self, inventory: &Inventory, actor: &Actor, now: Timestamp) {
         let (observation, record) = (&inventory.observation, &inventory.record);
         // One that a killed apply has already taken out is not healthy either.
         let own_members =
@@ -52,7 +101,7 @@ impl PrivateState {
         let own_entries = || record.entries.iter().filter(|entry| actor.owns(entry));
         let staged = record.restoring.iter().flat_map(|restoring| &restoring.entries);
         let unsettled = own_entries().chain(staged).filter(|entry| actor.wanted_member(&entry.key).is_none());
-        let address = |url: &str| crate::etcd::Url::parse(url).map(|url| url.host).unwrap_or_default();
+        let address = |url: &str| Url::parse(url).map(|url| url.host).unwrap_or_default();
         self.hints = Hints {
             unhealthy: own_members()
                 .filter(|observed| observation.health_of(observed) != "healthy")
@@ -70,7 +119,7 @@ impl PrivateState {
             || record.phase != Phase::Live
             || own_entries().any(|entry| entry.joining || is_anothers(entry));
         self.refresh_id = random_id();
-        (self.now, self.observation) = (Some(now()), Some(observation.clone()));
+        (self.now, self.observation) = (Some(now), Some(observation.clone()));
     }
 
     /// The `id` of a restore that was cut off after its point of no return.

@@ -1,7 +1,9 @@
 //! Plain containers with their files, across hosts: what `flexkube_containers` manages.
 
+use crate::runtime::docker::{Docker, DockerHosts};
 use crate::runtime::{
-    Container, Docker, File, Files, Helper, InspectedContainer, Item, Mount, RunState, Runtimes, parent_and_name,
+    Container, File, GRACEFUL_STOP, Helper, InspectedContainer, Item, Mount, NoImage, RunState, Runtime,
+    parent_and_name,
 };
 use crate::ssh::{HostError, Route};
 use crate::support::{UserError, all_ok, json, stamp};
@@ -61,25 +63,21 @@ impl HostedContainer {
         stamp(json(&container))
     }
 
+    fn helper(&self, docker: &Docker) -> Helper {
+        docker.helper(&self.container.name, &self.container.image)
+    }
+
     /// Leaves out the environment, which may hold secrets that a hash would let others guess.
     fn labels(&self, owner: &str, key: &str) -> BTreeMap<String, String> {
         let origin = stamp(json(&(key, &self.container.name, &self.container.image, &self.container.args)));
         [(OWNER.into(), owner.into()), (LABEL.into(), origin)].into()
     }
-
-    fn files<'a>(&self, docker: &'a Docker, through: Option<&'a InspectedContainer>) -> Files<'a> {
-        Files {
-            docker,
-            helper: Helper { owner: self.container.name.clone(), image: self.container.image.clone() },
-            through,
-        }
-    }
 }
 
 /// Reads the containers and files back. Gives a note for each that could not be seen, and keeps it as it was.
-pub async fn refresh(runtimes: &Runtimes, fleet: &mut Fleet) -> Vec<String> {
+pub async fn refresh(hosts: &DockerHosts, fleet: &mut Fleet) -> Vec<String> {
     let notes = fleet.iter_mut().map(async |(key, placed)| {
-        match tokio::time::timeout(REFRESH_TIMEOUT, inspect(&runtimes.get(&placed.route), placed)).await {
+        match tokio::time::timeout(REFRESH_TIMEOUT, inspect(&hosts.get(&placed.route), placed)).await {
             Ok(Ok(seen)) => *placed = seen,
             Ok(Err(error)) => return Some(format!("{key} on {}: {error:#}", placed.route)),
             Err(_) => return Some(format!("{key} on {}: no answer within 10 s", placed.route)),
@@ -92,25 +90,25 @@ pub async fn refresh(runtimes: &Runtimes, fleet: &mut Fleet) -> Vec<String> {
 async fn inspect(docker: &Docker, placed: &HostedContainer) -> Result<HostedContainer> {
     let found = if placed.status.id.is_empty() { None } else { docker.inspect(&placed.status.id).await? };
     let mut seen = HostedContainer { status: Seen::of(found.as_ref()), files: BTreeMap::new(), ..placed.clone() };
-    if let Some(found) = found.as_ref().filter(|found| !placed.container.is_realised_by(&found.container)) {
+    if let Some(found) = found.as_ref().filter(|found| !placed.container.is_realised_by(&found.config)) {
         seen.container = docker.as_configured(found).await?;
     }
-    if found.as_ref().is_some_and(|found| !found.comes_back) {
+    if found.as_ref().is_some_and(|found| !found.restarts_itself) {
         seen.status.status = "altered".into();
     }
-    let files = placed.files(docker, found.as_ref());
+    let files = docker.files(placed.helper(docker), found.as_ref());
     for path in placed.files.keys() {
         match files.read_file(path).await {
-            Err(error) if Files::lacks_image(&error) => {}
+            Err(error) if error.is::<NoImage>() => {}
             file => seen.files.extend(file?.map(|file| (path.clone(), file.text()))),
         }
     }
     Ok(seen)
 }
 
-pub async fn import(runtimes: &Runtimes, route: Route, name: &str) -> Result<HostedContainer> {
-    let docker = runtimes.get(&route);
-    docker.host.reach().await?;
+pub async fn import(hosts: &DockerHosts, route: Route, name: &str) -> Result<HostedContainer> {
+    let docker = hosts.get(&route);
+    docker.reach().await?;
     let found = docker.inspect(name).await?.with_context(|| format!("{route} has no container {name}"))?;
     let container = docker.as_configured(&found).await?;
     anyhow::ensure!(
@@ -128,21 +126,21 @@ pub async fn import(runtimes: &Runtimes, route: Route, name: &str) -> Result<Hos
 }
 
 /// The resources that made the containers which hold the wanted names, on the hosts that answer.
-pub async fn holders(runtimes: &Runtimes, wanted: &Fleet) -> Vec<String> {
+pub async fn holders(hosts: &DockerHosts, wanted: &Fleet) -> Vec<String> {
     let holders = wanted.values().map(async |placed| {
-        let found = runtimes.get(&placed.route).inspect(&placed.container.name).await;
-        found.ok()??.container.labels.remove(OWNER)
+        let found = hosts.get(&placed.route).inspect(&placed.container.name).await;
+        found.ok()??.config.labels.remove(OWNER)
     });
     join_all(holders).await.into_iter().flatten().collect()
 }
 
 /// Makes `fleet` into `wanted`. Whether or not that succeeds, `fleet` says what is true afterwards.
-pub async fn reconcile(runtimes: &Runtimes, owner: &str, fleet: &mut Fleet, wanted: &Fleet) -> Result<Vec<String>> {
+pub async fn reconcile(hosts: &DockerHosts, owner: &str, fleet: &mut Fleet, wanted: &Fleet) -> Result<Vec<String>> {
     for (key, placed) in fleet.iter_mut() {
         let Some(route) = wanted.get(key).map(|wanted| &wanted.route) else { continue };
         // Another address or port may lead to the same machine.
         let finds_it = async {
-            let docker = runtimes.get(route);
+            let docker = hosts.get(route);
             docker.reach().await.with_context(|| format!("cannot reach the host of {key}"))?;
             anyhow::Ok(!placed.status.id.is_empty() && docker.inspect(&placed.status.id).await?.is_some())
         };
@@ -152,14 +150,14 @@ pub async fn reconcile(runtimes: &Runtimes, owner: &str, fleet: &mut Fleet, want
     }
     let pending = |key: &String| !fleet.get(key).is_some_and(|placed| placed.is_settled_as(&wanted[key]));
     let pending: Vec<_> = wanted.iter().filter(|(key, _)| pending(key)).collect();
-    all_ok(pending.iter().map(|(key, placed)| check(runtimes, owner, fleet, key, placed))).await?;
+    all_ok(pending.iter().map(|(key, placed)| check(hosts, owner, fleet, key, placed))).await?;
 
     let mut notes = vec![];
     let leaves = |(key, placed): &(&String, &HostedContainer)| {
         wanted.get(*key).is_none_or(|new| placed.route.engine_id() != new.route.engine_id())
     };
     for (key, placed) in fleet.clone().iter().filter(leaves) {
-        let docker = runtimes.get(&placed.route);
+        let docker = hosts.get(&placed.route);
         let is_away = |error: &anyhow::Error| !matches!(error.downcast_ref(), Some(HostError::Denied(_)));
         match docker.reach().await {
             Err(error) if is_away(&error) && !wanted.is_empty() => {
@@ -175,27 +173,25 @@ pub async fn reconcile(runtimes: &Runtimes, owner: &str, fleet: &mut Fleet, want
     // All old containers go first, since new ones may take their names and ports.
     for (key, new) in &pending {
         if let Some(old) = fleet.get_mut(*key).filter(|old| old.needs_recreating_as(new)) {
-            discard(&runtimes.get(&old.route), &old.status.id)
-                .await
-                .with_context(|| format!("cannot replace {key}"))?;
+            discard(&hosts.get(&old.route), &old.status.id).await.with_context(|| format!("cannot replace {key}"))?;
             old.status = Seen::of(None);
         }
     }
     for (key, placed) in pending {
-        settle(&runtimes.get(&placed.route), owner, key, placed, fleet)
+        settle(&hosts.get(&placed.route), owner, key, placed, fleet)
             .await
             .with_context(|| format!("cannot run {key}"))?;
     }
     Ok(notes)
 }
 
-async fn check(runtimes: &Runtimes, owner: &str, fleet: &Fleet, key: &str, placed: &HostedContainer) -> Result<()> {
-    let docker = runtimes.get(&placed.route);
+async fn check(hosts: &DockerHosts, owner: &str, fleet: &Fleet, key: &str, placed: &HostedContainer) -> Result<()> {
+    let docker = hosts.get(&placed.route);
     docker.reach().await.with_context(|| format!("cannot reach the host of {key}"))?;
     if let Some(holder) = docker.inspect(&placed.container.name).await?
         && !fleet.values().any(|ours| ours.status.id == holder.id)
-        && !(placed.labels(owner, key).iter().all(|(name, value)| holder.container.labels.get(name) == Some(value))
-            && placed.container.is_realised_by(&holder.container))
+        && !(placed.labels(owner, key).iter().all(|(name, value)| holder.config.labels.get(name) == Some(value))
+            && placed.container.is_realised_by(&holder.config))
     {
         let (name, host) = (&placed.container.name, &placed.route);
         let detail = format!(
@@ -208,15 +204,15 @@ async fn check(runtimes: &Runtimes, owner: &str, fleet: &Fleet, key: &str, place
 
 async fn discard(docker: &Docker, id: &str) -> Result<()> {
     if !id.is_empty() {
-        docker.stop(id).await?;
+        docker.stop(id, GRACEFUL_STOP).await?;
         docker.remove(id).await?;
     }
     Ok(())
 }
 
 async fn settle(docker: &Docker, resource: &str, key: &str, wanted: &HostedContainer, fleet: &mut Fleet) -> Result<()> {
-    let (files, owner) = (wanted.files(docker, None), wanted.container.owner());
-    for leftover in docker.list().await?.iter().filter(|listed| files.helper.left_behind(listed)) {
+    let (files, owner) = (docker.files(wanted.helper(docker), None), wanted.container.owner());
+    for leftover in docker.list().await?.iter().filter(|listed| wanted.helper(docker).is_leftover(listed)) {
         docker.remove(&leftover.id).await?;
     }
     for mount in wanted.container.mounts.iter().filter(|mount| mount.source.ends_with('/')) {
@@ -237,7 +233,7 @@ async fn settle(docker: &Docker, resource: &str, key: &str, wanted: &HostedConta
     };
     let found = docker.inspect(&id).await?.context("the container vanished")?;
     fleet.insert(key.into(), HostedContainer { status: Seen::of(Some(&found)), ..wanted.clone() });
-    if !found.comes_back {
+    if !found.restarts_itself {
         docker.keep_running(&id).await?;
     }
     if found.status != RunState::Running {

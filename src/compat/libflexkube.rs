@@ -1,7 +1,8 @@
 //! Containers as libflexkube writes them in YAML, which is also what the Go provider's `state_yaml` holds.
 
 use super::fleet::{Fleet, HostedContainer, Seen};
-use crate::runtime::{Container, Socket};
+use crate::runtime::Container;
+use crate::runtime::docker::Socket;
 use crate::ssh::{Route, Ssh};
 use crate::support::yaml;
 use anyhow::Result;

@@ -1,9 +1,10 @@
 //! etcd's own users and roles.
 
-use super::{Etcd, explain, says};
+use super::client::says;
+use super::explain;
 use crate::support::Secret;
 use anyhow::{Result, ensure};
-use etcd_client::{PermissionType, RoleRevokePermissionOptions, UserAddOptions};
+use etcd_client::{Client, PermissionType, RoleRevokePermissionOptions, UserAddOptions};
 use std::collections::BTreeSet;
 
 /// The user that the provider's certificate names, and the role that may do anything.
@@ -60,8 +61,8 @@ fn unless<T>(words: &str, outcome: Result<T, etcd_client::Error>) -> Result<Opti
 }
 
 /// The root user has no password unless a `flexkube_etcd_user` gave it one: it logs in by certificate.
-pub async fn switch(etcd: &Etcd, on: bool) -> Result<()> {
-    let mut client = etcd.client.clone();
+pub async fn switch(etcd: &Client, on: bool) -> Result<()> {
+    let mut client = etcd.clone();
     if !on {
         return client.auth_disable().await.map(drop).map_err(explain);
     }
@@ -74,8 +75,8 @@ pub async fn switch(etcd: &Etcd, on: bool) -> Result<()> {
     client.auth_enable().await.map(drop).map_err(explain)
 }
 
-pub async fn read_role(etcd: &Etcd, name: &str) -> Result<Option<BTreeSet<Permission>>> {
-    let role = unless("not found", etcd.client.clone().role_get(name).await)?;
+pub async fn read_role(etcd: &Client, name: &str) -> Result<Option<BTreeSet<Permission>>> {
+    let role = unless("not found", etcd.clone().role_get(name).await)?;
     let permission = |found: &etcd_client::Permission| {
         let access = [Access::Read, Access::Write, Access::ReadWrite]
             .get(found.get_type() as usize)
@@ -87,13 +88,13 @@ pub async fn read_role(etcd: &Etcd, name: &str) -> Result<Option<BTreeSet<Permis
 }
 
 /// Grants before it revokes, so that a client keeps what it is to keep, as far as etcd allows.
-pub async fn write_role(etcd: &Etcd, name: &str, wanted: &BTreeSet<Permission>) -> Result<()> {
-    let mut client = etcd.client.clone();
+pub async fn write_role(etcd: &Client, name: &str, wanted: &BTreeSet<Permission>) -> Result<()> {
+    let mut client = etcd.clone();
     unless("already exists", client.role_add(name).await)?;
     let present = read_role(etcd, name).await?.unwrap_or_default();
     let revoke = async |old: &Permission| {
         let range = RoleRevokePermissionOptions::new().with_range_end(old.range_end.clone());
-        unless("not granted", etcd.client.clone().role_revoke_permission(name, old.key.clone(), Some(range)).await)
+        unless("not granted", etcd.clone().role_revoke_permission(name, old.key.clone(), Some(range)).await)
     };
     for new in wanted {
         // etcd changes in place only the first of the permissions that start at one key. For any other it adds a second.
@@ -119,19 +120,18 @@ pub async fn write_role(etcd: &Etcd, name: &str, wanted: &BTreeSet<Permission>) 
     Ok(())
 }
 
-pub async fn delete_role(etcd: &Etcd, name: &str) -> Result<()> {
-    unless("not found", etcd.client.clone().role_delete(name).await).map(drop)
+pub async fn delete_role(etcd: &Client, name: &str) -> Result<()> {
+    unless("not found", etcd.clone().role_delete(name).await).map(drop)
 }
 
 /// The user's roles.
-pub async fn read_user(etcd: &Etcd, name: &str) -> Result<Option<BTreeSet<String>>> {
-    Ok(unless("not found", etcd.client.clone().user_get(name).await)?
-        .map(|user| user.roles().iter().cloned().collect()))
+pub async fn read_user(etcd: &Client, name: &str) -> Result<Option<BTreeSet<String>>> {
+    Ok(unless("not found", etcd.clone().user_get(name).await)?.map(|user| user.roles().iter().cloned().collect()))
 }
 
 /// Only a cluster with auth on can tell; any other is taken at its word.
-pub async fn password_holds(etcd: &Etcd, name: &str, password: &Secret) -> Result<bool> {
-    match etcd.client.auth_client().authenticate(name.into(), password.0.clone()).await.map_err(explain) {
+pub async fn password_holds(etcd: &Client, name: &str, password: &Secret) -> Result<bool> {
+    match etcd.auth_client().authenticate(name.into(), password.0.clone()).await.map_err(explain) {
         Err(error) if says(&error, "authentication failed") => Ok(false),
         Err(error) if !says(&error, "not enabled") => Err(error),
         _ => Ok(true),
@@ -140,13 +140,13 @@ pub async fn password_holds(etcd: &Etcd, name: &str, password: &Secret) -> Resul
 
 /// `password` is set only if `renew` says so, since a change ends the user's sessions.
 pub async fn write_user(
-    etcd: &Etcd,
+    etcd: &Client,
     name: &str,
     password: Option<&Secret>,
     renew: bool,
     roles: &BTreeSet<String>,
 ) -> Result<()> {
-    let mut client = etcd.client.clone();
+    let mut client = etcd.clone();
     let chosen = password.is_some();
     // etcd can never give a password to a user that was made without one, so an unguessable one stands for none.
     let password = password
@@ -171,6 +171,6 @@ pub async fn write_user(
     Ok(())
 }
 
-pub async fn delete_user(etcd: &Etcd, name: &str) -> Result<()> {
-    unless("not found", etcd.client.clone().user_delete(name).await).map(drop)
+pub async fn delete_user(etcd: &Client, name: &str) -> Result<()> {
+    unless("not found", etcd.clone().user_delete(name).await).map(drop)
 }

@@ -1,12 +1,13 @@
 //! A connection to one member, tunnelled through a host.
 
-use super::{ConnectionFailure, EndpointStatus, Peer, Version};
+use super::{ConnectionFailure, EndpointStatus, EtcdApi, LeaseGrant, Peer, Url, Version, auth};
 use crate::pki::{Certificate, Chain, Identity};
-use crate::ssh::{Host, HostError, Stream};
+use crate::ssh::{Host, Stream};
+use crate::support::boxed;
 use crate::support::tls::{self, Pin};
-use crate::support::{boxed, is_unspecified, split_authority};
 use anyhow::{Context, Result, anyhow};
-use etcd_client::{Client, GetOptions};
+use async_trait::async_trait;
+use etcd_client::{AlarmAction, AlarmOptions, AlarmType, Client, GetOptions, LeaseGrantOptions, MemberAddOptions};
 use hyper_util::rt::TokioIo;
 use rustls::pki_types::ServerName;
 use std::net::Ipv4Addr;
@@ -18,37 +19,14 @@ use tokio_rustls::TlsConnector;
 /// Large enough that a snapshot is not held up by round trips.
 const WINDOW_BYTES: u32 = 4 << 20;
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Url {
-    pub plain: bool,
-    pub host: String,
-    pub port: u16,
+pub struct GrpcClient {
+    client: Client,
 }
 
-impl Url {
-    pub fn parse(text: &str) -> Option<Self> {
-        let (scheme, rest) = text.trim().split_once("://").filter(|(scheme, _)| matches!(*scheme, "http" | "https"))?;
-        let (host, port) = split_authority(rest.trim_end_matches('/'))?;
-        Some(Self { plain: scheme == "http", host: host.into(), port: port? })
-    }
-
-    /// Where to connect to a listener at this URL, from its own host.
-    pub fn dialable(mut self) -> Self {
-        if is_unspecified(&self.host) {
-            self.host = "127.0.0.1".into();
-        }
-        self
-    }
-}
-
-#[derive(Clone)]
-pub struct Etcd {
-    pub client: Client,
-}
-
-impl Etcd {
+impl GrpcClient {
     /// The member must show a certificate from one of `anchors`. Its dates and names are not checked: we come to renew
     /// expired ones, and the host that we dial from has already proved who it is.
+    #[boxed]
     pub async fn connect(host: &Host, url: &Url, anchors: &[Certificate], login: Option<&Identity>) -> Result<Self> {
         let anchors = anchors.to_vec();
         let vouched = Pin::new(move |presented| {
@@ -81,54 +59,21 @@ impl Etcd {
             .http2_keep_alive_interval(Duration::from_secs(10))
             .keep_alive_timeout(Duration::from_secs(10));
         let channel = etcd_client::Channel::Tonic(endpoint.connect_with_connector_lazy(connector));
-        Ok(Self { client: Client::from_channel(channel, None).await? })
-    }
-
-    /// Tries each URL and each login until the member answers.
-    #[boxed]
-    pub async fn find(host: &Host, urls: &[Url], anchors: &[Certificate], logins: &[Identity]) -> Result<Self> {
-        let mut failure = anyhow!("it has no client URL");
-        for url in urls {
-            for login in logins
-                .iter()
-                .map(Some)
-                .filter(|_| !url.plain)
-                .chain([None].into_iter().filter(|_| url.plain || logins.is_empty()))
-            {
-                let attempt = async {
-                    let mut etcd = Self::connect(host, url, anchors, login).await?;
-                    // Where this call needs the role root, etcd looks the certificate's CN up first.
-                    etcd.client.status().await.map_err(explain).map_err(|error| {
-                        match says(&error, "user name not found") {
-                            true => error.context(ConnectionFailure::PermissionDenied),
-                            false => error,
-                        }
-                    })?;
-                    anyhow::Ok(etcd)
-                };
-                let error = match attempt.await {
-                    Ok(etcd) => return Ok(etcd),
-                    Err(error) => error,
-                };
-                let is_closed = matches!(error.downcast_ref(), Some(HostError::Closed(_)));
-                if error.is::<HostError>() && !is_closed {
-                    return Err(error);
-                }
-                // What etcd itself said tells more than a later URL that is closed, or a connection that is reset.
-                if error.is::<ConnectionFailure>() || !failure.is::<ConnectionFailure>() {
-                    failure = error;
-                }
-                if is_closed {
-                    break;
-                }
+        let mut client = Client::from_channel(channel, None).await?;
+        // etcd judges the client's certificate only after the handshake, so it takes a call to show that it passed.
+        match client.status().await.map_err(explain) {
+            // Where this call needs the role root, etcd looks the certificate's CN up first.
+            Err(error) if says(&error, "user name not found") => {
+                Err(error.context(ConnectionFailure::PermissionDenied))
             }
+            answer => answer.map(|_| Self { client }),
         }
-        Err(failure)
     }
+}
 
-    /// The member list comes only after a linearizable read, so it is as new as anything that a quorum has agreed on.
-    #[boxed]
-    pub async fn endpoint_status(&self, time_limit: Duration) -> Result<(EndpointStatus, Option<Vec<Peer>>)> {
+#[async_trait]
+impl EtcdApi for GrpcClient {
+    async fn status(&self, time_limit: Duration) -> Result<(EndpointStatus, Option<Vec<Peer>>)> {
         let member_list = async {
             let mut client = self.client.clone();
             // An election fails the reads that were waiting for it.
@@ -176,19 +121,75 @@ impl Etcd {
     }
 
     /// A lease goes through the log like any write, and leaves no key and no revision behind.
-    pub async fn take_a_write(&self) -> Result<()> {
+    async fn take_a_write(&self) -> Result<()> {
         let mut client = self.client.clone();
         let lease = client.lease_grant(5, None).await.map_err(explain)?;
         client.lease_revoke(lease.id()).await.map(drop).map_err(explain)
     }
 
     /// etcd 3.4 has no call for this, so the answer is read from how a login fails.
-    pub async fn auth_is_on(&self) -> Result<bool> {
+    async fn auth_is_on(&self) -> Result<bool> {
         match self.client.auth_client().authenticate(String::new(), String::new()).await.map_err(explain) {
             Err(error) if says(&error, "not enabled") => Ok(false),
             Err(error) if !says(&error, "authentication failed") => Err(error),
             _ => Ok(true),
         }
+    }
+
+    async fn add_learner(&self, peer_url: &str) -> Result<()> {
+        let as_learner = MemberAddOptions::new().with_is_learner();
+        self.client.clone().member_add([peer_url], Some(as_learner)).await.map(drop).map_err(explain)
+    }
+
+    async fn promote(&self, member_id: u64) -> Result<()> {
+        self.client.clone().member_promote(member_id).await.map(drop).map_err(explain)
+    }
+
+    async fn move_leader(&self, member_id: u64) -> Result<()> {
+        self.client.clone().move_leader(member_id).await.map(drop).map_err(explain)
+    }
+
+    async fn remove_member(&self, member_id: u64) -> Result<()> {
+        self.client.clone().member_remove(member_id).await.map(drop).map_err(explain)
+    }
+
+    async fn disarm_space_alarms(&self) -> Result<()> {
+        let mut client = self.client.clone();
+        let raised = client.alarm(AlarmAction::Get, AlarmType::None, None).await.map_err(explain)?;
+        for alarm in raised.alarms().iter().filter(|alarm| alarm.alarm() == AlarmType::Nospace) {
+            let mut options = AlarmOptions::new();
+            options.with_member(alarm.member_id());
+            client.alarm(AlarmAction::Deactivate, AlarmType::Nospace, Some(options)).await.map_err(explain)?;
+        }
+        Ok(())
+    }
+
+    async fn set_auth(&self, on: bool) -> Result<()> {
+        auth::switch(&self.client, on).await
+    }
+
+    async fn defragment(&self) -> Result<()> {
+        self.client.clone().defragment().await.map(drop).map_err(explain)
+    }
+
+    async fn grant_lease(&self, id: i64, time_to_live: Duration) -> Result<LeaseGrant> {
+        let options = LeaseGrantOptions::new().with_id(id);
+        match self.client.clone().lease_grant(time_to_live.as_secs() as i64, Some(options)).await.map_err(explain) {
+            Err(error) if says(&error, "already exists") => Ok(LeaseGrant::AlreadyExists),
+            answer => answer.map(|_| LeaseGrant::Granted),
+        }
+    }
+
+    async fn renew_lease(&self, id: i64) -> Result<()> {
+        self.client.clone().lease_keep_alive(id).await.map(drop).map_err(explain)
+    }
+
+    async fn revoke_lease(&self, id: i64) -> Result<()> {
+        self.client.clone().lease_revoke(id).await.map(drop).map_err(explain)
+    }
+
+    fn client(&self) -> Result<Client> {
+        Ok(self.client.clone())
     }
 }
 
@@ -207,7 +208,7 @@ pub(super) fn tls_connector(verifier: Pin, login: Option<&Identity>, protocol: &
     Ok(Arc::new(config).into())
 }
 
-/// etcd's own words, without the transport's. A refusal to let us in can be downcast to a `ConnectionFailure`.
+/// etcd's own words, without the transport's. A rejected login can be downcast to a `ConnectionFailure`.
 pub fn explain(error: etcd_client::Error) -> anyhow::Error {
     let etcd_client::Error::GRpcStatus(status) = error else { return error.into() };
     let message = match std::error::Error::source(&status) {
@@ -235,6 +236,7 @@ fn classified(message: String) -> anyhow::Error {
     anyhow!(message).context(failure)
 }
 
-pub fn says(error: &anyhow::Error, words: &str) -> bool {
+/// etcd tells its errors apart by their text alone.
+pub(super) fn says(error: &anyhow::Error, words: &str) -> bool {
     format!("{error:#}").contains(words)
 }

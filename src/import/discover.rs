@@ -2,21 +2,24 @@
 
 use super::external_managers::refuse_the_supervised;
 use super::settings::Settings;
-use super::{AUTH_IS_ON, Imported, adopt, assemble};
+use super::{Imported, adopt, assemble};
 use crate::cluster::Actor;
 use crate::cluster::config::placement::is_local;
 use crate::cluster::config::{Member, Spec, flags, labels};
-use crate::cluster::observer::{ConnectOptions, ETCD_TIMEOUT, Inspection};
-use crate::cluster::record::{Entry, Owner, Record};
+use crate::cluster::observer::{ConnectOptions, ETCD_TIMEOUT};
+use crate::cluster::planner::inspection::Inspection;
+use crate::cluster::record::{Owner, Record};
 use crate::compat::fleet::{HostedContainer, Seen};
+use crate::env::{Network, SystemEnv};
 use crate::etcd::{ConnectionFailure, Peer, Url};
 use crate::pki::PrivateKey;
-use crate::runtime::{Docker, Files, Helper, InspectedContainer, Runtimes};
-use crate::ssh::{Hosts, Pool, Route, Ssh};
-use crate::support::{UserError, all_ok, join, json, stamp};
+use crate::runtime::docker::{Docker, DockerHosts};
+use crate::runtime::{HostFiles, InspectedContainer, Runtime};
+use crate::ssh::{Route, Ssh};
+use crate::support::{UserError, all_ok, join, json, now, stamp};
 use anyhow::{Context, Result, bail, ensure};
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use tokio::time::timeout;
 
 /// A host, and perhaps a container on it.
 pub struct Origin {
@@ -48,24 +51,24 @@ struct Discovered {
     token_key: Option<PrivateKey>,
 }
 
-pub async fn cluster(pool: &Arc<Pool>, origin: Origin) -> Result<Imported> {
-    let runtimes = Runtimes::new(Hosts::new(pool, Default::default()));
-    let docker = runtimes.get(&origin.route);
+pub async fn cluster(env: &SystemEnv, origin: Origin) -> Result<Imported> {
+    let hosts = env.docker_hosts(Default::default());
+    let docker = hosts.get(&origin.route);
     let mut candidates = candidates(&docker).await?;
-    candidates.retain(|found| origin.container.as_ref().is_none_or(|name| found.container.name == *name));
+    candidates.retain(|found| origin.container.as_ref().is_none_or(|name| found.config.name == *name));
     let first = match &candidates[..] {
         [only] => examine(&docker, only).await?,
         [] => bail!("{}", no_container(&origin.route)),
         several => bail!(
             "{} runs several etcd containers. Add one to the ID, after a slash: {}",
             origin.route,
-            join(several.iter().map(|found| &found.container.name), ", ")
+            join(several.iter().map(|found| &found.config.name), ", ")
         ),
     };
     let (cluster_id, member_list) =
-        ask(&docker, &first).await.with_context(|| format!("cannot ask {} for its member list", first.member.name))?;
+        ask(&hosts, &first).await.with_context(|| format!("cannot ask {} for its member list", first.member.name))?;
     let all = all_ok(member_list.iter().map(async |peer| {
-        let found = find(&runtimes, &first, peer).await;
+        let found = find(&hosts, &first, peer).await;
         found.with_context(|| format!("{} at {}", peer.label(), peer.peer_url))
     }))
     .await?;
@@ -79,7 +82,7 @@ pub async fn cluster(pool: &Arc<Pool>, origin: Origin) -> Result<Imported> {
     let mut spec = assemble(incarnation, all.into_iter().map(|one| (one.member, one.settings)).collect());
     ensure!(spec.members.len() == member_list.len(), "two members have the same name. Rename one first");
     spec.defaults.pinned.token_key = token_key;
-    spec.remember_hosts(runtimes.hosts.keys());
+    spec.remember_hosts(hosts.host_keys());
     let Some(record) = record else { return Ok(Imported { spec, apart: Default::default(), record: None }) };
     (spec.name, spec.next_index) = (record.name.clone(), record.next_index);
     let apart = spec
@@ -110,7 +113,7 @@ async fn candidates(docker: &Docker) -> Result<Vec<InspectedContainer>> {
     Ok(found.await?.into_iter().flatten().collect())
 }
 
-async fn find(runtimes: &Runtimes, first: &Discovered, peer: &Peer) -> Result<Discovered> {
+async fn find(hosts: &DockerHosts, first: &Discovered, peer: &Peer) -> Result<Discovered> {
     ensure!(
         !peer.name.is_empty() && !peer.learner,
         "it has not finished joining. Promote or remove it with etcdctl first"
@@ -127,7 +130,7 @@ async fn find(runtimes: &Runtimes, first: &Discovered, peer: &Peer) -> Result<Di
         _ if url.host == first.member.peer.address || is_local(&url.host) => first.member.route.clone(),
         ssh => Route::over(Ssh { address: Some(address), ..ssh.unwrap_or_default() }),
     };
-    let docker = runtimes.get(&route);
+    let docker = hosts.get(&route);
     let mut trouble = None;
     for found in candidates(&docker).await? {
         match settings_of(&docker, &found).await {
@@ -148,17 +151,8 @@ async fn find(runtimes: &Runtimes, first: &Discovered, peer: &Peer) -> Result<Di
     Err(trouble.unwrap_or_else(|| anyhow::anyhow!(no_container(&route))))
 }
 
-fn files<'a>(docker: &'a Docker, found: &'a InspectedContainer) -> Files<'a> {
-    Files {
-        docker,
-        helper: Helper { owner: found.container.name.clone(), image: found.image_id.clone() },
-        through: Some(found),
-    }
-}
-
 async fn settings_of(docker: &Docker, found: &InspectedContainer) -> Result<Settings> {
-    let container =
-        crate::runtime::Container { env: docker.as_configured(found).await?.env, ..found.container.clone() };
+    let container = crate::runtime::Container { env: docker.as_configured(found).await?.env, ..found.config.clone() };
     let settings = Settings::new(&container, None)?;
     let Some(inside) = settings.config_file() else { return Ok(settings) };
     let (path, _) =
@@ -168,11 +162,11 @@ async fn settings_of(docker: &Docker, found: &InspectedContainer) -> Result<Sett
 }
 
 async fn examine(docker: &Docker, found: &InspectedContainer) -> Result<Discovered> {
-    let (files, container) = (files(docker, found), &found.container);
-    refuse_the_supervised(&files, found).await?;
+    let (files, container) = (files(docker, found), &found.config);
+    refuse_the_supervised(&*files, found).await?;
     let settings = settings_of(docker, found).await?;
     let mut placed = HostedContainer {
-        route: docker.host.route.clone(),
+        route: docker.route().clone(),
         container: container.clone(),
         files: Default::default(),
         status: Seen::of(Some(found)),
@@ -205,27 +199,24 @@ async fn examine(docker: &Docker, found: &InspectedContainer) -> Result<Discover
     Ok(Discovered { member: adopt::sealed(member), settings, found: found.clone(), record, token_key })
 }
 
-async fn ask(docker: &Docker, first: &Discovered) -> Result<(u64, Vec<Peer>)> {
+fn files(docker: &Docker, found: &InspectedContainer) -> Box<dyn HostFiles> {
+    docker.files(docker.helper(&found.config.name, &found.image_id), Some(found))
+}
+
+/// Gives the cluster's ID and its member list.
+async fn ask(network: &dyn Network, first: &Discovered) -> Result<(u64, Vec<Peer>)> {
     let member = &first.member;
     let actor = Actor::as_applied(&Spec { members: [(member.name.clone(), member.clone())].into(), ..Spec::default() });
-    let inspection = Inspection { found: Some(first.found.clone()), ..Inspection::default() };
-    let mut connect_options =
-        ConnectOptions::new(&docker.host, &actor, &Entry::new(member, &Owner::Cluster), &inspection);
-    connect_options.logins.extend(member.identities().cloned());
-    connect_options.anchors.extend(member.identities().map(|identity| identity.certificate().clone()));
-    let asked = async { connect_options.open().await?.endpoint_status(ETCD_TIMEOUT).await };
-    let (status, member_list) = tokio::time::timeout(ETCD_TIMEOUT * 3, asked)
-        .await
-        .context("it does not answer")?
-        .map_err(|error| match error.downcast_ref() == Some(&ConnectionFailure::PermissionDenied) {
-            true => error
-                .context(format!("{AUTH_IS_ON}, so grant the role root to the user that its certificate's CN names")),
-            false => error,
-        })?;
-    Ok((
-        status.cluster_id,
-        member_list.context(format!(
-            "it has no quorum, or {AUTH_IS_ON} and its certificate's CN is not a user with the role root"
-        ))?,
-    ))
+    let inspection = Inspection { container: Some(first.found.clone()), ..Inspection::empty(&actor.entry_for(member)) };
+    let mut options = ConnectOptions::new(&actor, &inspection, now());
+    options.logins.extend(member.identities().cloned());
+    options.anchors.extend(member.identities().map(|identity| identity.certificate().clone()));
+    let asked = async { options.open(network).await?.status(ETCD_TIMEOUT).await };
+    match timeout(ETCD_TIMEOUT * 3, asked).await.context("it does not answer")? {
+        Ok((status, member_list)) => Ok((status.cluster_id, member_list.context("it has no quorum")?)),
+        Err(error) if error.downcast_ref() == Some(&ConnectionFailure::PermissionDenied) => {
+            Err(error.context("auth is on, so grant the role root to the user that its certificate's CN names"))
+        }
+        Err(error) => Err(error),
+    }
 }

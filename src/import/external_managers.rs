@@ -1,18 +1,18 @@
 //! Whoever else recreates a container would undo our changes, and we theirs.
 
-use crate::runtime::{Files, InspectedContainer};
+use crate::runtime::{HostFiles, InspectedContainer};
 use anyhow::{Result, bail, ensure};
 
-pub(super) async fn refuse_the_supervised(files: &Files<'_>, found: &InspectedContainer) -> Result<()> {
-    let name = &found.container.name;
+pub(super) async fn refuse_the_supervised(files: &dyn HostFiles, found: &InspectedContainer) -> Result<()> {
+    let name = &found.config.name;
     ensure!(
-        !found.container.labels.keys().any(|label| label.starts_with("io.kubernetes.")),
+        !found.config.labels.keys().any(|label| label.starts_with("io.kubernetes.")),
         "a kubelet runs {name}, and would fight us over it. Move it out of the static pods into a plain container first"
     );
     let mut units = files.read_directory("/usr/lib/systemd/system").await?;
     units.extend(files.read_directory("/etc/systemd/system").await?);
     let unit = units.iter().find(|(path, file)| runs(path, &file.text(), name)).map(|(path, _)| path);
-    match unit.or(found.container.labels.get("PODMAN_SYSTEMD_UNIT")) {
+    match unit.or(found.config.labels.get("PODMAN_SYSTEMD_UNIT")) {
         Some(unit) => bail!(
             "the systemd unit {unit} runs {name}, and would fight us over it. Remove the unit, leave the container running, and import again"
         ),

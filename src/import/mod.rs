@@ -11,17 +11,15 @@ use crate::cluster::config::{Authority, Defaults, Member, PinnedSettings, Spec, 
 use crate::cluster::record::Record;
 use crate::compat::fleet::Fleet;
 use crate::compat::libflexkube;
+use crate::env::SystemEnv;
+use crate::etcd::ConnectionFailure;
 use crate::pki::tree::Tree;
-use crate::ssh::Pool;
-use crate::support::{UserError, boxed, stamp, yaml};
+use crate::support::{ErrorKind, UserError, boxed, stamp, yaml};
 use anyhow::{Context, Result, anyhow};
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::Arc;
 
 const REFUSED: &str = "The cluster cannot be taken over";
-/// In the error of an import that etcd may have refused for that reason.
-pub const AUTH_IS_ON: &str = "auth is on";
 
 pub struct Imported {
     pub spec: Spec,
@@ -32,14 +30,18 @@ pub struct Imported {
 
 /// `id` is `[user@]host[:port][/container]` or `file:<directory>`.
 #[boxed]
-pub async fn import(pool: &Arc<Pool>, id: &str) -> Result<Imported> {
+pub async fn import(env: &SystemEnv, id: &str) -> Result<Imported> {
     let found = match id.trim().strip_prefix("file:") {
         Some(directory) => {
             from_directory(Path::new(directory)).map(|spec| Imported { spec, apart: BTreeMap::new(), record: None })
         }
-        None => discover::cluster(pool, Origin::parse(id)?).await,
+        None => discover::cluster(env, Origin::parse(id)?).await,
     };
-    found.map_err(|error| UserError::new(REFUSED, format!("{error:#}.")).into())
+    found.map_err(|error| {
+        let is_denied = error.downcast_ref() == Some(&ConnectionFailure::PermissionDenied);
+        let kind = if is_denied { ErrorKind::PermissionDenied } else { ErrorKind::Other };
+        UserError::new(REFUSED, format!("{error:#}.")).of_kind(kind).into()
+    })
 }
 
 fn from_directory(directory: &Path) -> Result<Spec> {

@@ -1,11 +1,14 @@
 //! Parsed certificates, and what they prove.
 
+use super::constraints::Constraints;
 use super::pem::{self, PemError};
 use super::{PrivateKey, Profile, Usage};
-use crate::support::{Timestamp, stamp};
+use crate::support::{Timestamp, lock, stamp};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::sync::{Arc, Mutex};
 use x509_parser::extensions::{GeneralName, ParsedExtension};
 use x509_parser::parse_x509_certificate;
 use x509_parser::x509::AttributeTypeAndValue;
@@ -13,8 +16,12 @@ use x509_parser::x509::AttributeTypeAndValue;
 /// In seconds, for the clock of whoever issued a certificate.
 const CLOCK_SLACK: i64 = 60;
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Certificate {
+/// Cheap to clone. Every inventory of a cluster checks the same few certificates again, so clones share what is known.
+#[derive(Clone, Debug)]
+pub struct Certificate(Arc<Parsed>);
+
+#[derive(Debug)]
+pub struct Parsed {
     pub der: Vec<u8>,
     pub profile: Profile,
     pub not_before: Timestamp,
@@ -25,6 +32,25 @@ pub struct Certificate {
     pub(super) key_id: Option<Vec<u8>>,
     issuer: Vec<u8>,
     public_key: Vec<u8>,
+    pub(super) constraints: Constraints,
+    fingerprint: String,
+    signer_id: String,
+    /// Whether its signature is that of an issuer, by that one's `signer_id`.
+    checked_signers: Mutex<BTreeMap<String, bool>>,
+}
+
+impl std::ops::Deref for Certificate {
+    type Target = Parsed;
+
+    fn deref(&self) -> &Parsed {
+        &self.0
+    }
+}
+
+impl PartialEq for Certificate {
+    fn eq(&self, other: &Self) -> bool {
+        self.der == other.der
+    }
 }
 
 impl Certificate {
@@ -49,17 +75,22 @@ impl Certificate {
                 _ => {}
             }
         }
-        Ok(Self {
+        let (subject, public_key) = (parsed.subject().as_raw(), &parsed.public_key().subject_public_key.data);
+        Ok(Self(Arc::new(Parsed {
             der: der.to_vec(),
             may_sign: profile.ca || parsed.version() == x509_parser::x509::X509Version::V1,
             profile,
             not_before: parsed.validity().not_before.timestamp(),
             not_after: parsed.validity().not_after.timestamp(),
-            subject: parsed.subject().as_raw().to_vec(),
+            subject: subject.to_vec(),
             key_id,
             issuer: parsed.issuer().as_raw().to_vec(),
-            public_key: parsed.public_key().subject_public_key.data.to_vec(),
-        })
+            public_key: public_key.to_vec(),
+            constraints: Constraints::of(&parsed),
+            fingerprint: stamp(der),
+            signer_id: stamp([subject, public_key].concat()),
+            checked_signers: Mutex::default(),
+        })))
     }
 
     pub fn pem(&self) -> String {
@@ -67,12 +98,12 @@ impl Certificate {
     }
 
     pub fn fingerprint(&self) -> String {
-        stamp(&self.der)
+        self.fingerprint.clone()
     }
 
     /// The same for every renewal of one CA: whatever one of them signed, all of them verify.
     pub fn signer_id(&self) -> String {
-        stamp([&self.subject[..], &self.public_key].concat())
+        self.signer_id.clone()
     }
 
     pub fn belongs_to(&self, key: &PrivateKey) -> bool {
@@ -80,14 +111,13 @@ impl Certificate {
     }
 
     pub fn signed_by(&self, issuer: &Self) -> bool {
-        self.issuer == issuer.subject
-            && match (parse_x509_certificate(&self.der), parse_x509_certificate(&issuer.der)) {
-                (Ok((_, child)), Ok((_, parent))) => {
-                    child.verify_signature(Some(parent.public_key())).is_ok()
-                        || ecdsa_verifies(&child, &issuer.public_key)
-                }
-                _ => false,
+        let verify = || match (parse_x509_certificate(&self.der), parse_x509_certificate(&issuer.der)) {
+            (Ok((_, child)), Ok((_, parent))) => {
+                child.verify_signature(Some(parent.public_key())).is_ok() || ecdsa_verifies(&child, &issuer.public_key)
             }
+            _ => false,
+        };
+        self.issuer == issuer.subject && *lock(&self.checked_signers).entry(issuer.signer_id()).or_insert_with(verify)
     }
 
     pub fn expired(&self, now: Timestamp) -> bool {

@@ -2,12 +2,38 @@
 
 use super::{Certificate, Chain, Usage};
 use std::net::IpAddr;
+use x509_parser::certificate::X509Certificate;
 use x509_parser::extensions::{GeneralName, GeneralSubtree, ParsedExtension};
 use x509_parser::parse_x509_certificate;
+
+#[derive(Debug)]
+pub(super) struct Constraints {
+    has_name_constraints: bool,
+    path_length_limit: Option<u32>,
+    /// Its OID.
+    unknown_critical_extension: Option<String>,
+}
+
+impl Constraints {
+    pub fn of(certificate: &X509Certificate) -> Self {
+        let unknown = certificate.extensions().iter().find(|extension| {
+            extension.critical && matches!(extension.parsed_extension(), ParsedExtension::UnsupportedExtension { .. })
+        });
+        let basic = certificate.basic_constraints().ok().flatten();
+        Self {
+            has_name_constraints: matches!(certificate.name_constraints(), Ok(Some(_))),
+            path_length_limit: basic.and_then(|basic| basic.value.path_len_constraint),
+            unknown_critical_extension: unknown.map(|extension| extension.oid.to_id_string()),
+        }
+    }
+}
 
 impl Certificate {
     /// Whether this CA's name constraints let it vouch for an IP address or a DNS name.
     pub fn permits_name(&self, name: &str) -> bool {
+        if !self.constraints.has_name_constraints {
+            return true;
+        }
         let Ok((_, parsed)) = parse_x509_certificate(&self.der) else { return true };
         let Ok(Some(constraints)) = parsed.name_constraints() else { return true };
         let matches = |subtrees: &Option<Vec<GeneralSubtree>>| -> Vec<bool> {
@@ -21,18 +47,6 @@ impl Certificate {
     /// Its subject alternative names, as text.
     pub fn names(&self) -> impl Iterator<Item = String> {
         self.profile.dns_names.iter().cloned().chain(self.profile.ip_addresses.iter().map(IpAddr::to_string))
-    }
-
-    fn path_length_limit(&self) -> Option<u32> {
-        parse_x509_certificate(&self.der).ok()?.1.basic_constraints().ok()??.value.path_len_constraint
-    }
-
-    fn unknown_critical_extension(&self) -> Option<String> {
-        let (_, parsed) = parse_x509_certificate(&self.der).ok()?;
-        let unknown = parsed.extensions().iter().find(|extension| {
-            extension.critical && matches!(extension.parsed_extension(), ParsedExtension::UnsupportedExtension { .. })
-        });
-        Some(unknown?.oid.to_id_string())
     }
 
     /// A certificate that lists no basic usage allows them all.
@@ -52,7 +66,8 @@ impl Chain {
     pub fn violation_under(&self, ca: &Certificate, usages: &[Usage]) -> Option<String> {
         let path = self.path_to(ca)?;
         let unknown_extension = path.iter().find_map(|certificate| {
-            let (name, oid) = (&certificate.profile.common_name, certificate.unknown_critical_extension()?);
+            let (name, oid) =
+                (&certificate.profile.common_name, certificate.constraints.unknown_critical_extension.as_ref()?);
             Some(format!("{name:?} has the critical extension {oid}, which etcd does not know"))
         });
         let of_issuer = |(intermediates_below, issuer): (usize, &&Certificate)| {
@@ -60,7 +75,7 @@ impl Chain {
                 format!("has name constraints that exclude {name}")
             } else if !issuer.may_sign_certificates() {
                 "lacks the key usage keyCertSign".into()
-            } else if issuer.path_length_limit().is_some_and(|limit| intermediates_below > limit as usize) {
+            } else if issuer.constraints.path_length_limit.is_some_and(|limit| intermediates_below > limit as usize) {
                 "has a path length constraint that allows fewer intermediates".into()
             } else {
                 let usage = usages.iter().find(|usage| !issuer.allows(**usage))?;

@@ -5,7 +5,7 @@ use super::value::{Edit, UNKNOWN, in_prior_order, list, map, object};
 use crate::compat::fleet::{Fleet, HostedContainer};
 use crate::compat::libflexkube;
 use crate::pki::{Chain, pem};
-use crate::runtime::Socket;
+use crate::runtime::docker::Socket;
 use crate::ssh::Ssh;
 use crate::support::{Secret, sha256};
 use tf_provider::value::ValueAny;

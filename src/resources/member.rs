@@ -8,10 +8,12 @@ use super::value::{self, Edit, UNKNOWN, carried_over, object};
 use super::{Flexkube, access_attribute, read_access};
 use crate::cluster::Actor;
 use crate::cluster::config::{ConfigError, Member, Spec};
+use crate::cluster::observer::Observer;
 use crate::cluster::observer::report::Report;
-use crate::cluster::observer::{Inventory, Observer};
+use crate::cluster::planner::inventory::Inventory;
 use crate::cluster::private_state::PrivateState;
 use crate::cluster::reconciler::Reconciler;
+use crate::cluster::reconciler::destroy::leave;
 use crate::cluster::record::Entry;
 use crate::etcd::Url;
 use crate::plugin::Upgrade;
@@ -117,7 +119,7 @@ impl EtcdMember {
         else {
             return Some(config.with(unknown));
         };
-        let forecast = diagnostics::forecast(&Actor::for_member(&spec, Some(&member), private_state)?, private_state);
+        let forecast = private_state.forecast(&private_state.member_actor(&spec, Some(&member))?);
         if let Some(forecast) = &forecast {
             diagnostics::tell_forecast(
                 diags,
@@ -146,12 +148,12 @@ impl EtcdMember {
     ) -> Option<(ValueAny, PrivateState)> {
         let (spec, member) = resolve(diags, config, &private_state, now())??;
         diags.warnings.clear();
-        let actor = Actor::for_member(&spec, Some(&member), &private_state)?;
+        let actor = private_state.member_actor(&spec, Some(&member))?;
         private_state.resource_id = actor.resource_id.clone();
-        let mut reconciler = Reconciler::new(&self.provider.pool, actor, &self.provider.stop);
+        let mut reconciler = Reconciler::new(self.provider.env.clone(), actor, &self.provider.stop);
         reconciler.observer.suspect(private_state.unreachable_hosts());
         let outcome = reconciler.update(None, TIME_LIMIT).await;
-        let mut keys = reconciler.observer.runtimes.hosts.keys();
+        let mut keys = reconciler.observer.network.host_keys();
         if !diagnostics::tell_outcome(diags, &reconciler, outcome, &mut private_state) {
             return Some((seen(prior, private_state.member.as_ref()?, reconciler.last.as_ref()), private_state));
         }
@@ -171,7 +173,7 @@ impl EtcdMember {
     ) -> Option<PrivateState> {
         let parsed = Reader::quietly(diags, state, |state| config::member(&state))??;
         let mut member = spec.member(&parsed, None, true, now(), &mut vec![]);
-        let observer = Observer::new(&self.provider.pool, Actor::as_applied(spec));
+        let observer = Observer::new(self.provider.env.clone(), Actor::as_applied(spec));
         let inventory = diags
             .check("The member cannot be read", self.provider.unless_stopped(observer.take_inventory(None)).await)?;
         let is_it = |entry: &&Entry| {
@@ -220,10 +222,10 @@ impl Resource for EtcdMember {
         if self.provider.postpones_refresh(diags, &format!("the member {}", member.name), [&member].into_iter()) {
             return Some((state, PrivateState { now: Some(now()), ..private_state }));
         }
-        let observer = Observer::new(&self.provider.pool, Actor::for_member(&spec, Some(&member), &private_state)?);
+        let observer = Observer::new(self.provider.env.clone(), private_state.member_actor(&spec, Some(&member))?);
         let inventory = diags
             .check("The member cannot be read", self.provider.unless_stopped(observer.take_steady_inventory()).await)?;
-        diagnostics::absorb(diags, &observer.actor, &inventory, &mut private_state);
+        diagnostics::tell_refresh(diags, &observer.actor, &inventory, &mut private_state);
         Some((seen(state, &member, Some(&inventory)), private_state))
     }
 
@@ -296,10 +298,10 @@ impl Resource for EtcdMember {
         } else {
             self.recover_private_state(diags, &spec, &prior).await?
         };
-        let actor = Actor::for_member(&spec, None, &private_state)?;
-        let mut reconciler = Reconciler::new(&self.provider.pool, actor, &self.provider.stop);
+        let actor = private_state.member_actor(&spec, None)?;
+        let mut reconciler = Reconciler::new(self.provider.env.clone(), actor, &self.provider.stop);
         reconciler.observer.suspect(private_state.unreachable_hosts());
-        let outcome = reconciler.leave(TIME_LIMIT).await;
+        let outcome = leave(&mut reconciler, TIME_LIMIT).await;
         diagnostics::tell_outcome(diags, &reconciler, outcome, &mut PrivateState::default()).then_some(())
     }
 

@@ -18,10 +18,9 @@ mod user;
 mod value;
 
 use crate::cluster::config::{Member, Spec};
-use crate::etcd::{Etcd, says};
+use crate::env::SystemEnv;
 use crate::plugin::{Provider, ServedDataSource, ServedResource};
-use crate::ssh::Pool;
-use crate::support::UserError;
+use crate::support::{ErrorKind, UserError};
 use config_reader::{ConfigReader, Reader, Tell};
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -35,7 +34,7 @@ use value::{Edit, object};
 /// What all resources share.
 #[derive(Clone, Default)]
 pub struct Flexkube {
-    pool: Arc<Pool>,
+    env: Arc<SystemEnv>,
     stop: CancellationToken,
 }
 
@@ -53,9 +52,9 @@ impl Provider for Flexkube {
 
     fn configure(&self, diags: &mut Diagnostics, config: &ValueAny) {
         if let Some(defaults) = Reader::run(diags, config, |config| ssh::read(&config.get("ssh"))).flatten() {
-            self.pool.set_defaults(defaults);
+            self.env.pool.set_defaults(defaults);
         }
-        self.pool.set_unknown_defaults(unknown_ssh_settings(config.field("ssh")));
+        self.env.pool.set_unknown_defaults(unknown_ssh_settings(config.field("ssh")));
     }
 
     fn resources(&self) -> BTreeMap<&'static str, Box<dyn ServedResource>> {
@@ -87,7 +86,7 @@ impl Flexkube {
         subject: &str,
         mut members: impl Iterator<Item = &'a Member>,
     ) -> bool {
-        let Some(cause) = members.find_map(|member| self.pool.check_known(member.route.ssh.as_ref()?).err()) else {
+        let Some(cause) = members.find_map(|member| self.env.pool.check_known(member.route.ssh.as_ref()?).err()) else {
             return false;
         };
         diags.warn(
@@ -106,12 +105,17 @@ impl Flexkube {
     }
 
     /// Makes calls to any member that serves. They must be safe to repeat, as a member may be restarting.
-    async fn with_etcd<T, F>(&self, spec: &Spec, tries: usize, call: impl Fn(Etcd) -> F) -> anyhow::Result<T>
+    async fn with_etcd<T, F>(
+        &self,
+        spec: &Spec,
+        tries: usize,
+        call: impl Fn(etcd_client::Client) -> F,
+    ) -> anyhow::Result<T>
     where
         F: Future<Output = anyhow::Result<T>>,
     {
         let attempt = async || {
-            let etcd = crate::cluster::observer::connect(&self.pool, spec).await?;
+            let etcd = crate::cluster::observer::connect(self.env.clone(), spec).await?.client()?;
             tokio::time::timeout(Duration::from_secs(30), call(etcd)).await?
         };
         self.unless_stopped(async {
@@ -134,13 +138,13 @@ impl Flexkube {
             )
         };
         let (cluster, name) = id.trim().split_once('#').ok_or_else(malformed)?;
-        Ok((self.unless_stopped(crate::import::import(&self.pool, cluster)).await?, name.into()))
+        Ok((self.unless_stopped(crate::import::import(&self.env, cluster)).await?, name.into()))
     }
 
     /// A user or a role. With auth on, only the cluster's `access` can read it, and an import is not given that.
     async fn import_account(&self, diags: &mut Diagnostics, failure: &'static str, id: &str) -> Option<ValueAny> {
         match (self.import_within(id).await, id.trim().split_once('#')) {
-            (Err(error), Some((_, name))) if says(&error, crate::import::AUTH_IS_ON) => {
+            (Err(error), Some((_, name))) if UserError::kind_of(&error) == ErrorKind::PermissionDenied => {
                 let detail =
                     "Auth is on, so it cannot be read yet. The next apply makes it what the configuration says.";
                 diags.warn(format!("Only the name of {name} was imported"), detail);

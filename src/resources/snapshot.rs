@@ -126,12 +126,12 @@ impl Snapshot {
         let Settings { spec, location, keep, .. } = Reader::quietly(diags, &planned, settings)?;
         let (spec, location) = spec.zip(location)?;
         let (observer, snapshots) = (
-            Observer::new(&self.0.pool, Actor::as_applied(&spec)),
+            Observer::new(self.0.env.clone(), Actor::as_applied(&spec)),
             SnapshotSet { location, incarnation: spec.incarnation },
         );
         let take = async {
             let source = self.0.unless_stopped(observer.snapshot_source()).await?;
-            snapshots.add(&source.client, &self.0.stop, |_, _| {}).await
+            snapshots.add(&source.client()?, &self.0.stop, |_, _| {}).await
         };
         let taken = diags.check("The snapshot failed", take.await)?;
         if let Some(keep) = keep

@@ -60,7 +60,8 @@ impl DataSource for Status {
 
     async fn read<'a>(&self, diags: &mut Diagnostics, config: ValueAny, _: ()) -> Option<ValueAny> {
         let (spec, time_limit) = Reader::quietly(diags, &config, settings)??;
-        let (observer, deadline) = (Observer::new(&self.0.pool, Actor::as_applied(&spec)), Instant::now() + time_limit);
+        let (observer, deadline) =
+            (Observer::new(self.0.env.clone(), Actor::as_applied(&spec)), Instant::now() + time_limit);
         let wait = async {
             loop {
                 let report = Report::new(&observer.take_inventory(None).await?);

@@ -1,10 +1,94 @@
-//! Runs a container on one host, and reads and writes that host's files.
+//! Runs members on one host, and reads and writes that host's files.
 
 mod container;
-mod docker;
+pub mod docker;
+mod helper;
+mod host_files;
+mod state;
 
 pub use container::{Container, Mount, Port, parent_and_name, within};
-pub use docker::{
-    Docker, File, Files, Helper, InspectedContainer, Item, ListedContainer, RegistryAuth, RunState, Runtimes, Socket,
-    TooLarge,
-};
+pub use helper::Helper;
+pub use host_files::{ByteStream, File, FileOwner, HostFiles, Item, NoImage, TooLarge};
+pub use state::{Finished, InspectedContainer, ListedContainer, RegistryAuth, RunState};
+
+use crate::ssh::Route;
+use crate::support::Timestamp;
+use anyhow::Result;
+use async_trait::async_trait;
+use std::time::Duration;
+
+/// etcd drains its clients before it exits.
+pub const GRACEFUL_STOP: Duration = Duration::from_secs(30);
+
+/// What supervises processes on one host. The words are Docker's. Under systemd, a container would be a unit, its image
+/// the installed version, and its labels keys in the unit file.
+///
+/// A call that cannot reach the host fails with a `HostError`, and may or may not have taken effect.
+#[async_trait]
+pub trait Runtime: Send + Sync {
+    fn route(&self) -> &Route;
+
+    /// The time on the host, going by its last answer.
+    fn clock(&self) -> Timestamp;
+
+    /// Whether a connection to the host is open now. If not, one is tried in the background.
+    fn is_connected(&self) -> bool;
+
+    /// For how long this process has been trying in vain to connect.
+    fn unreachable_for(&self) -> Duration;
+
+    /// Drops a connection that has stopped answering.
+    fn hang_up(&self);
+
+    /// Waits for a host that is still booting, for as long as its retry settings say.
+    async fn reach(&self) -> Result<()>;
+
+    /// Whether anything accepts connections there, as seen from the host.
+    async fn port_is_open(&self, address: &str, port: u16) -> Result<bool>;
+
+    /// `mounted_in` is a container that has some of the files mounted, which may be a faster way to them.
+    fn files(&self, helper: Helper, mounted_in: Option<&InspectedContainer>) -> Box<dyn HostFiles>;
+
+    async fn list(&self) -> Result<Vec<ListedContainer>>;
+
+    /// By ID or by name.
+    async fn inspect(&self, container: &str) -> Result<Option<InspectedContainer>>;
+
+    /// Gives the ID of a container that, once started, is started again after a crash or a reboot.
+    async fn create(&self, container: &Container) -> Result<String>;
+
+    /// Gives the ID of a container that is never started again by itself.
+    async fn create_once(&self, container: &Container) -> Result<String>;
+
+    async fn start(&self, id: &str) -> Result<()>;
+
+    /// Starts a container that is stopped, or unpauses one that is paused.
+    async fn resume(&self, container: &InspectedContainer) -> Result<()>;
+
+    /// Kills the process if it has not exited after `grace`. A container that is gone counts as stopped.
+    async fn stop(&self, id: &str, grace: Duration) -> Result<()>;
+
+    /// Kills the process if need be. A container that is gone counts as removed.
+    async fn remove(&self, id: &str) -> Result<()>;
+
+    async fn rename(&self, id: &str, name: &str) -> Result<()>;
+
+    /// The last `lines` of the log, over all runs.
+    async fn logs(&self, id: &str, lines: usize) -> Result<String>;
+
+    /// The last `lines` that the container has printed since it was last started.
+    async fn logs_of_last_run(&self, container: &InspectedContainer, lines: usize) -> Result<String>;
+
+    /// The first number that `read` finds in a line of the container's current run.
+    async fn find_in_log(&self, container: &InspectedContainer, read: LineReader) -> Option<u64>;
+
+    async fn has_image(&self, image: &str) -> Result<bool>;
+
+    /// Pulls the image if the host lacks it, and gives its ID.
+    async fn ensure_image(&self, image: &str, logins: &[RegistryAuth]) -> Result<String>;
+
+    /// Runs a tool to its end and removes its container. A tool that was stopped from outside gives an error.
+    async fn run(&self, container: &Container) -> Result<Finished>;
+}
+
+pub type LineReader = fn(&str) -> Option<u64>;

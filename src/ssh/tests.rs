@@ -1,6 +1,6 @@
 //! Who is sent the password, and who shares a connection, as seen by an SSH server on this machine.
 
-use super::{HostKeyCheck, HostKeys, Hosts, Route, Ssh, *};
+use super::{HostKeyCheck, HostKeys, Hosts, Route, Ssh};
 use crate::support::{Secret, lock};
 use anyhow::Result;
 use russh::keys::PrivateKey;

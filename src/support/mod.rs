@@ -23,11 +23,32 @@ use time::format_description::well_known::Rfc3339;
 pub struct UserError {
     pub summary: &'static str,
     pub detail: String,
+    pub kind: ErrorKind,
+}
+
+/// For the few callers that handle some errors apart, so that none goes by an error's words.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ErrorKind {
+    /// Another run is at work on the cluster, or has been since this one's state was written.
+    Superseded,
+    /// The cluster has no quorum, or the change would cost it.
+    Quorum,
+    /// etcd has auth on, and denies the certificates at hand.
+    PermissionDenied,
+    Other,
 }
 
 impl UserError {
     pub fn new(summary: &'static str, detail: impl Into<String>) -> Self {
-        Self { summary, detail: detail.into() }
+        Self { summary, detail: detail.into(), kind: ErrorKind::Other }
+    }
+
+    pub fn of_kind(self, kind: ErrorKind) -> Self {
+        Self { kind, ..self }
+    }
+
+    pub fn kind_of(error: &anyhow::Error) -> ErrorKind {
+        error.downcast_ref::<Self>().map_or(ErrorKind::Other, |error| error.kind)
     }
 }
 

@@ -1,12 +1,30 @@
 //! A note in Terraform's working directory that a resource was created, but may not be in the state yet.
 //! The hosts alone cannot tell a run that was killed at that moment from a second workspace, which must be refused.
 
-use super::{json, random_id, stamp};
+use super::{json, stamp};
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
-use std::sync::LazyLock;
 
-static PROCESS: LazyLock<String> = LazyLock::new(random_id);
+/// Notes by resource ID.
+pub trait PendingCreates: Send + Sync {
+    /// `revision` is etcd's, and counts the writes so far.
+    fn write(&self, id: &str, revision: i64);
+
+    /// The revision in the note, if an earlier process in this workspace wrote it.
+    fn left_by_earlier_run(&self, id: &str) -> Option<i64>;
+
+    /// Whether any process in any workspace of this directory wrote a note.
+    fn exists(&self, id: &str) -> bool;
+
+    /// For a resource that has been seen in a state.
+    fn forget(&self, id: &str);
+}
+
+/// Keeps the notes in `.terraform/`.
+pub struct WorkingDirectory {
+    /// The ID of this provider process.
+    pub process: String,
+}
 
 #[derive(Serialize, Deserialize)]
 struct PendingCreate {
@@ -24,40 +42,33 @@ fn path(id: &str) -> PathBuf {
     data_dir().join(format!("flexkube-created-{}", stamp(id)))
 }
 
-fn here(revision: i64) -> PendingCreate {
-    let selected = || std::fs::read_to_string(data_dir().join("environment")).ok();
-    let workspace = std::env::var("TF_WORKSPACE").ok().or_else(selected).unwrap_or("default".into());
-    PendingCreate {
-        directory: std::env::current_dir().unwrap_or_default(),
-        workspace,
-        process: PROCESS.clone(),
-        revision,
+impl WorkingDirectory {
+    fn note(&self, revision: i64) -> PendingCreate {
+        let selected = || std::fs::read_to_string(data_dir().join("environment")).ok();
+        let workspace = std::env::var("TF_WORKSPACE").ok().or_else(selected).unwrap_or("default".into());
+        let directory = std::env::current_dir().unwrap_or_default();
+        PendingCreate { directory, workspace, process: self.process.clone(), revision }
     }
 }
 
-/// Without a receipt the next apply asks for an import, so a directory that cannot be written loses nothing.
-pub fn write(id: &str, revision: i64) {
-    std::fs::create_dir_all(data_dir()).and_then(|()| std::fs::write(path(id), json(&here(revision)))).ok();
-}
+impl PendingCreates for WorkingDirectory {
+    /// Without a note the next apply asks for an import, so a directory that cannot be written loses nothing.
+    fn write(&self, id: &str, revision: i64) {
+        std::fs::create_dir_all(data_dir()).and_then(|()| std::fs::write(path(id), json(&self.note(revision)))).ok();
+    }
 
-pub fn exists(id: &str) -> bool {
-    path(id).exists()
-}
+    fn left_by_earlier_run(&self, id: &str) -> Option<i64> {
+        let (stored, own): (PendingCreate, _) =
+            (serde_json::from_slice(&std::fs::read(path(id)).ok()?).ok()?, self.note(0));
+        let is_from_here = (stored.directory, stored.workspace) == (own.directory, own.workspace);
+        (is_from_here && stored.process != own.process).then_some(stored.revision)
+    }
 
-/// Whether an earlier run in this workspace created it, and nobody has written to it since. `revision` counts writes.
-pub fn vouches_for(id: &str, revision: i64) -> bool {
-    let (stored, now) = (
-        std::fs::read(path(id)).ok().and_then(|bytes| serde_json::from_slice::<PendingCreate>(&bytes).ok()),
-        here(revision),
-    );
-    stored.is_some_and(|old| {
-        (old.directory, old.workspace) == (now.directory, now.workspace)
-            && old.process != now.process
-            && old.revision >= revision
-    })
-}
+    fn exists(&self, id: &str) -> bool {
+        path(id).exists()
+    }
 
-/// The resource has been seen in a state.
-pub fn forget(id: &str) {
-    std::fs::remove_file(path(id)).ok();
+    fn forget(&self, id: &str) {
+        std::fs::remove_file(path(id)).ok();
+    }
 }

@@ -41,8 +41,8 @@ impl Metrics {
         if changed { &self.changed } else { &self.added }.inc();
     }
 
-    pub fn forget(&self, address: &str, comes_back: bool) {
-        if !comes_back {
+    pub fn forget(&self, address: &str, restarts_itself: bool) {
+        if !restarts_itself {
             lock(&self.clusters).remove(address);
             self.removed.inc();
         }

@@ -64,7 +64,7 @@ pub async fn run(options: Options, stop: &CancellationToken) -> Result<()> {
         keep: options.snapshot_keep.map(NonZeroUsize::get),
         defragment_above: options.defragment.then_some(i64::from(options.defragment_above) << 20),
     };
-    let (source, pool, metrics) = (&options.source, options.source.pool()?, Arc::new(Metrics::default()));
+    let (source, env, metrics) = (&options.source, options.source.env()?, Arc::new(Metrics::default()));
     let address = match options.listen.trim_start_matches(':').parse::<u16>() {
         Ok(port) => format!("127.0.0.1:{port}"),
         Err(_) => options.listen.clone(),
@@ -99,7 +99,7 @@ pub async fn run(options: Options, stop: &CancellationToken) -> Result<()> {
                         metrics.watch(&address, changed.contains(&address));
                         let (version, stop) = (cluster.version(), stop.child_token());
                         let task = tokio::spawn(
-                            ClusterSupervisor::new(&pool, cluster, duties.clone(), metrics.clone(), stop.clone()).run(),
+                            ClusterSupervisor::new(&env, cluster, duties.clone(), metrics.clone(), stop.clone()).run(),
                         );
                         Running { version, stop, task }
                     });

@@ -3,12 +3,15 @@
 use super::metrics::Metrics;
 use crate::backup::{SnapshotSet, StorageLocation};
 use crate::cli::state::Cluster;
+use crate::cluster::observer::Observer;
 use crate::cluster::observer::report::Report;
-use crate::cluster::observer::{Inventory, Observer};
-use crate::cluster::planner::{Decision, History, plan};
-use crate::cluster::reconciler::{Mode, Reconciler};
-use crate::ssh::Pool;
-use crate::support::{Timestamp, UserError, now};
+use crate::cluster::planner::inventory::Inventory;
+use crate::cluster::planner::preconditions::Mode;
+use crate::cluster::planner::{Decision, DesiredState, History, plan};
+use crate::cluster::reconciler::Reconciler;
+use crate::cluster::reconciler::defragment::defragment;
+use crate::env::Env;
+use crate::support::{ErrorKind, Timestamp, UserError, now};
 use anyhow::Result;
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -70,7 +73,7 @@ pub struct ClusterSupervisor {
 
 impl ClusterSupervisor {
     pub fn new(
-        pool: &Arc<Pool>,
+        env: &Arc<dyn Env>,
         cluster: Cluster,
         duties: SupervisorSettings,
         metrics: Arc<Metrics>,
@@ -80,7 +83,10 @@ impl ClusterSupervisor {
             .actors()
             .into_iter()
             .map(|(actor, applied)| {
-                (Arc::new(Observer::new(pool, actor)), Mode::Repair { applied, cluster_applied: cluster.applied })
+                (
+                    Arc::new(Observer::new(env.clone(), actor)),
+                    Mode::Repair { applied, cluster_applied: cluster.applied },
+                )
             })
             .collect();
         Self { address: cluster.address, observers, duties, metrics, stop }
@@ -104,17 +110,13 @@ impl ClusterSupervisor {
             for (index, ((observer, mode), (backoff, reported))) in self.observers.iter().zip(&mut backoffs).enumerate()
             {
                 if reread {
-                    observer.forget_all()
+                    observer.cache.forget_all()
                 } else {
-                    observer.forget_data()
+                    observer.cache.forget_data()
                 }
                 match self.round(observer, *mode, (index == 0).then_some(&mut defragmenting), backoff, reported).await {
                     Err(_) if self.stop.is_cancelled() => return,
-                    Err(error)
-                        if error
-                            .downcast_ref::<UserError>()
-                            .is_some_and(|problem| problem.summary == Reconciler::SUPERSEDED) =>
-                    {
+                    Err(error) if UserError::kind_of(&error) == ErrorKind::Superseded => {
                         tracing::info!("{}: standing down: {error:#}", self.address);
                     }
                     Err(error) => {
@@ -158,8 +160,8 @@ impl ClusterSupervisor {
             .iter()
             .filter(|member| !member.runs() || inventory.observation.status_at(member).is_none());
         unwell.for_each(|observed| backoff.notice_unwell(&observed.key.name));
-        let mut reconciler = Reconciler::on(observer.clone(), mode, &self.stop);
-        match plan(&observer.actor.desired(now()), &inventory.observation, &History::default()) {
+        let mut reconciler = Reconciler::with_observer(observer.clone(), mode, &self.stop);
+        match plan(&DesiredState::of(&observer.actor, now()), &inventory.observation, &History::default()) {
             Decision::Done => {
                 *backoff = Backoff::default();
                 if let Some(chores) = chores.filter(|chores| chores.is_over()) {
@@ -182,9 +184,10 @@ impl ClusterSupervisor {
 
     /// It has a backoff of its own, so that its failures hold up no repair.
     async fn defragment(&self, reconciler: &mut Reconciler, inventory: &Inventory, backoff: &mut Backoff) {
-        let due = |least: &i64| Reconciler::next_to_defragment(&inventory.observation, *least).is_some();
+        let due =
+            |least: &i64| crate::cluster::planner::defragment::next_member(&inventory.observation, *least).is_some();
         let Some(least) = self.duties.defragment_above.filter(due) else { return };
-        match reconciler.defragment(least).await {
+        match defragment(reconciler, least).await {
             Ok(()) => {
                 *backoff = Backoff::default();
                 self.metrics.defragmented(&self.address);
@@ -218,7 +221,7 @@ impl ClusterSupervisor {
                     .run_until_cancelled(observer.snapshot_source())
                     .await
                     .ok_or(anyhow::anyhow!("interrupted"))??;
-                let taken = snapshots.add(&source.client, &self.stop, |_, _| {}).await?;
+                let taken = snapshots.add(&source.client()?, &self.stop, |_, _| {}).await?;
                 tracing::info!("{}: saved {}", self.address, taken.location);
                 newest = Some(taken.taken_at);
                 let Some(keep) = self.duties.keep else { return Ok(()) };

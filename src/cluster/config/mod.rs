@@ -111,6 +111,11 @@ impl Endpoint {
         self.url_at(&self.address)
     }
 
+    /// The same on a port from 20000 to 29999, which no member is likely to have.
+    pub fn on_spare_port(&self) -> Self {
+        Self { port: 20_000 + (self.port % 10_000 + 1000) % 10_000, ..self.clone() }
+    }
+
     fn url_at(&self, address: &str) -> String {
         format!("{}://{}", if self.plain { "http" } else { "https" }, authority(address, self.port))
     }
@@ -183,6 +188,10 @@ impl Member {
         MemberKey { name: self.name.clone(), peer_url: self.peer.url(), data_dir: self.data_dir.clone() }
     }
 
+    pub fn has_key(&self, key: &MemberKey) -> bool {
+        self.name == key.name && self.data_dir == key.data_dir && self.peer.url() == key.peer_url
+    }
+
     pub fn trust(&self, now: Timestamp) -> TrustBundle {
         TrustBundle::new(self.trusted.iter().flat_map(Chain::iter), self.allowed_cns.clone(), now)
     }
@@ -197,15 +206,11 @@ impl Member {
 
     /// Holds the data while a cluster's only member makes room for its successor on the same ports or paths.
     pub fn temporary_member(&self) -> Self {
-        let spare = |endpoint: &Endpoint| Endpoint {
-            port: 20_000 + (endpoint.port % 10_000 + 1000) % 10_000,
-            ..endpoint.clone()
-        };
         Self {
             name: format!("{}-stand-in", self.name),
             data_dir: format!("{}-stand-in", self.data_dir),
-            peer: spare(&self.peer),
-            server: spare(&self.server),
+            peer: self.peer.on_spare_port(),
+            server: self.server.on_spare_port(),
             args: self.args.clone().into_iter().filter(|(flag, _)| !flag.contains("listen-")).collect(),
             takeover: None,
             ..self.clone()

@@ -1,6 +1,7 @@
 //! How a cluster is, for people: the same facts in outputs, the data source, the `status` command and metrics.
 
-use super::Inventory;
+use crate::cluster::planner::inspection::Inspection;
+use crate::cluster::planner::inventory::Inventory;
 use crate::cluster::planner::observation::{ObservedMember, Ownership};
 use crate::etcd::{Peer, Url};
 use crate::support::Timestamp;
@@ -90,10 +91,9 @@ fn of_observed(inventory: &Inventory, observed: &ObservedMember) -> MemberReport
         .observation
         .peer_at(observed)
         .map_or_else(|| of_status(inventory, &observed.key.peer_url), |peer| of_peer(inventory, peer));
-    let ends = inventory.inspections.get(&observed.key).and_then(|(entry, inspection)| {
-        let leaf_certificates =
-            inspection.identities(entry).into_iter().flatten().map(|identity| identity.certificate().not_after);
-        leaf_certificates.chain(inspection.ca_file(entry).iter().map(|ca| ca.not_after).max()).min()
+    let ends = inventory.inspections.get(&observed.key).and_then(|Inspection { files, .. }| {
+        let leaf_certificates = files.identities().map(|identity| identity.certificate().not_after);
+        leaf_certificates.chain(files.ca_file.iter().map(|ca| ca.not_after).max()).min()
     });
     MemberReport {
         name: observed.key.name.clone(),

@@ -1,8 +1,12 @@
 //! Decides whether a create starts a new cluster or resumes the data on its hosts, and which copy of that data.
 
+use super::observation::Observation;
+use super::rule::Rule;
+use crate::cluster::config::Member;
 use crate::cluster::record::data_dir::{Contents, Marker};
-use crate::cluster::record::{Entry, Owner, Phase, Record};
-use crate::etcd::quorum;
+use crate::cluster::record::{Entry, Owner, PROVIDER_DIR, Phase, Record};
+use crate::etcd::{Peer, quorum};
+use crate::support::{UserError, join, random_id};
 use anyhow::Result;
 use std::collections::BTreeSet;
 
@@ -20,6 +24,7 @@ impl<'a> Source<'a> {
     pub fn choose(wanted: &Entry, old: Option<&'a Record>, marker: Option<&'a Marker>) -> Self {
         let is_it = |old: &&Entry| (&old.key.name, &old.key.data_dir) == (&wanted.key.name, &wanted.key.data_dir);
         match (old.and_then(|old| Some((old, old.entries.iter().find(is_it)?))), marker) {
+            (_, Some(_)) if !Rule::MarkerNamesCurrentData.holds() => Self::choose(wanted, old, None),
             (Some((record, _)), Some(marker)) if marker.generation > record.generation => Self::Marker(marker),
             (Some((record, entry)), _) => Self::Record(record, entry),
             (None, Some(marker)) => Self::Marker(marker),
@@ -35,6 +40,11 @@ impl<'a> Source<'a> {
             Self::Nothing => (String::new(), false),
         };
         Entry { data_path, shares_data_dir, ..wanted }
+    }
+
+    /// Whether nothing says that `data_dir` itself is current, should there be further copies below it.
+    pub fn leaves_copies_in_doubt(self) -> bool {
+        matches!(self, Self::Nothing) && Rule::MarkerNamesCurrentData.holds()
     }
 
     fn restored(self) -> BTreeSet<String> {
@@ -56,38 +66,75 @@ pub struct InitialMember<'a> {
     pub has_record: bool,
 }
 
-/// The data on the hosts is not that of exactly the wanted members.
-pub struct DoesNotFit;
+const DOES_NOT_FIT: &str = "The hosts hold data of other members";
+const WAY_OUT: &str = "To resume it, create exactly the members that it had, with member blocks. To start empty, use \
+                       other names or another data_dir, or delete the old data.";
 
-/// `blank` is a record with no members. `token` and `fresh_path` are random, and used only if they are needed.
+/// `directories` says where the data lies, and `old` is its cluster's record.
+pub fn data_does_not_fit(directories: &str, old: Option<&Record>) -> UserError {
+    let had = old.map(|old| format!(" It had {}.", old.describe_members())).unwrap_or_default();
+    let detail =
+        format!("An earlier cluster left data in {directories}, which does not fit these members.{had} {WAY_OUT}");
+    UserError::new(DOES_NOT_FIT, detail)
+}
+
+impl InitialMember<'_> {
+    /// The mount point that must still be one before the member's data counts as lost.
+    pub fn mount_point_to_check(&self) -> Option<&String> {
+        let Source::Record(_, entry) = self.source else { return None };
+        entry.mount_point.as_ref().filter(|_| self.contents < Contents::Data && Rule::MissingDiskIsNotLostData.holds())
+    }
+}
+
+/// For a member whose `data_dir` holds further copies, and neither a record nor a marker.
+pub fn several_copies(member: &Member) -> UserError {
+    let detail = format!(
+        "{0}/{PROVIDER_DIR} on {1} may hold newer data of {2}, from a restore or a repair, and no record is left to say \
+         which copy is current. Put the `member` directory that you want at {0}/member, move {0}/{PROVIDER_DIR} \
+         elsewhere, and apply again.",
+        member.data_dir, member.route, member.name
+    );
+    UserError::new("A host holds several copies of a member's data", detail)
+}
+
+/// Data that no record describes shows whose it is only once it runs. `failure` is why the members did not converge.
+pub fn check_resumed_data(observation: &Observation, failure: Option<String>) -> Result<(), UserError> {
+    let others = join(observation.unmanaged_peers().map(Peer::label), ", ");
+    let detail = match failure {
+        Some(failure) if observation.member_list.is_none() => {
+            format!("The data on the hosts forms no quorum with these members. {WAY_OUT}\n\n{failure}")
+        }
+        _ if !others.is_empty() => format!("The data on the hosts also has the members {others}. {WAY_OUT}"),
+        _ => return Ok(()),
+    };
+    Err(UserError::new(DOES_NOT_FIT, detail))
+}
+
+/// The record with which the members first start. `blank` has no members, and `old` is the newest conflicting record.
 pub fn first_record(
     blank: Record,
     initial_members: &[InitialMember],
     old: Option<&Record>,
-    (token, fresh_path): (String, String),
-) -> Result<Record, DoesNotFit> {
-    let mut record = Record {
-        entries: initial_members.iter().map(|initial_member| initial_member.entry.clone()).collect(),
-        ..blank
-    };
-    let holders: Vec<_> =
-        initial_members.iter().filter(|initial_member| initial_member.contents == Contents::Data).collect();
+) -> Result<Record, UserError> {
+    let fresh_path = blank.fresh_path();
+    let mut record = Record { entries: initial_members.iter().map(|member| member.entry.clone()).collect(), ..blank };
+    let holders: Vec<_> = initial_members.iter().filter(|member| member.contents == Contents::Data).collect();
     let same_members = old.is_some_and(|old| {
         let own = old.entries.iter().filter(|entry| entry.owner == Owner::Cluster);
         own.map(|entry| &entry.key).collect::<BTreeSet<_>>() == record.entries.iter().map(|entry| &entry.key).collect()
     });
     let unfinished_token = match old.map(|old| &old.phase) {
-        Some(Phase::Bootstrapping { token }) => token.clone(),
+        Some(Phase::Bootstrapping { token }) => Some(token.clone()),
         _ => None,
     };
-    let is_unfinished_restore = old.is_some_and(|old| old.seeded && matches!(old.phase, Phase::Bootstrapping { .. }));
+    let is_unfinished_restore = old.is_some_and(|old| old.seeded && old.phase.is_creating());
     // Members that missed a restore, or left the cluster, could outvote those that have its newest data.
     let histories: BTreeSet<_> = holders.iter().map(|holder| holder.source.restored()).collect();
     let has_left = |holder: &&InitialMember| matches!(holder.source, Source::Marker(marker) if marker.left_cluster);
     let is_current = histories.len() == 1 && !holders.iter().any(has_left);
     let fits_the_record = same_members && holders.len() >= quorum(initial_members.len()) && is_current;
     // The record of a resume that failed only says which members were tried.
-    let is_tentative = old.is_some_and(|old| old.phase == Phase::Bootstrapping { token: None });
+    let is_tentative = old.is_some_and(|old| old.phase == Phase::StartingOnData);
     let fits_without_record = holders.len() == initial_members.len()
         && is_current
         && (is_tentative || holders.iter().all(|holder| !holder.has_record));
@@ -95,30 +142,32 @@ pub fn first_record(
     let is_disposable = (unfinished_token.is_some() || is_unfinished_restore && !fits_the_record)
         && holders.iter().all(|holder| matches!(holder.source, Source::Record(..)));
 
-    let token = if is_disposable && same_members && unfinished_token.is_some() && !holders.is_empty() {
-        unfinished_token
+    let phase = if let Some(token) = unfinished_token.filter(|_| is_disposable && same_members && !holders.is_empty()) {
+        Phase::Bootstrapping { token }
     } else if is_disposable || holders.is_empty() {
         // A new member that started on a database with no WAL would serve that database's keys.
-        for (entry, initial_member) in record.entries.iter_mut().zip(initial_members) {
-            if initial_member.contents >= Contents::DatabaseOnly {
+        for (entry, member) in record.entries.iter_mut().zip(initial_members) {
+            if member.contents >= Contents::DatabaseOnly {
                 entry.data_path = fresh_path.clone();
                 entry.shares_data_dir |= !is_disposable;
             }
         }
-        Some(token)
+        Phase::Bootstrapping { token: random_id() }
     } else if fits_the_record || fits_without_record {
         record.seeded = is_unfinished_restore;
         // Members of other resources are in the data too, and their own applies start them.
-        let apart = old.into_iter().flat_map(|old| &old.entries).filter(|entry| entry.owner != Owner::Cluster);
-        record.entries.extend(apart.filter(|_| same_members).map(|old| Entry {
+        let of_other_resources =
+            old.into_iter().flat_map(|old| &old.entries).filter(|entry| entry.owner != Owner::Cluster);
+        record.entries.extend(of_other_resources.filter(|_| same_members).map(|old| Entry {
             trust: None,
             peer_certificate: None,
             ..old.clone()
         }));
         record.restored = histories.into_iter().flatten().collect();
-        None
+        Phase::StartingOnData
     } else {
-        return Err(DoesNotFit);
+        let directories = holders.iter().map(|holder| format!("{} on {}", holder.entry.data(), holder.entry.route));
+        return Err(data_does_not_fit(&join(directories, ", "), old));
     };
-    Ok(Record { phase: Phase::Bootstrapping { token }, ..record })
+    Ok(Record { phase, ..record })
 }

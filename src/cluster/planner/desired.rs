@@ -1,8 +1,10 @@
 //! What is wanted, reduced to what the planner needs.
 
 use super::observation::Location;
+use crate::cluster::Actor;
 use crate::cluster::config::trust::{PeerCertificate, TrustBundle};
 use crate::cluster::config::{Member, MemberKey};
+use crate::cluster::record::Owner;
 use crate::support::{Timestamp, authority, json, stamp};
 use std::collections::BTreeMap;
 
@@ -58,20 +60,22 @@ impl DesiredMember {
 }
 
 impl DesiredState {
-    pub fn new<'a>(
-        wanted: impl Iterator<Item = &'a Member> + Clone,
-        former: impl Iterator<Item = &'a Member>,
-        now: Timestamp,
-    ) -> Self {
+    pub fn of(actor: &Actor, now: Timestamp) -> Self {
         let entry = |member: &Member| (member.key(), DesiredMember::of(member, now));
+        let (spec, is_cluster_resource) = (&actor.spec, actor.owner == Owner::Cluster);
         Self {
-            temporary_member: wanted.clone().next().map(|member| entry(&member.temporary_member())),
-            targets: wanted.map(entry).collect(),
-            former: former.map(entry).collect(),
-            auth_enabled: None,
-            quota: None,
-            is_cluster_resource: false,
-            purge_data: false,
+            targets: actor.wanted.iter().map(entry).collect(),
+            former: actor.attempted.iter().chain(&actor.settled).map(entry).collect(),
+            temporary_member: actor.temporary_member.as_ref().map(entry),
+            auth_enabled: spec.auth_enabled.filter(|_| is_cluster_resource),
+            quota: actor
+                .wanted
+                .iter()
+                .chain(spec.members.values())
+                .map(|member| member.quota(&spec.defaults.pinned))
+                .min(),
+            is_cluster_resource,
+            purge_data: spec.purge_data,
         }
     }
 }

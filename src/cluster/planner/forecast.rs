@@ -97,15 +97,8 @@ impl Model<'_> {
             .chain(self.desired.temporary_member.iter().map(|(member_key, target)| (member_key, target)))
         {
             if self.observation.member(member_key).is_none() {
-                let (member_key, location) = (member_key.clone(), target.location.clone());
-                self.observation.observed_members.push(ObservedMember {
-                    key: member_key,
-                    location,
-                    ownership: Ownership::Unrecorded,
-                    host_state: Ok(HostState::default()),
-                    last_trust: None,
-                    last_peer_certificate: None,
-                });
+                let new = ObservedMember::unrecorded(member_key.clone(), target.location.clone());
+                self.observation.observed_members.push(new);
             }
         }
     }

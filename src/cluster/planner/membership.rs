@@ -1,7 +1,7 @@
 //! Adds and removes members: one voter at a time, as a learner first, and adding before removing.
 
 use super::observation::{ObservedMember, Ownership, Process};
-use super::safety::Rule;
+use super::rule::Rule;
 use super::situation::{Situation, all, collide, only};
 use super::{Decision, LeafCertificates, Refusal, Step, Wait};
 use crate::cluster::config::MemberKey;
@@ -17,8 +17,7 @@ impl Situation<'_> {
             let is_it = |peer: &&Peer| {
                 self.observation.status_at(member).map_or(peer.name == member.key.name, |status| status.id == peer.id)
             };
-            let peer =
-                self.observation.peers().filter(|peer| self.observation.member_of(peer).is_none()).find(is_it)?;
+            let peer = self.observation.unmanaged_peers().find(is_it)?;
             Some(Decision::Refuse(Refusal::Readdressed { member_key: member.key.clone(), peer: peer.clone() }))
         })
     }
@@ -91,7 +90,7 @@ impl Situation<'_> {
         if self.history.added.contains(&member_key) && member.ownership == Ownership::Unrecorded {
             return Some(Refusal::JoinFailed(member_key));
         }
-        let unmanaged = || self.observation.peers().filter(|peer| self.observation.member_of(peer).is_none());
+        let unmanaged = || self.observation.unmanaged_peers();
         let theirs =
             self.observation.observed_members.iter().filter(|other| other.ownership == Ownership::OtherResource);
         // A member resource may share its name with the one that it replaces.
@@ -174,7 +173,7 @@ impl Situation<'_> {
         let level = self.observation.status_of(learner).zip(leader).is_some_and(|(own, leader)| {
             own.leader != 0 && own.applied > 0 && own.applied + CAUGHT_UP_WITHIN >= leader.applied
         });
-        Some(match level || !self.holds(Rule::CatchUpBeforePromotion) {
+        Some(match level || !Rule::CatchUpBeforePromotion.holds() {
             true => Decision::Do(vec![Step::Promote(Peer { name: member_key.name, ..learner.clone() })]),
             false => Decision::Wait(Wait::CatchingUp(member_key)),
         })

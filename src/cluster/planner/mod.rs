@@ -1,22 +1,44 @@
-//! Chooses the next step. A pure function: no I/O, no clock, no async. What could not be observed counts as unsafe.
+//! Every decision about a cluster. Pure functions: no I/O, no clock, no async. What could not be observed counts as unsafe.
+//!
+//! `plan` chooses the next step for the members. The public modules decide what lies around that loop.
 
 pub mod bootstrap;
 mod certificates;
+pub mod clocks;
+pub mod completion;
 mod decision;
+pub mod defragment;
 mod desired;
+pub mod earlier_clusters;
 mod forecast;
+mod history;
+pub mod inspection;
+pub mod inventory;
+pub mod member_setup;
 mod membership;
+mod note;
 pub mod observation;
+pub mod ownership;
+pub mod preconditions;
+pub mod record_choice;
+mod refusal;
 mod repair;
+pub mod restore;
 mod rolling_restart;
+pub mod rule;
 mod safety;
 #[cfg(test)]
 mod simulation;
 mod situation;
+pub mod teardown;
+pub mod version;
 
-pub use decision::{Decision, Disposal, History, LeafCertificates, Note, Refusal, Step, Wait};
+pub use decision::{Decision, Disposal, LeafCertificates, Step, Wait};
 pub use desired::{DesiredMember, DesiredState};
 pub use forecast::Forecast;
+pub use history::History;
+pub use note::Note;
+pub use refusal::Refusal;
 pub use safety::disposal_at_destroy;
 
 use observation::Observation;

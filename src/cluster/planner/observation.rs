@@ -125,6 +125,19 @@ pub enum Reload {
 }
 
 impl ObservedMember {
+    /// One that the record lacks, on a host that holds nothing of it.
+    pub fn unrecorded(key: MemberKey, location: Location) -> Self {
+        let host_state = Ok(HostState::default());
+        Self {
+            key,
+            location,
+            ownership: Ownership::Unrecorded,
+            host_state,
+            last_trust: None,
+            last_peer_certificate: None,
+        }
+    }
+
     /// Its peer certificate, as last seen, if that is valid.
     pub fn peer_certificate(&self) -> Option<&PeerCertificate> {
         let peer_certificate = self
@@ -208,6 +221,32 @@ impl Observation {
             .map(|status| status.leader)
             .collect();
         self.voters().find(|peer| named.len() == 1 && named.contains(&peer.id))
+    }
+
+    /// The members in etcd's list that the record lacks.
+    pub fn unmanaged_peers(&self) -> impl Iterator<Item = &Peer> {
+        self.peers().filter(|peer| self.member_of(peer).is_none())
+    }
+
+    /// The voters that serve, the leader first.
+    pub fn serving_voters(&self) -> impl Iterator<Item = &Peer> {
+        self.leader().into_iter().chain(self.voters()).filter(|peer| self.serves(peer))
+    }
+
+    /// Best is the follower that is furthest ahead, so that the leader is spared.
+    pub fn snapshot_source(&self) -> Option<&Peer> {
+        let rank = |peer: &&Peer| (self.leader() != Some(peer), self.status_of(peer).map(|status| status.applied));
+        self.voters().filter(|peer| self.serves(peer)).max_by_key(rank)
+    }
+
+    /// The highest that any member reports.
+    pub fn revision(&self) -> Option<i64> {
+        self.statuses.values().map(|status| status.revision).max()
+    }
+
+    /// In bytes, of the largest database.
+    pub fn db_size(&self) -> i64 {
+        self.statuses.values().map(|status| status.db_size).max().unwrap_or(0)
     }
 
     pub fn alarms(&self) -> BTreeSet<String> {

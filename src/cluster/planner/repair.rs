@@ -2,7 +2,7 @@
 
 use super::certificates::has_broken_certificate;
 use super::observation::{HostState, Observation, ObservedMember, Ownership};
-use super::safety::Rule;
+use super::rule::Rule;
 use super::situation::{Situation, all};
 use super::{Decision, LeafCertificates, Refusal, Step, Wait};
 use crate::etcd::{ConnectionFailure, quorum};
@@ -107,7 +107,7 @@ impl Situation<'_> {
 
     fn step_to_start(&self, member: &ObservedMember, host_state: &HostState) -> Option<Step> {
         let member_key = member.key.clone();
-        if host_state.name_taken || !host_state.has_data && self.holds(Rule::NeverStartWithoutData) {
+        if host_state.name_taken || !host_state.has_data && Rule::NeverStartWithoutData.holds() {
             return None;
         }
         let (trust, leaf_certificates) = (self.trust_for(member), self.leaf_certificates_for(member, host_state));
@@ -162,8 +162,7 @@ impl Situation<'_> {
 
     /// The member's data may be intact, so it must neither join again on another disk nor be given up in a restore.
     pub fn refuse_a_missing_disk(&self) -> Option<Decision> {
-        let concerns_us =
-            |member: &&ObservedMember| self.is_wanted(member) && self.holds(Rule::MissingDiskIsNotLostData);
+        let concerns_us = |member: &&ObservedMember| self.is_wanted(member) && Rule::MissingDiskIsNotLostData.holds();
         self.own_members().filter(concerns_us).find_map(Refusal::of_missing_disk).map(Decision::Refuse)
     }
 

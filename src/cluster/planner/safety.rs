@@ -1,25 +1,10 @@
 //! When a voter may stop or leave, and when its data may be deleted.
 
 use super::observation::ObservedMember;
+use super::rule::Rule;
 use super::situation::Situation;
 use super::{Decision, Disposal, Refusal, Step, Wait};
 use crate::etcd::{Peer, quorum};
-
-/// Each can be taken out in the simulation, which must then fail.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Rule {
-    QuorumWithoutTheStopped,
-    QuorumWithoutTheRemoved,
-    CopiesOutliveTheRemoved,
-    HandOverLeadership,
-    CatchUpBeforePromotion,
-    NeverStartWithoutData,
-    AdmitBeforeShowing,
-    TrustWhatIsInUse,
-    RepairNeverPurges,
-    DamagedDataIsSetAside,
-    MissingDiskIsNotLostData,
-}
 
 pub fn disposal_at_destroy(purge_data: bool, member: &ObservedMember) -> Disposal {
     let is_damaged = member.process().is_some_and(|process| process.damaged);
@@ -31,16 +16,6 @@ pub fn disposal_at_destroy(purge_data: bool, member: &ObservedMember) -> Disposa
 }
 
 impl Situation<'_> {
-    #[cfg(test)]
-    pub fn holds(&self, rule: Rule) -> bool {
-        self.history.waived != Some(rule)
-    }
-
-    #[cfg(not(test))]
-    pub fn holds(&self, _: Rule) -> bool {
-        true
-    }
-
     fn others_serving(&self, peer: &Peer) -> usize {
         self.observation.voters().filter(|other| other.id != peer.id && self.observation.serves(other)).count()
     }
@@ -50,8 +25,7 @@ impl Situation<'_> {
     }
 
     pub fn can_spare(&self, peer: &Peer) -> bool {
-        self.others_serving(peer) >= quorum(self.observation.voters().count())
-            || !self.holds(Rule::QuorumWithoutTheStopped)
+        self.others_serving(peer) >= quorum(self.observation.voters().count()) || !Rule::QuorumWithoutTheStopped.holds()
     }
 
     /// One or two voters cannot spare any, so for them a restart pauses writes, and the plan says so.
@@ -79,10 +53,10 @@ impl Situation<'_> {
         });
         let unseen = others().flatten().find_map(|other| self.unreachable(other));
         let at_risk = !copy_remains && others().count() > 0 && !(lacks_data(member) && unseen.is_some());
-        if remaining == 0 || at_risk && self.holds(Rule::CopiesOutliveTheRemoved) {
+        if remaining == 0 || at_risk && Rule::CopiesOutliveTheRemoved.holds() {
             return Decision::Refuse(unseen.unwrap_or(Refusal::LastCopy(member.key.clone())));
         }
-        if self.others_serving(peer) < quorum(remaining) && self.holds(Rule::QuorumWithoutTheRemoved) {
+        if self.others_serving(peer) < quorum(remaining) && Rule::QuorumWithoutTheRemoved.holds() {
             return self.would_cost_quorum(member);
         }
         self.after_handover(peer, Step::Remove(peer.clone()))
@@ -92,11 +66,11 @@ impl Situation<'_> {
     pub fn disposal_of(&self, member: &ObservedMember) -> Disposal {
         let is_failed_join =
             self.history.added.contains(&member.key) && self.history.removed_learners.contains(&member.key.peer_url);
-        if self.is_wanted(member) && !is_failed_join && self.holds(Rule::RepairNeverPurges) {
+        if self.is_wanted(member) && !is_failed_join && Rule::RepairNeverPurges.holds() {
             return Disposal::Keep;
         }
         match disposal_at_destroy(self.desired.purge_data, member) {
-            Disposal::SetAside if !self.holds(Rule::DamagedDataIsSetAside) => Disposal::Purge,
+            Disposal::SetAside if !Rule::DamagedDataIsSetAside.holds() => Disposal::Purge,
             disposal => disposal,
         }
     }
@@ -129,7 +103,7 @@ impl Situation<'_> {
         // Only the leader can be asked to hand over, so one that turns the provider away costs an election.
         let can_be_asked = self.observation.member_of(peer).is_none_or(|member| member.connection_failure().is_none());
         match candidates.min_by_key(unsettled) {
-            Some(successor) if leader.id == peer.id && can_be_asked && self.holds(Rule::HandOverLeadership) => {
+            Some(successor) if leader.id == peer.id && can_be_asked && Rule::HandOverLeadership.holds() => {
                 Decision::Do(vec![Step::MoveLeader { from: peer.clone(), to: successor.clone() }])
             }
             _ => Decision::Do(vec![step]),

@@ -1,7 +1,7 @@
 //! The goal and the observation side by side, with the questions that every rule asks.
 
 use super::observation::{HostState, Location, Observation, ObservedMember, Ownership};
-use super::safety::Rule;
+use super::rule::Rule;
 use super::{Decision, DesiredMember, DesiredState, History, LeafCertificates, Note, Refusal, Step, Wait};
 use crate::cluster::config::MemberKey;
 use crate::cluster::config::trust::{PeerCertificate, TrustBundle};
@@ -115,13 +115,13 @@ impl<'a> Situation<'a> {
         {
             own.cas.extend(loaded().into_iter().flat_map(|loaded| loaded.cas));
         }
-        let in_use = self.observation.peer_certificates_in_use().filter(|_| self.holds(Rule::TrustWhatIsInUse));
+        let in_use = self.observation.peer_certificates_in_use().filter(|_| Rule::TrustWhatIsInUse.holds());
         own.widened(in_use.chain(self.wanted_peer_certificates()))
     }
 
     /// The members that would reject this certificate on `member_key`.
     pub fn members_rejecting(&self, member_key: &MemberKey, peer_certificate: Option<&PeerCertificate>) -> Vec<String> {
-        let Some(peer_certificate) = peer_certificate.filter(|_| self.holds(Rule::AdmitBeforeShowing)) else {
+        let Some(peer_certificate) = peer_certificate.filter(|_| Rule::AdmitBeforeShowing.holds()) else {
             return vec![];
         };
         // Of a member that we know nothing about, we assume that it trusts the CAs in use and no others.
@@ -202,7 +202,7 @@ impl<'a> Situation<'a> {
             );
         }
         if self.desired.is_cluster_resource {
-            let foreign = self.observation.peers().filter(|peer| self.observation.member_of(peer).is_none());
+            let foreign = self.observation.unmanaged_peers();
             notes.extend(foreign.map(|peer| Note::Foreign(peer.label())));
             notes.extend(self.observation.alarms().into_iter().map(Note::Alarm));
         }

@@ -1,13 +1,14 @@
-//! The etcd lease through which actors take turns.
+//! The etcd lease that lets one run at a time work on a cluster.
 
-use crate::cluster::observer::{Connections, ETCD_TIMEOUT};
-use crate::etcd::{Etcd, explain, says};
+use crate::cluster::observer::{ETCD_TIMEOUT, Observer};
+use crate::cluster::planner::rule::Rule;
+use crate::env::Env;
+use crate::etcd::{Etcd, LeaseGrant};
 use crate::support::lock;
-use etcd_client::LeaseGrantOptions;
 use futures::future::{join_all, select_ok};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 /// "flexkube" in ASCII. etcd grants an ID to one holder at a time, so the lease needs no key.
@@ -15,25 +16,26 @@ const LEASE_ID: i64 = 0x666c_6578_6b75_6265;
 const TIME_TO_LIVE: Duration = Duration::from_secs(8);
 /// A second less than etcd's, for the call that follows the check.
 const SURELY_ALIVE: Duration = Duration::from_secs(7);
-const CALL_TIME_LIMIT: Duration = Duration::from_secs(1);
+const CALL_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Goes by two clocks: the monotonic one stops while the machine sleeps, and the other can be set back.
 #[derive(Clone, Copy)]
 pub(super) struct Moment(Instant, SystemTime);
 
 impl Moment {
-    pub fn now() -> Self {
-        Self(Instant::now(), SystemTime::now())
+    pub fn now(env: &dyn Env) -> Self {
+        Self(Instant::now(), env.system_time())
     }
 
     /// Whether a lease that was renewed at this moment is sure to be alive still.
-    pub fn is_recent(self) -> bool {
-        self.0.elapsed().max(self.1.elapsed().unwrap_or_default()) < SURELY_ALIVE
+    pub fn is_recent(self, env: &dyn Env) -> bool {
+        let elapsed = self.0.elapsed().max(env.system_time().duration_since(self.1).unwrap_or_default());
+        elapsed < SURELY_ALIVE || !Rule::ExpiredLeaseIsLost.holds()
     }
 }
 
 pub(super) struct Lease {
-    connections: Connections,
+    observer: Arc<Observer>,
     /// When the last grant or renewal that succeeded was sent.
     renewed: Arc<Mutex<Moment>>,
     renewal: AbortOnDropHandle<()>,
@@ -47,52 +49,49 @@ pub(super) enum Grant {
 }
 
 impl Lease {
-    pub async fn request(mut etcd: Etcd, connections: &Connections) -> Grant {
-        let (sent, options) = (Moment::now(), LeaseGrantOptions::new().with_id(LEASE_ID));
-        let answer = timeout(ETCD_TIMEOUT, etcd.client.lease_grant(TIME_TO_LIVE.as_secs() as i64, Some(options))).await;
-        match answer.map(|answer| answer.map_err(explain)) {
-            Ok(Ok(_)) => {
-                let renewed = Arc::new(Mutex::new(sent));
-                let renewal = AbortOnDropHandle::new(tokio::spawn(keep_alive(connections.clone(), renewed.clone())));
-                Grant::Granted(Self { connections: connections.clone(), renewed, renewal })
+    pub async fn request(etcd: &Etcd, observer: &Arc<Observer>) -> Grant {
+        let renewed = Arc::new(Mutex::new(Moment::now(&*observer.env)));
+        match timeout(ETCD_TIMEOUT, etcd.grant_lease(LEASE_ID, TIME_TO_LIVE)).await {
+            Ok(Ok(LeaseGrant::Granted)) => {
+                let renewal = observer.env.spawn(Box::pin(keep_alive(observer.clone(), renewed.clone())));
+                Grant::Granted(Self { observer: observer.clone(), renewed, renewal: AbortOnDropHandle::new(renewal) })
             }
-            Ok(Err(error)) if says(&error, "already exists") => Grant::HeldByAnother,
+            Ok(Ok(LeaseGrant::AlreadyExists)) => Grant::HeldByAnother,
             _ => Grant::Failed,
         }
     }
 
-    /// Every holder uses the same ID, so etcd cannot say whose the lease is. One that may have run out is never ours again.
-    pub fn is_ours(&self) -> bool {
-        lock(&self.renewed).is_recent()
+    /// Every holder uses the same ID, so etcd cannot say whose the lease is. One that may have expired is lost for good.
+    pub fn is_held(&self) -> bool {
+        lock(&self.renewed).is_recent(&*self.observer.env)
     }
 
     pub async fn release(self) {
-        let is_ours = self.is_ours();
+        let (is_held, members) = (self.is_held(), self.observer.connections.all_open());
         drop(self.renewal);
-        let revoke = |mut etcd: Etcd| Box::pin(async move { etcd.client.lease_revoke(LEASE_ID).await });
-        let calls: Vec<_> = self.connections.open().into_iter().map(revoke).collect();
-        if is_ours && !calls.is_empty() {
-            timeout(CALL_TIME_LIMIT, select_ok(calls)).await.ok();
+        if is_held && !members.is_empty() {
+            timeout(CALL_TIMEOUT, select_ok(members.iter().map(|etcd| etcd.revoke_lease(LEASE_ID)))).await.ok();
         }
     }
 }
 
-/// Through every member, since any may be the one that is down.
-async fn keep_alive(connections: Connections, renewed: Arc<Mutex<Moment>>) {
+/// Renews through every member, since any may be the one that is down.
+async fn keep_alive(observer: Arc<Observer>, renewed: Arc<Mutex<Moment>>) {
+    let env = &*observer.env;
     loop {
-        tokio::time::sleep(TIME_TO_LIVE / 5).await;
-        let sent = Moment::now();
-        if !lock(&renewed).is_recent() {
+        sleep(TIME_TO_LIVE / 5).await;
+        let sent = Moment::now(env);
+        if !lock(&renewed).is_recent(env) {
             return;
         }
-        let renew = async |mut etcd: Etcd| {
-            if etcd.client.lease_keep_alive(LEASE_ID).await.is_ok() {
+        let renew = async |etcd: Etcd| {
+            if etcd.renew_lease(LEASE_ID).await.is_ok() {
                 let mut renewed = lock(&renewed);
-                *renewed = if renewed.is_recent() { sent } else { *renewed };
+                *renewed = if renewed.is_recent(env) { sent } else { *renewed };
             }
         };
-        // All are awaited: a follower whose call is dropped may leave a silent connection to the leader, and
-        // etcd waits five seconds for such a connection when it stops.
-        timeout(CALL_TIME_LIMIT, join_all(connections.open().into_iter().map(renew))).await.ok();
+        // All are awaited: a follower whose call is dropped may leave an idle connection to the leader, and etcd waits
+        // five seconds for such a connection when it stops.
+        timeout(CALL_TIMEOUT, join_all(observer.connections.all_open().into_iter().map(renew))).await.ok();
     }
 }

@@ -1,68 +1,166 @@
-//! One actor at a time: a lease in etcd to take turns, and a fence on the hosts for when etcd cannot grant one.
+//! Lets one run at a time change a cluster: by a lease in etcd, and by a fence on the hosts for when etcd cannot grant
+//! one. The run that has raised the fence is the only one to write the record.
 
+use super::interrupt::interrupted;
 use super::lease::{Grant, Lease, Moment};
-use super::{Mode, Poller, Reconciler};
+use super::poller::Poller;
 use crate::cluster::config::Member;
-use crate::cluster::observer::Inventory;
+use crate::cluster::observer::Observer;
+use crate::cluster::planner::inventory::Inventory;
+use crate::cluster::planner::preconditions::{self, Mode};
+use crate::cluster::planner::rule::Rule;
 use crate::cluster::record::{Entry, Fence, Record};
-use crate::runtime::{Files, Item};
-use crate::support::{UserError, boxed, lock, now};
+use crate::etcd::Etcd;
+use crate::runtime::{File, Item};
+use crate::support::boxed;
 use anyhow::{Result, bail};
 use futures::future::join_all;
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::OwnedMutexGuard;
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 
 /// After so many failed requests for the lease, the fence alone decides.
 const MOST_FAILED_GRANTS: u32 = 3;
+const WRITE_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// Resources of one apply queue here, which is quicker than polling for the lease.
-static QUEUES: Mutex<BTreeMap<String, Arc<tokio::sync::Mutex<()>>>> = Mutex::new(BTreeMap::new());
-
-pub(super) async fn queue_for(name: &str) -> OwnedMutexGuard<()> {
-    let queue = lock(&QUEUES).entry(name.into()).or_default().clone();
-    queue.lock_owned().await
+pub(super) struct Lock {
+    observer: Arc<Observer>,
+    mode: Mode,
+    /// Keeps the other resources of this process waiting.
+    queue_position: Option<OwnedMutexGuard<()>>,
+    lease: LeaseState,
+    failed_grants: u32,
+    fences_checked: Option<Moment>,
+    claim: Option<Claim>,
 }
 
-#[derive(Default)]
-pub(super) struct Lock {
-    queue_position: Option<OwnedMutexGuard<()>>,
-    lease: Option<Lease>,
-    /// A lease of ours may have run out, and its next holder need not have raised the fence yet.
-    lost_lease: bool,
-    failed_grants: u32,
-    /// When the fences were last checked.
-    checked: Option<Moment>,
-    claim: Option<(Fence, Record)>,
-    /// The claim is not on the hosts yet.
-    pub unannounced: bool,
+enum LeaseState {
+    None,
+    Held(Lease),
+    /// It may have expired, and its next holder need not have raised the fence yet.
+    Lost,
+}
+
+/// This run's fence and record.
+struct Claim {
+    fence: Fence,
+    record: Record,
+    is_on_hosts: bool,
 }
 
 impl Lock {
-    pub fn record(&self) -> Option<&Record> {
-        self.claim.as_ref().map(|(_, record)| record)
+    pub fn new(observer: Arc<Observer>, mode: Mode) -> Self {
+        Self {
+            observer,
+            mode,
+            queue_position: None,
+            lease: LeaseState::None,
+            failed_grants: 0,
+            fences_checked: None,
+            claim: None,
+        }
     }
 
-    pub fn check(&mut self, inventory: &Inventory) -> Result<()> {
-        self.checked = Some(Moment::now());
-        // The lease may be the newcomer's by now, so it is left to run out.
-        self.stop_if_superseded(inventory).inspect_err(|_| self.lease = None)?;
-        // A run that had the lease before us may have woken up, and written its claim over ours.
-        if let Some((ours, _)) = &self.claim {
-            self.unannounced |=
-                inventory.fences.iter().any(|fence| fence.generation == ours.generation && fence != ours);
+    /// None until this run has prepared its fence.
+    pub fn record(&self) -> Option<&Record> {
+        self.claim.as_ref().map(|claim| &claim.record)
+    }
+
+    pub fn newest_record<'a>(&'a self, inventory: &'a Inventory) -> &'a Record {
+        self.record().unwrap_or(&inventory.record)
+    }
+
+    /// The fence and the record, as a member's configuration directory holds them.
+    pub fn items(&self) -> Vec<(String, Item)> {
+        self.claim.iter().flat_map(|claim| [claim.fence.item()].into_iter().chain(claim.record.items())).collect()
+    }
+
+    /// False if the run has only now got the lock, so that `inventory` may be out of date.
+    #[boxed]
+    pub async fn acquire(&mut self, inventory: &Inventory, stop: &CancellationToken) -> Result<bool> {
+        let mut is_current = true;
+        if self.queue_position.is_none() {
+            let position =
+                stop.run_until_cancelled(self.observer.env.process().queue_for(&inventory.record.incarnation)).await;
+            self.queue_position = Some(position.ok_or_else(|| interrupted("the wait for another resource"))?);
+            is_current = false;
+        }
+        if matches!(&self.lease, LeaseState::Held(lease) if !lease.is_held()) {
+            (self.lease, is_current) = (LeaseState::Lost, false);
+        }
+        let observation = &inventory.observation;
+        let can_grant = !observation.bootstrapping && observation.alarms().is_empty();
+        if let Some(etcd) = self.observer.any_serving(observation).filter(|_| can_grant)
+            && !matches!(self.lease, LeaseState::Held(_))
+        {
+            // Once this run has raised the fence, whoever holds the lease must stop, and is not worth waiting for.
+            let waits = self.claim.is_none() || matches!(self.lease, LeaseState::Lost);
+            is_current &= !self.request_lease(&etcd, waits, stop).await? || !waits;
+        }
+        if !is_current {
+            self.observer.cache.check_records_again();
+        }
+        Ok(is_current)
+    }
+
+    /// Whether anything may have changed meanwhile.
+    async fn request_lease(&mut self, etcd: &Etcd, waits: bool, stop: &CancellationToken) -> Result<bool> {
+        const REASON: &str = "another run to release the lock";
+        let mut poller = Poller::default();
+        loop {
+            match Lease::request(etcd, &self.observer).await {
+                Grant::Granted(lease) => {
+                    self.lease = LeaseState::Held(lease);
+                    return Ok(true);
+                }
+                Grant::HeldByAnother if self.mode != Mode::Apply && !matches!(self.lease, LeaseState::Lost) => {
+                    bail!(preconditions::superseded("another run holds the lease"));
+                }
+                Grant::HeldByAnother if !waits => return Ok(false),
+                Grant::HeldByAnother => drop(poller.wait(REASON, stop).await?),
+                // The holder may be restarting the very member that was asked.
+                Grant::Failed if poller.has_waited() => return poller.wait(REASON, stop).await.map(|_| true),
+                Grant::Failed => {
+                    self.failed_grants += 1;
+                    return Ok(self.failed_grants < MOST_FAILED_GRANTS);
+                }
+            }
+        }
+    }
+
+    /// For when the cluster that granted the lease has been replaced.
+    pub fn forget_lease(&mut self) {
+        self.lease = LeaseState::None;
+    }
+
+    pub async fn release(&mut self) {
+        if let LeaseState::Held(lease) = std::mem::replace(&mut self.lease, LeaseState::None) {
+            lease.release().await;
+        }
+        self.queue_position = None;
+    }
+
+    /// Fails if the inventory shows a newer run.
+    pub fn check_fences(&mut self, inventory: &Inventory) -> Result<()> {
+        self.fences_checked = Some(Moment::now(&*self.observer.env));
+        // The lease may be the newer run's by now, so it is left to expire.
+        self.fail_if_superseded(inventory).inspect_err(|_| self.lease = LeaseState::None)?;
+        // A run that had the lease earlier may have woken up, and written its fence over this one.
+        if let Some(claim) = &mut self.claim {
+            let is_rival = |fence: &Fence| fence.generation == claim.fence.generation && *fence != claim.fence;
+            claim.is_on_hosts &= !inventory.fences.iter().any(is_rival);
         }
         Ok(())
     }
 
-    fn stop_if_superseded(&self, inventory: &Inventory) -> Result<()> {
-        if self.claim.as_ref().is_some_and(|(ours, _)| inventory.fences.iter().any(|fence| fence.supersedes(ours))) {
-            bail!(UserError::new(
-                Reconciler::SUPERSEDED,
-                "The hosts show a newer generation than this run's, so it stands down. Plan again once the other has finished."
-            ));
+    fn fail_if_superseded(&self, inventory: &Inventory) -> Result<()> {
+        let is_superseded = |claim: &Claim| inventory.fences.iter().any(|fence| fence.supersedes(&claim.fence));
+        if self.claim.as_ref().is_some_and(is_superseded) && Rule::NewerFenceStopsTheRun.holds() {
+            let detail = "The hosts show a newer run than this one, which therefore stops. Plan again once the other has finished.";
+            bail!(preconditions::superseded(detail));
         }
         Ok(())
     }
@@ -70,194 +168,115 @@ impl Lock {
     /// Whether another run may have begun unnoticed, because this one was suspended or cut off for a while.
     pub fn may_have_lapsed(&self) -> bool {
         match &self.lease {
-            Some(lease) => !lease.is_ours(),
-            None => self.checked.is_some_and(|checked| !checked.is_recent()),
+            LeaseState::Held(lease) => !lease.is_held(),
+            _ => self.fences_checked.is_some_and(|checked| !checked.is_recent(&*self.observer.env)),
         }
     }
 
-    /// For when the cluster that granted it is no more.
-    pub fn forget_lease(&mut self) {
-        (self.lease, self.lost_lease) = (None, false);
-    }
-
-    pub async fn release(&mut self) {
-        if let Some(lease) = self.lease.take() {
-            lease.release().await;
-        }
-        self.queue_position = None;
-    }
-}
-
-impl Reconciler {
-    /// False if the turn has only now become ours, so that `inventory` may be out of date.
+    /// Comes just before a change that is hard to undo, in case this run has been suspended since its last inventory.
     #[boxed]
-    pub(super) async fn acquire_lock(&mut self, inventory: &Inventory) -> Result<bool> {
-        let mut current = true;
-        if self.lock.queue_position.is_none() {
-            let position = self.stop.run_until_cancelled(queue_for(&inventory.record.incarnation)).await;
-            self.lock.queue_position =
-                Some(position.ok_or_else(|| super::interrupted("the wait for another resource"))?);
-            current = false;
-        }
-        if self.lock.lease.take_if(|lease| !lease.is_ours()).is_some() {
-            (self.lock.lost_lease, current) = (true, false);
-        }
-        let can_grant = !inventory.observation.bootstrapping
-            && inventory.observation.alarms().is_empty()
-            && inventory.any_serving().is_some();
-        if self.lock.lease.is_none() && can_grant {
-            // Once we have claimed the hosts, whoever holds the lease has been fenced off and is not worth waiting for.
-            let waits = self.lock.claim.is_none() || self.lock.lost_lease;
-            current &= !self.take_lease(inventory, waits).await? || !waits;
-        }
-        if !current {
-            self.observer.doubt();
-        }
-        Ok(current)
-    }
-
-    /// Whether anything may have changed meanwhile.
-    async fn take_lease(&mut self, inventory: &Inventory, waits: bool) -> Result<bool> {
-        let (mut poller, stop) = (Poller::default(), self.stop_unless_restoring());
-        let Some(etcd) = inventory.any_serving() else { return Ok(false) };
-        loop {
-            match Lease::request(etcd.clone(), &self.observer.connections).await {
-                Grant::Granted(lease) => {
-                    (self.lock.lease, self.lock.lost_lease) = (Some(lease), false);
-                    return Ok(true);
-                }
-                Grant::HeldByAnother if self.mode != Mode::Apply && !self.lock.lost_lease => {
-                    bail!(UserError::new(Self::SUPERSEDED, "another run holds the lease"));
-                }
-                Grant::HeldByAnother if !waits => return Ok(false),
-                Grant::HeldByAnother => drop(poller.wait("another run to finish its turn", &stop).await?),
-                // The holder may be restarting the very member that we ask.
-                Grant::Failed if poller.waiting.is_some() => {
-                    poller.wait("another run to finish its turn", &stop).await?;
-                    return Ok(true);
-                }
-                Grant::Failed => {
-                    self.lock.failed_grants += 1;
-                    return Ok(self.lock.failed_grants < MOST_FAILED_GRANTS);
-                }
-            }
-        }
-    }
-
-    /// Comes just before a change that is hard to undo, in case this run has been suspended since it last looked.
-    #[boxed]
-    pub(super) async fn confirm_lock(&self) -> Result<()> {
-        if self.lock.may_have_lapsed() {
-            self.observer.doubt();
-            self.lock.stop_if_superseded(&self.observer.take_inventory(self.lock.record()).await?)?;
+    pub async fn confirm(&self) -> Result<()> {
+        if self.may_have_lapsed() {
+            self.observer.cache.check_records_again();
+            self.fail_if_superseded(&self.observer.take_inventory(self.record()).await?)?;
         }
         Ok(())
     }
 
     /// Raises the generation on every host that answers. Nothing changes before this.
-    pub(super) async fn raise_fence(&mut self, inventory: &Inventory) -> Result<()> {
-        self.prepare_fence_and_apply(inventory);
-        if self.lock.unannounced {
-            self.publish(inventory, &self.held(inventory).entries, &self.config_dir_items()).await?;
-            self.lock.unannounced = false;
+    pub async fn raise_fence(&mut self, inventory: &Inventory) -> Result<()> {
+        self.prepare_fence(inventory);
+        if let Some(claim) = self.claim.as_ref().filter(|claim| !claim.is_on_hosts) {
+            self.write_to_hosts(inventory, claim.record.entries.iter().collect(), &self.items()).await?;
+            self.claim.iter_mut().for_each(|claim| claim.is_on_hosts = true);
         }
         Ok(())
     }
 
-    /// For a first step that writes to every host anyway, and takes the claim along.
-    pub(super) fn prepare_fence_and_apply(&mut self, inventory: &Inventory) {
-        self.prepare_fence(inventory);
-        let (actor, lock) = (&self.observer.actor, &mut self.lock);
-        let Some((_, record)) = lock.claim.as_mut().filter(|_| self.mode == Mode::Apply) else { return };
-        let before = record.clone();
-        record.note_apply(actor, now());
-        if *record != before {
-            record.serial += u64::from(!lock.unannounced);
-            lock.unannounced = true;
+    /// Like `raise_fence`, but the next write of the record takes the fence to the hosts.
+    pub fn prepare_fence(&mut self, inventory: &Inventory) {
+        let (observer, is_apply) = (self.observer.clone(), self.mode == Mode::Apply);
+        let claim = self.claim(inventory);
+        let before = claim.record.clone();
+        if is_apply {
+            observer.actor.note_apply(&mut claim.record, observer.env.now());
+        }
+        if claim.record != before {
+            claim.record.serial += u64::from(claim.is_on_hosts);
+            claim.is_on_hosts = false;
         }
     }
 
-    fn prepare_fence(&mut self, inventory: &Inventory) {
-        if self.lock.claim.is_none() {
+    /// The hosts of a new cluster get the fence with each member's files, before its container is made.
+    pub fn leave_fence_to_first_files(&mut self) {
+        self.claim.iter_mut().for_each(|claim| claim.is_on_hosts = true);
+    }
+
+    fn claim(&mut self, inventory: &Inventory) -> &mut Claim {
+        let has_lease = matches!(self.lease, LeaseState::Held(_));
+        self.claim.get_or_insert_with(|| {
             let record = Record { generation: inventory.generation() + 1, ..inventory.record.clone() };
             let applied_index = inventory.observation.statuses.values().map(|status| status.applied).max();
-            let lease_index = applied_index.filter(|_| self.lock.lease.is_some());
-            let fence = Fence::new(&record.incarnation, record.generation, lease_index);
-            (self.lock.claim, self.lock.unannounced) = (Some((fence, record)), true);
-        }
+            let fence = Fence::new(&record.incarnation, record.generation, applied_index.filter(|_| has_lease));
+            Claim { fence, record, is_on_hosts: false }
+        })
     }
 
     /// Names the hosts of new members in the record before any container is made on them, so that the next run finds
     /// what a kill leaves there. The apply may still be refused, so this does not count as one yet.
-    pub(super) async fn announce_candidates(&mut self, inventory: &Inventory) -> Result<()> {
-        let record = self.held(inventory);
-        let is_listed = |entry: &Entry| record.entries.iter().chain(&record.candidates).any(|old| old.key == entry.key);
-        let wanted = self.actor().wanted.iter().map(|member| self.new_entry(member));
-        let candidates: Vec<_> = wanted.filter(|entry| !is_listed(entry)).collect();
-        if !candidates.is_empty() {
-            self.prepare_fence(inventory);
+    pub async fn announce_candidates(&mut self, inventory: &Inventory) -> Result<()> {
+        let record = self.newest_record(inventory);
+        let is_listed =
+            |member: &&Member| record.entries.iter().chain(&record.candidates).any(|old| member.has_key(&old.key));
+        let new = self.observer.actor.wanted.iter().filter(|member| !is_listed(member));
+        let candidates: Vec<_> = new.map(|member| self.observer.new_entry(member)).collect();
+        if !candidates.is_empty() && Rule::NewHostsAreAnnounced.holds() {
+            self.claim(inventory);
             self.update_record(inventory, |record| record.candidates.extend(candidates)).await?;
         }
         Ok(())
     }
 
-    pub(super) fn new_entry(&self, member: &Member) -> Entry {
-        Entry { host_keys: self.observer.runtimes.hosts.keys_for(&member.route), ..self.actor().entry_for(member) }
-    }
-
     /// Changes the record on every host that answers, those that the change takes out of it included.
-    pub(super) async fn update_record(
-        &mut self,
-        inventory: &Inventory,
-        change: impl FnOnce(&mut Record),
-    ) -> Result<()> {
-        let Some((fence, old)) = &self.lock.claim else { return Ok(()) };
+    pub async fn update_record(&mut self, inventory: &Inventory, change: impl FnOnce(&mut Record)) -> Result<()> {
+        let Some(Claim { fence, record: old, is_on_hosts }) = &self.claim else { return Ok(()) };
         let mut record = old.clone();
         change(&mut record);
-        if record != *old {
-            record.serial += 1;
-            let dropped = old.entries.iter().filter(|entry| record.entry(&entry.key).is_none());
-            // A joiner's host gets the record with its first files.
-            let has_config_dir = |entry: &&Entry| old.entry(&entry.key).is_some() || record.restored != old.restored;
-            let entries: Vec<_> = record.entries.iter().filter(has_config_dir).chain(dropped).cloned().collect();
-            let items: Vec<_> = self.lock.unannounced.then(|| fence.item()).into_iter().chain(record.items()).collect();
-            self.publish(inventory, &entries, &items).await?;
-            self.lock.unannounced = false;
-            self.lock.claim.iter_mut().for_each(|(_, held)| *held = record.clone());
+        if record == *old {
+            return Ok(());
         }
+        record.serial += 1;
+        let dropped = old.entries.iter().filter(|entry| record.entry(&entry.key).is_none());
+        // The host of a joining member gets the record with its first files.
+        let has_config_dir = |entry: &&Entry| old.entry(&entry.key).is_some() || record.restored != old.restored;
+        let entries = record.entries.iter().filter(has_config_dir).chain(dropped).collect();
+        let items: Vec<_> = (!is_on_hosts).then(|| fence.item()).into_iter().chain(record.items()).collect();
+        self.write_to_hosts(inventory, entries, &items).await?;
+        self.claim = Some(Claim { fence: fence.clone(), record, is_on_hosts: true });
         Ok(())
-    }
-
-    pub(super) fn held(&self, inventory: &Inventory) -> Record {
-        self.lock.record().unwrap_or(&inventory.record).clone()
-    }
-
-    /// What a new home starts with.
-    pub(super) fn config_dir_items(&self) -> Vec<(String, Item)> {
-        self.lock.claim.iter().flat_map(|(fence, record)| [vec![fence.item()], record.items()].concat()).collect()
     }
 
     /// A host with a full disk must not block its own replacement, so half of those that answer are enough.
     #[boxed]
-    async fn publish(&self, inventory: &Inventory, entries: &[Entry], items: &[(String, Item)]) -> Result<()> {
-        self.confirm_lock().await?;
-        let reachable = entries.iter().filter(|entry| {
-            inventory.observation.member(&entry.key).is_none_or(|observed| observed.host_state.is_ok())
-        });
-        let is_anothers = |entry: &Entry| {
-            let inspection = inventory.inspections.get(&entry.key).map(|(_, inspection)| inspection);
-            inspection.is_some_and(|inspection| {
-                inspection.name_taken && inspection.foreign_record(&inventory.record.incarnation).is_some()
-            })
+    async fn write_to_hosts(
+        &self,
+        inventory: &Inventory,
+        entries: Vec<&Entry>,
+        items: &[(String, Item)],
+    ) -> Result<()> {
+        self.confirm().await?;
+        let is_writable = |entry: &&Entry| match inventory.inspections.get(&entry.key) {
+            Some(inspection) => {
+                !inspection.name_taken || inspection.foreign_record(&inventory.record.incarnation).is_none()
+            }
+            None => inventory.observation.member(&entry.key).is_none_or(|member| member.host_state.is_ok()),
         };
-        let writes = reachable.filter(|entry| !is_anothers(entry)).map(async |entry| {
-            let docker = self.observer.docker(entry);
-            let through = inventory.inspections.get(&entry.key).and_then(|(_, inspection)| inspection.found.as_ref());
-            let (files, config_dir) =
-                (Files { docker: &docker, helper: self.actor().helper(&entry.key), through }, entry.key.config_dir());
+        let writes = entries.into_iter().filter(is_writable).map(async |entry| {
+            let container = inventory.inspections.get(&entry.key).and_then(|inspection| inspection.container.as_ref());
+            let (files, config_dir) = (self.observer.files(entry, container), entry.key.config_dir());
             // The record has a second copy in case one is cut off, and this way it can be written on a full disk.
-            timeout(Duration::from_secs(20), files.overwrite(&config_dir, items, (0, 0))).await??;
-            self.observer.wrote(&entry.key, items);
+            timeout(WRITE_TIMEOUT, files.overwrite(&config_dir, items, (0, 0))).await??;
+            self.observer.cache.note_written(&entry.key, files_among(&config_dir, items));
             anyhow::Ok(())
         });
         let outcomes = join_all(writes).await;
@@ -269,4 +288,13 @@ impl Reconciler {
             _ => Ok(()),
         }
     }
+}
+
+/// The files among the items of a directory, by their path on the host.
+pub(super) fn files_among(directory: &str, items: &[(String, Item)]) -> BTreeMap<String, File> {
+    let file = |(name, item): &(String, Item)| match item {
+        Item::File(file) => Some((format!("{directory}/{name}"), file.clone())),
+        Item::Directory => None,
+    };
+    items.iter().filter_map(file).collect()
 }

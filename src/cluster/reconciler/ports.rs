@@ -4,40 +4,35 @@ use crate::cluster::Actor;
 use crate::cluster::config::placement::{Former, Hints};
 use crate::cluster::config::{Member, Spec, labels};
 use crate::cluster::observer::Observer;
+use crate::cluster::planner::inspection::Inspection;
+use crate::env::Env;
 use crate::etcd::Url;
-use crate::runtime::{ListedContainer, Runtimes};
-use crate::ssh::{Hosts, Pool};
+use crate::runtime::ListedContainer;
 use crate::support::{UserError, all_ok, lock};
 use anyhow::{Context, Result, bail};
 use futures::TryFutureExt;
 use futures::future::join_all;
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
-
-/// Ports that clusters of this apply have chosen and may not listen on yet, by host.
-static CHOSEN: Mutex<BTreeSet<(String, u16)>> = Mutex::new(BTreeSet::new());
 
 /// The first of 2379, 2479, 2579… from which a new cluster's ports are free on all of its hosts. One whose members
 /// left a record there gets the ports that it had, since its data fits no others. With `fixed`, only notes the choice.
-pub async fn first_ports(pool: &Arc<Pool>, spec: &Spec, fixed: bool) -> Result<Hints> {
+pub async fn first_ports(env: Arc<dyn Env>, spec: &Spec, fixed: bool) -> Result<Hints> {
     let members: Vec<_> = spec.members.values().collect();
-    let choose = |shift: u16| reserve_ports(&members, shift).is_empty();
+    let choose = |shift: u16| reserve_ports(&*env, &members, shift).is_empty();
     if fixed {
         choose(0);
         return Ok(Hints::default());
     }
-    let observer = Observer::new(pool, Actor::for_cluster(spec, None, None));
+    let observer = Observer::new(env.clone(), Actor::for_cluster(spec, None, None));
     for member in spec.members.values() {
-        let docker = observer.runtimes.get(&member.route);
-        docker.reach().await.with_context(|| member.name.clone())?;
+        let runtime = observer.network.runtime(&member.route);
+        runtime.reach().await.with_context(|| member.name.clone())?;
     }
     let inventory = observer.take_inventory(None).await?;
-    let recorded = inventory
-        .inspections
-        .values()
-        .filter_map(|(_, inspection)| inspection.record().ok()?)
-        .flat_map(|record| record.entries);
+    let recorded =
+        inventory.inspections.values().filter_map(Inspection::record).flat_map(|record| record.entries.clone());
     let former = recorded.filter(|entry| spec.members.contains_key(&entry.key.name)).filter_map(|entry| {
         let (client_port, peer_port) = (Url::parse(&entry.client_url)?.port, Url::parse(&entry.key.peer_url)?.port);
         Some((entry.key.name, Former { client_port, peer_port, data_dir: entry.key.data_dir }))
@@ -48,7 +43,7 @@ pub async fn first_ports(pool: &Arc<Pool>, spec: &Spec, fixed: bool) -> Result<H
         return Ok(Hints { base_port: Some(base), former, ..Hints::default() });
     }
     let labelled: BTreeSet<_> =
-        inventory.inspections.values().flat_map(|(_, inspection)| &inspection.listed).flat_map(ports_of).collect();
+        inventory.inspections.values().flat_map(|inspection| &inspection.listed).flat_map(ports_of).collect();
     for shift in (0..250)
         .map(|step| step * 100)
         .filter(|shift| ports_wanted(&members, *shift).iter().all(|(_, port)| !labelled.contains(port)))
@@ -56,7 +51,7 @@ pub async fn first_ports(pool: &Arc<Pool>, spec: &Spec, fixed: bool) -> Result<H
         let asked =
             spec.members.values().flat_map(|member| [&member.server, &member.peer].map(|endpoint| (member, endpoint)));
         let open = all_ok(asked.map(async |(member, endpoint)| {
-            observer.runtimes.hosts.get(&member.route).port_is_open(&endpoint.address, endpoint.port + shift).await
+            observer.network.runtime(&member.route).port_is_open(&endpoint.address, endpoint.port + shift).await
         }));
         if !open.await?.contains(&true) && choose(shift) {
             return Ok(Hints { base_port: Some(Spec::CLIENT_PORT + shift), ..Hints::default() });
@@ -66,11 +61,11 @@ pub async fn first_ports(pool: &Arc<Pool>, spec: &Spec, fixed: bool) -> Result<H
 }
 
 /// The ports that other clusters have on the hosts of `joiners`, by address. The apply reports a host that is away.
-pub async fn ports_of_others(pool: &Arc<Pool>, spec: &Spec, joiners: &[&Member]) -> BTreeSet<(String, u16)> {
-    let runtimes = Runtimes::new(Hosts::new(pool, spec.host_keys.clone()));
+pub async fn ports_of_others(env: &dyn Env, spec: &Spec, joiners: &[&Member]) -> BTreeSet<(String, u16)> {
+    let network = env.network(spec.host_keys.clone());
     let asked = joiners.iter().map(async |member| {
-        let docker = runtimes.get(&member.route);
-        let listed = tokio::time::timeout(Duration::from_secs(10), docker.reach().and_then(|()| docker.list())).await;
+        let runtime = network.runtime(&member.route);
+        let listed = tokio::time::timeout(Duration::from_secs(10), runtime.reach().and_then(|()| runtime.list())).await;
         let mut listed = listed.ok().and_then(Result::ok).unwrap_or_default();
         listed.retain(|listed| listed.labels.get(labels::INCARNATION) != Some(&spec.incarnation));
         listed.iter().flat_map(ports_of).map(|port| (member.peer.address.clone(), port)).collect::<Vec<_>>()
@@ -79,8 +74,8 @@ pub async fn ports_of_others(pool: &Arc<Pool>, spec: &Spec, joiners: &[&Member])
 }
 
 /// Takes the members' ports, raised by `shift`, for this apply. Or gives those that another cluster has just taken.
-pub fn reserve_ports(members: &[&Member], shift: u16) -> BTreeSet<(String, u16)> {
-    let (wanted, mut chosen) = (ports_wanted(members, shift), lock(&CHOSEN));
+pub fn reserve_ports(env: &dyn Env, members: &[&Member], shift: u16) -> BTreeSet<(String, u16)> {
+    let (wanted, mut chosen) = (ports_wanted(members, shift), lock(&env.process().chosen_ports));
     let lost = wanted.iter().filter(|(member, port)| chosen.contains(&(member.route.host_id(), *port)));
     let lost: BTreeSet<_> = lost.map(|(member, port)| (member.peer.address.clone(), *port)).collect();
     if lost.is_empty() {

@@ -1,133 +1,205 @@
-//! Checks all that can be checked before the first running member changes: images, versions, flags, mounts and ports.
+//! Checks all that can be checked before the first running member changes: clocks, images, versions, flags, mounts and
+//! ports.
 
 use super::Reconciler;
-use crate::cluster::config::{Endpoint, Member};
-use crate::cluster::observer::Inventory;
-use crate::cluster::planner::Step;
-use crate::cluster::planner::observation::Ownership;
+use crate::backup::Verified;
+use crate::cluster::config::Member;
+use crate::cluster::observer::Observer;
+use crate::cluster::planner::inspection::Inspection;
+use crate::cluster::planner::inventory::Inventory;
+use crate::cluster::planner::{Step, clocks, ownership, version};
+use crate::cluster::record::PROVIDER_DIR;
 use crate::etcd::Version;
-use crate::runtime::Files;
+use crate::runtime::Container;
 use crate::support::{UserError, all_ok, authority, boxed, is_unspecified};
 use anyhow::{Context, Result, bail};
+use std::collections::BTreeMap;
 use std::time::Duration;
+use tokio::time::{Instant, timeout};
 
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-pub(super) enum Preflight {
-    Not,
-    /// No member answered, so it is done again once one does.
-    WithoutMembers,
-    Fully,
+const TRIAL_RUN_TIMEOUT: Duration = Duration::from_secs(30);
+/// After checks that took longer, the inventory is taken again.
+const NEGLIGIBLE: Duration = Duration::from_millis(250);
+
+/// What a run has checked so far.
+#[derive(Default)]
+pub(super) struct Preflight {
+    clocks_checked: bool,
+    members: MemberChecks,
 }
 
-impl Reconciler {
-    /// False if it took long enough for `inventory` to be out of date.
-    #[boxed]
-    pub(super) async fn preflight(&mut self, inventory: &Inventory, steps: &[Step]) -> Result<bool> {
-        let harmless = |step: &Step| {
-            matches!(step, Step::RemoveLeftovers(_) | Step::Start(_) | Step::Write { .. } | Step::CleanUp(..))
-                || matches!(step, Step::Remove(peer) if peer.learner)
-        };
-        let may_write_certificates = |step: &Step| matches!(step, Step::Write { .. }) || !harmless(step);
-        if steps.iter().any(may_write_certificates) {
-            self.check_clocks(inventory)?;
-        }
-        let possible =
-            if inventory.observation.statuses.is_empty() { Preflight::WithoutMembers } else { Preflight::Fully };
-        if self.preflight_done >= possible || steps.iter().all(harmless) {
-            return Ok(true);
-        }
-        let started = tokio::time::Instant::now();
-        self.announce_candidates(inventory).await?;
-        let changes = |member: &&Member| {
-            let observed = inventory.observation.member(&member.key()).filter(|observed| observed.host_state.is_ok());
-            observed.is_some_and(|observed| observed.process().is_none_or(|process| process.hash != member.hash()))
-        };
-        let changing: Vec<_> = self.actor().wanted.iter().filter(changes).collect();
-        changing.iter().try_for_each(|member| self.check_quota(inventory, member))?;
-        let images = all_ok(changing.iter().map(|member| self.check_host(inventory, member))).await?;
-        self.check_versions(inventory, changing.into_iter().zip(images).collect()).await?;
-        self.preflight_done = possible;
-        Ok(started.elapsed() < Duration::from_millis(250))
-    }
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
+enum MemberChecks {
+    #[default]
+    NotDone,
+    /// No member answered, so they are done again once one does.
+    DoneWithoutAnswers,
+    Done,
+}
 
-    /// Nothing runs yet that a tag's lie could harm, so an image is tried only where its tag leaves a doubt.
-    pub(super) async fn check_initial_members(&self, inventory: &Inventory) -> Result<()> {
-        let initial_members = &self.actor().wanted;
-        let images = all_ok(initial_members.iter().map(|member| self.check_host(inventory, member))).await?;
-        let doubtful = |(member, _): &(&Member, String)| {
-            !Version::of_tag(&member.image).is_some_and(Version::takes_several_allowed_cns)
-        };
-        self.check_versions(inventory, initial_members.iter().zip(images).filter(doubtful).collect()).await
+/// False if the checks took long enough for `inventory` to be out of date.
+#[boxed]
+pub(super) async fn before_steps(run: &mut Reconciler, inventory: &Inventory, steps: &[Step]) -> Result<bool> {
+    if steps.iter().any(|step| step.needs_preflight() || matches!(step, Step::Write { .. })) {
+        check_clocks(run, inventory)?;
     }
-
-    pub(super) async fn pull(&self, member: &Member) -> Result<String> {
-        let docker = self.observer.runtimes.get(&member.route);
-        docker.ensure_image(&member.image, &self.actor().spec.registry_auth).await.with_context(|| member.name.clone())
+    let observation = &inventory.observation;
+    let possible = if observation.statuses.is_empty() { MemberChecks::DoneWithoutAnswers } else { MemberChecks::Done };
+    if run.preflight.members >= possible || !steps.iter().any(Step::needs_preflight) {
+        return Ok(true);
     }
+    let started = Instant::now();
+    run.lock.announce_candidates(inventory).await?;
+    let actor = &run.observer.actor;
+    let changing = version::changing_members(actor, observation);
+    changing.iter().try_for_each(|member| version::check_quota(actor, observation, member))?;
+    let images = all_ok(changing.iter().map(|member| check_host(&run.observer, inventory, member))).await?;
+    check_versions(run, inventory, changing.into_iter().zip(images).collect()).await?;
+    run.preflight.members = possible;
+    Ok(started.elapsed() < NEGLIGIBLE)
+}
 
-    /// Gives the image's ID.
-    #[boxed]
-    pub(super) async fn check_host(&self, inventory: &Inventory, member: &Member) -> Result<String> {
-        let image_id = self.pull(member).await?;
-        let (docker, name) = (self.observer.runtimes.get(&member.route), &member.name);
-        let files = Files { docker: &docker, helper: self.actor().helper(&member.key()), through: None };
-        for mount in member.mounts.iter().filter(|mount| !mount.source.ends_with('/')) {
-            if !files.exists(&mount.source).await? {
-                let detail = format!(
-                    "{name}: {} does not exist on {}. Create it, or end it with a slash to have a directory made.",
-                    mount.source, member.route
-                );
-                bail!(UserError::new("A mount has no source", detail));
-            }
-        }
-        let ours = |endpoint: &Endpoint| {
-            let running = inventory.observation.observed_members.iter().filter(|observed| {
-                observed.ownership == Ownership::Own
-                    && observed.process().is_some()
-                    && observed.location.host_id == member.route.host_id()
-            });
-            let found =
-                running.clone().filter_map(|observed| inventory.inspections.get(&observed.key)?.1.found.as_ref());
-            let listens = |found: &crate::runtime::InspectedContainer| {
-                found
-                    .container
-                    .args
-                    .iter()
-                    .any(|arg| arg.starts_with("--listen-") && arg.ends_with(&format!(":{}", endpoint.port)))
-            };
-            running
-                .flat_map(|observed| &observed.location.sockets)
-                .any(|socket| socket.ends_with(&format!(":{}", endpoint.port)))
-                || found.into_iter().any(listens)
-        };
-        for endpoint in [&member.peer, &member.server].into_iter().filter(|endpoint| !ours(endpoint)) {
-            let address =
-                member.listen_address.as_ref().filter(|address| !is_unspecified(address)).unwrap_or(&endpoint.address);
-            if docker.host.port_is_open(address, endpoint.port).await.with_context(|| name.clone())? {
-                let detail = format!(
-                    "{name}: something already listens on {}. Stop it, or set client_port and peer_port.",
-                    authority(address, endpoint.port)
-                );
-                bail!(UserError::new("A port is in use", detail));
-            }
-        }
-        Ok(image_id)
+/// Nothing runs yet that a wrong tag could harm, so an image gets a trial run only where its tag leaves a doubt.
+pub(super) async fn before_create(run: &mut Reconciler, inventory: &Inventory) -> Result<()> {
+    check_clocks(run, inventory)?;
+    let members = &run.observer.actor.wanted;
+    let images = all_ok(members.iter().map(|member| check_host(&run.observer, inventory, member))).await?;
+    let is_in_doubt = |(member, _): &(&Member, String)| {
+        !Version::of_tag(&member.image).is_some_and(Version::takes_several_allowed_cns)
+    };
+    check_versions(run, inventory, members.iter().zip(images).filter(is_in_doubt).collect()).await?;
+    run.preflight.members = MemberChecks::Done;
+    Ok(())
+}
+
+pub(super) fn check_clocks(run: &mut Reconciler, inventory: &Inventory) -> Result<()> {
+    if !std::mem::replace(&mut run.preflight.clocks_checked, true) {
+        clocks::check_certificate_dates(&run.observer.actor, inventory, run.observer.env.now())?;
     }
+    Ok(())
+}
 
-    /// One member that is over its quota stops the writes of all.
-    fn check_quota(&self, inventory: &Inventory, member: &Member) -> Result<()> {
-        let quota_of = |member: &Member| member.quota(&self.actor().spec.defaults.pinned);
-        let size = inventory.observation.statuses.values().map(|status| status.db_size).max().unwrap_or(0);
-        let before = self.actor().settled.iter().chain(self.actor().spec.members.values()).map(quota_of).max();
-        let is_new = self.actor().former_member(&member.key()).is_none_or(|old| quota_of(old) != quota_of(member));
-        if is_new && quota_of(member) < size && Some(quota_of(member)) < before {
+/// Gives the image's ID.
+pub(super) async fn pull(observer: &Observer, member: &Member) -> Result<String> {
+    let runtime = observer.network.runtime(&member.route);
+    runtime.ensure_image(&member.image, &observer.actor.spec.registry_auth).await.with_context(|| member.name.clone())
+}
+
+/// Checks the image, the mounts and the ports, and gives the image's ID.
+#[boxed]
+pub(super) async fn check_host(observer: &Observer, inventory: &Inventory, member: &Member) -> Result<String> {
+    let image_id = pull(observer, member).await?;
+    let (runtime, files, name) = (observer.network.runtime(&member.route), observer.files_of(member), &member.name);
+    for mount in &member.mounts {
+        if !mount.source.ends_with('/') && !files.exists(&mount.source).await? {
             let detail = format!(
-                "{} would have a quota of {} bytes, and the database has {size}. Raise quota-backend-bytes in extra_args.",
-                member.name,
-                quota_of(member)
+                "{name}: {} does not exist on {}. Create it, or end it with a slash to have a directory made.",
+                mount.source, member.route
             );
-            bail!(UserError::new("The database is over a member's quota", detail));
+            bail!(UserError::new("A mount has no source", detail));
         }
-        Ok(())
     }
+    for endpoint in [&member.peer, &member.server] {
+        let address =
+            member.listen_address.as_ref().filter(|address| !is_unspecified(address)).unwrap_or(&endpoint.address);
+        if !ownership::holds_port(inventory, &member.route.host_id(), endpoint.port)
+            && runtime.port_is_open(address, endpoint.port).await.with_context(|| name.clone())?
+        {
+            let socket = authority(address, endpoint.port);
+            let detail =
+                format!("{name}: something already listens on {socket}. Stop it, or set client_port and peer_port.");
+            bail!(UserError::new("A port is in use", detail));
+        }
+    }
+    Ok(image_id)
+}
+
+/// `changing` are the members that get new containers, each with its image's ID.
+#[boxed]
+async fn check_versions(run: &Reconciler, inventory: &Inventory, changing: Vec<(&Member, String)>) -> Result<()> {
+    let (observer, observation) = (&*run.observer, &inventory.observation);
+    let mut trials = BTreeMap::new();
+    for (member, image_id) in &changing {
+        trials.entry((image_id, &member.args)).or_insert(*member);
+    }
+    let versions =
+        all_ok(trials.iter().map(|((image_id, _), member)| version_of(observer, inventory, member, image_id))).await?;
+    let oldest = match observation.statuses.values().map(|status| status.version).min() {
+        None => version_of_the_data(observer, inventory, changing.iter().map(|(member, _)| *member).collect()).await?,
+        oldest => oldest,
+    };
+    for (member, &new) in trials.values().zip(&versions) {
+        let auth_is_on = match observer.any_serving(observation).filter(|_| version::depends_on_auth(oldest, new)) {
+            Some(etcd) => etcd.auth_is_on().await?,
+            None => false,
+        };
+        if let Some(warning) = version::check_change(member, oldest, new, auth_is_on)? {
+            run.warn(warning.summary, warning.detail);
+        }
+    }
+    version::check_allowed_names(&observer.actor, observation, versions.iter().copied().min().or(oldest))?;
+    let was_begun_blind = run.preflight.members == MemberChecks::DoneWithoutAnswers;
+    if let Some(to) = version::upgrade_needing_snapshot(observation, &versions, was_begun_blind) {
+        save_snapshot(run, inventory, to).await.context("Cannot leave a snapshot before the upgrade")?;
+    }
+    Ok(())
+}
+
+async fn version_of_the_data(
+    observer: &Observer,
+    inventory: &Inventory,
+    changing: Vec<&Member>,
+) -> Result<Option<Version>> {
+    let writers = version::members_that_wrote_the_data(&observer.actor, &inventory.record, &changing);
+    let versions = writers.into_iter().map(async |old| {
+        if observer.network.runtime(&old.route).has_image(&old.image).await? {
+            version_of(observer, inventory, old, "").await.map(Some)
+        } else {
+            Ok(Version::of_tag(&old.image))
+        }
+    });
+    Ok(all_ok(versions).await?.into_iter().flatten().min())
+}
+
+/// A tag may be wrong, so the image is asked.
+#[boxed]
+pub(super) async fn version_of(
+    observer: &Observer,
+    inventory: &Inventory,
+    member: &Member,
+    image_id: &str,
+) -> Result<Version> {
+    let now = observer.env.now();
+    if let Some(proven) = version::proven_version(&observer.actor, inventory, member, image_id, now) {
+        return Ok(proven);
+    }
+    let outline = member.outline(&observer.actor.spec.defaults.pinned, &member.trust(now));
+    let trial = Container {
+        image: member.image.clone(),
+        entrypoint: outline.entrypoint,
+        args: [outline.args, vec!["--version".into()]].concat(),
+        ..observer.helper(&member.key()).container()
+    };
+    let finished = timeout(TRIAL_RUN_TIMEOUT, observer.network.runtime(&member.route).run(&trial)).await;
+    let finished = finished.context("`etcd --version` does not exit").and_then(|finished| finished);
+    let finished =
+        finished.with_context(|| format!("{}: the version of {} could not be checked", member.name, member.image))?;
+    Ok(version::read_trial_run(member, &finished.output)?)
+}
+
+async fn save_snapshot(run: &Reconciler, inventory: &Inventory, to: Version) -> Result<()> {
+    let observer = &run.observer;
+    let source = inventory.observation.snapshot_source().and_then(|peer| observer.connections.get(&peer.peer_url));
+    let Some(source) = source else { return Ok(()) };
+    let stays = |inspection: &&Inspection| observer.actor.wanted_member(&inspection.entry.key).is_some();
+    let entry = &inventory.serving_inspections().max_by_key(stays).context("no host can be reached")?.entry;
+    let snapshot = observer.env.take_snapshot(&source).await?;
+    let Verified { revision, size, sha256, .. } = snapshot.summary();
+    let path = format!("{}/{PROVIDER_DIR}/before-{}.{}-revision-{revision}.db", entry.key.data_dir, to.0, to.1);
+    let content = snapshot.read().await?;
+    observer.files(entry, None).write_stream(&path, *size, (0, 0), content).await?;
+    let detail =
+        format!("It is {path} on {}, with SHA-256 {sha256}. Delete it once you trust the upgrade.", entry.route);
+    run.warn("A snapshot was taken before the upgrade", detail);
+    Ok(())
 }

@@ -2,14 +2,18 @@
 //! Later releases must read it: add fields with defaults, and raise `format` only for what older ones must refuse.
 
 pub mod data_dir;
+mod fence;
+mod phase;
 
-use super::Actor;
+pub use fence::Fence;
+pub use phase::Phase;
+
 use super::config::trust::{PeerCertificate, TrustBundle};
 use super::config::{Member, MemberKey, Paths};
 use crate::pki::Chain;
 use crate::runtime::{File, Item};
 use crate::ssh::{HostKeys, Route};
-use crate::support::{Timestamp, UserError, json, random_bytes};
+use crate::support::{UserError, join, json, random_bytes};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
@@ -51,19 +55,6 @@ pub struct Record {
     /// See `Authority::fallback_certificate`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub fallback_certificates: Vec<Chain>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Phase {
-    /// Creation has not finished. With no token it starts from data that was already there.
-    #[serde(rename = "founding")]
-    Bootstrapping {
-        token: Option<String>,
-    },
-    #[default]
-    Live,
-    Destroyed,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -171,14 +162,17 @@ impl Record {
         COPIES.iter().map(|name| (name.to_string(), Item::File(file.clone()))).collect()
     }
 
-    pub fn age(&self) -> (u64, u64) {
-        (self.generation, self.serial)
+    pub fn describe_members(&self) -> String {
+        join(self.entries.iter().map(|entry| format!("{} at {}", entry.key, entry.key.peer_url)), ", ")
     }
 
-    /// Whether this copy, from a state, wins over the newest one on the hosts that answer. Those hosts may have been
-    /// away while the cluster was rebuilt, and still run the cluster that was replaced.
-    pub fn outranks(&self, on_hosts: &Self) -> bool {
-        self.age() > on_hosts.age() && on_hosts.phase != Phase::Destroyed
+    pub fn describe_directories(&self) -> String {
+        join(self.entries.iter().map(|entry| format!("{} on {}", entry.data(), entry.route)), ", ")
+    }
+
+    /// Of two copies, the one with the higher value is the newer.
+    pub fn age(&self) -> (u64, u64) {
+        (self.generation, self.serial)
     }
 
     /// The old members have stopped, and no apply has seen the restored ones through yet.
@@ -188,30 +182,6 @@ impl Record {
 
     pub fn entry(&self, member_key: &MemberKey) -> Option<&Entry> {
         self.entries.iter().find(|entry| entry.key == *member_key)
-    }
-
-    /// Marks this generation as an apply of `actor`, so that supervisors with an older state stop repairing.
-    pub fn note_apply(&mut self, actor: &Actor, now: Timestamp) {
-        if self.applied_by(&actor.owner) == self.generation {
-            return;
-        }
-        if actor.owner == Owner::Cluster {
-            (self.applied, self.name) = (self.generation, actor.spec.name.clone());
-            self.next_index = self.next_index.max(actor.spec.next_index);
-            let prior = actor.earlier.first().map(|prior| &prior.authority);
-            self.fallback_certificates
-                .extend(prior.and_then(|prior| actor.spec.authority.fallback_certificate(prior, now)));
-            return;
-        }
-        // A resource that only gives a name up must not stop the repairs of the one that has it now.
-        let has_successor =
-            |name: &String| self.entries.iter().any(|entry| entry.key.name == *name && !actor.owns(entry));
-        let given_up = actor.settled.iter().map(|member| &member.name).filter(|name| !has_successor(name));
-        let names: Vec<_> = actor.wanted.iter().map(|member| &member.name).chain(given_up).cloned().collect();
-        self.applied_by_members.extend(names.into_iter().map(|name| (name, self.generation)));
-        for entry in self.entries.iter_mut().filter(|entry| actor.owns(entry)) {
-            entry.resource_id = actor.resource_id.clone();
-        }
     }
 
     /// The generation of the last apply of this owner's resource.
@@ -225,41 +195,6 @@ impl Record {
     /// A data path that nothing has had, here or in any earlier cluster.
     pub fn fresh_path(&self) -> String {
         format!("/{PROVIDER_DIR}/{}-{}", self.generation, hex::encode(random_bytes::<3>()))
-    }
-}
-
-/// Says whose turn it is. It stands apart from the record, so that a slow write of an older actor cannot take it back.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Fence {
-    pub generation: u64,
-    /// Random, and also the file's modification time.
-    pub actor: u32,
-    pub incarnation: String,
-    /// etcd's applied index once the actor had the lease, which orders two actors that chose one generation.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub lease_index: Option<u64>,
-}
-
-impl Fence {
-    pub const FILE: &str = "fence.json";
-
-    pub fn new(incarnation: &str, generation: u64, lease_index: Option<u64>) -> Self {
-        Self { generation, actor: nonce(), incarnation: incarnation.into(), lease_index }
-    }
-
-    /// Whether the actor that wrote `ours` must stop on seeing this fence. Where two cannot be ordered, both stop.
-    pub fn supersedes(&self, ours: &Self) -> bool {
-        let had_the_lease_earlier = self.lease_index.zip(ours.lease_index).is_some_and(|(theirs, ours)| theirs < ours);
-        self.generation > ours.generation
-            || self.generation == ours.generation && self != ours && !had_the_lease_earlier
-    }
-
-    pub fn read(config_dir: &BTreeMap<String, File>) -> Option<Self> {
-        serde_json::from_slice(&config_dir.get(Self::FILE)?.content).ok()
-    }
-
-    pub fn item(&self) -> (String, Item) {
-        (Self::FILE.into(), Item::File(File { modified: self.actor.into(), ..File::private(json(self)) }))
     }
 }
 

@@ -3,8 +3,8 @@
 use crate::cluster::Actor;
 use crate::cluster::config::Spec;
 use crate::cluster::config::input::{Restore, Source};
-use crate::cluster::observer::Inventory;
-use crate::cluster::planner::{self, Forecast, Note};
+use crate::cluster::planner::inventory::Inventory;
+use crate::cluster::planner::{self, DesiredState, Forecast, Note};
 use crate::cluster::private_state::PrivateState;
 use crate::cluster::reconciler::Reconciler;
 use crate::resources::config_reader::Tell;
@@ -12,11 +12,6 @@ use crate::resources::value::Edit;
 use crate::support::now;
 use tf_provider::Diagnostics;
 use tf_provider::value::ValueAny;
-
-/// None before the first refresh.
-pub fn forecast(actor: &Actor, private_state: &PrivateState) -> Option<Forecast> {
-    Some(Forecast::new(&actor.desired(private_state.now?), private_state.observation.as_ref()?))
-}
 
 /// A refusal is only a warning here: the refresh had the old SSH settings, and the apply looks again.
 pub fn tell_forecast(diags: &mut Diagnostics, subject: &str, forecast: &Forecast, certificates_known: bool) {
@@ -76,13 +71,10 @@ pub fn warn_of_plain_text(diags: &mut Diagnostics, spec: &Spec) {
     }
 }
 
-/// Notes what a refresh has seen. A state that the hosts match stands for their generation, whoever raised it.
-pub fn absorb(diags: &mut Diagnostics, actor: &Actor, inventory: &Inventory, private_state: &mut PrivateState) {
-    private_state.note(inventory, actor);
-    if !private_state.unfinished && forecast(actor, private_state).is_some_and(|forecast| forecast.is_idle()) {
-        (private_state.applied, private_state.attempt) = (inventory.record.applied_by(&actor.owner), None);
-    }
-    let notes = planner::notes(&actor.desired(now()), &inventory.observation);
+/// Notes what a refresh has seen, and warns of what is wrong.
+pub fn tell_refresh(diags: &mut Diagnostics, actor: &Actor, inventory: &Inventory, private_state: &mut PrivateState) {
+    private_state.note_refresh(inventory, actor, now());
+    let notes = planner::notes(&DesiredState::of(actor, now()), &inventory.observation);
     notes
         .iter()
         .filter(|note| !matches!(note, Note::Deferred { .. }))
@@ -100,12 +92,9 @@ pub fn tell_outcome(
     reconciler.take_warnings().into_iter().for_each(|warning| diags.warn(warning.summary, warning.detail));
     let succeeded = diags.check("The change failed", outcome).is_some();
     if let Some(inventory) = &reconciler.last {
-        private_state.note(inventory, actor);
-        let notes = planner::notes(&actor.desired(now()), &inventory.observation);
+        let notes = planner::notes(&DesiredState::of(actor, now()), &inventory.observation);
         notes.iter().filter(|_| succeeded).for_each(|note| diags.warn(note.summary(), note));
     }
-    if succeeded {
-        (private_state.applied, private_state.attempt) = (reconciler.applied(), None);
-    }
+    private_state.note_apply(reconciler, succeeded);
     succeeded
 }

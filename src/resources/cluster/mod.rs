@@ -16,13 +16,17 @@ use crate::cluster::config::placement::Hints;
 use crate::cluster::config::{Member, Spec, flags};
 use crate::cluster::observer::Observer;
 use crate::cluster::private_state::PrivateState;
-use crate::cluster::reconciler::{Reconciler, first_ports};
+use crate::cluster::reconciler::Reconciler;
+use crate::cluster::reconciler::create::create;
+use crate::cluster::reconciler::destroy::destroy;
+use crate::cluster::reconciler::ports::first_ports;
 use crate::cluster::record::Phase;
 use crate::compat::libflexkube;
+use crate::env::Env;
 use crate::import;
 use crate::pki::tree::Tree;
 use crate::plugin::Upgrade;
-use crate::support::{Timestamp, now, pending_create, random_id};
+use crate::support::{Timestamp, now, random_id};
 use async_trait::async_trait;
 use config::Known;
 use layout::BLOCK;
@@ -38,15 +42,6 @@ pub struct Cluster(pub Flexkube);
 fn stored_spec(diags: &mut Diagnostics, state: &ValueAny) -> Option<Spec> {
     let spec = Spec::from_access(state.field("access").as_text().unwrap_or_default());
     spec.map_err(|cause| diags.error_out("The cluster's state cannot be read", cause)).ok()
-}
-
-fn actor(spec: &Spec, old: &Spec, private_state: &PrivateState) -> Actor {
-    Actor::for_cluster(
-        spec,
-        Some(old),
-        private_state.attempt.as_deref().and_then(|access| Spec::from_access(access).ok()).as_ref(),
-    )
-    .remembering(private_state.record.as_ref())
 }
 
 /// Validation has given its own warnings, and the plan gives these.
@@ -77,12 +72,11 @@ impl Cluster {
         parsed: &ClusterConfig,
         mut spec: Spec,
     ) -> Option<(ValueAny, PrivateState)> {
-        let mut reconciler = Reconciler::new(&self.0.pool, Actor::for_cluster(&spec, None, None), &self.0.stop);
-        let outcome =
-            reconciler.create(&self.0.pool, parsed.restore.as_ref(), config::timeout(planned, "create", 30)).await;
+        let mut reconciler = Reconciler::new(self.0.env.clone(), Actor::for_cluster(&spec, None, None), &self.0.stop);
+        let outcome = create(&mut reconciler, parsed.restore.as_ref(), config::timeout(planned, "create", 30)).await;
         let mut private_state = PrivateState::default();
         diagnostics::tell_outcome(diags, &reconciler, outcome, &mut private_state).then_some(())?;
-        spec.remember_hosts(reconciler.observer.runtimes.hosts.keys());
+        spec.remember_hosts(reconciler.observer.network.host_keys());
         Some((finished(planned, &ValueAny::Null, &spec, &reconciler), private_state))
     }
 
@@ -93,9 +87,9 @@ impl Cluster {
         spec: &Spec,
         private_state: &PrivateState,
     ) -> Option<Reconciler> {
-        let mut reconciler = Reconciler::new(&self.0.pool, actor(spec, spec, private_state), &self.0.stop);
+        let mut reconciler = Reconciler::new(self.0.env.clone(), private_state.cluster_actor(spec, spec), &self.0.stop);
         reconciler.observer.suspect(private_state.unreachable_hosts());
-        let outcome = reconciler.destroy(config::timeout(state, "delete", 10)).await;
+        let outcome = destroy(&mut reconciler, config::timeout(state, "delete", 10)).await;
         reconciler.take_warnings().into_iter().for_each(|warning| diags.warn(warning.summary, warning.detail));
         diags.check("The cluster cannot be destroyed", outcome).map(|()| reconciler)
     }
@@ -147,7 +141,7 @@ impl Resource for Cluster {
         if self.0.postpones_refresh(diags, &format!("the cluster {}", spec.name), spec.members.values()) {
             return Some((state, PrivateState { now: Some(now()), refresh_id: random_id(), ..private_state }));
         }
-        let observer = Observer::new(&self.0.pool, actor(&spec, &spec, &private_state));
+        let observer = Observer::new(self.0.env.clone(), private_state.cluster_actor(&spec, &spec));
         let inventory =
             diags.check("The cluster cannot be read", self.0.unless_stopped(observer.take_steady_inventory()).await)?;
         let no_trace = inventory.observation.observed_members.iter().all(|observed| {
@@ -163,8 +157,8 @@ impl Resource for Cluster {
             );
             return Some((ValueAny::Null, private_state));
         }
-        diagnostics::absorb(diags, &observer.actor, &inventory, &mut private_state);
-        spec.remember_hosts(observer.runtimes.hosts.keys());
+        diagnostics::tell_refresh(diags, &observer.actor, &inventory, &mut private_state);
+        spec.remember_hosts(observer.network.host_keys());
         let seen = outputs::of_inventory(&spec, Some(&inventory), &state, state.field("state"));
         Some((state.with(outputs::of_spec(&spec, Some(&inventory))).with(seen), private_state))
     }
@@ -210,7 +204,7 @@ impl Resource for Cluster {
             protection::refuse_unplanned_emptying(diags, &old, &private_state, has_no_members)?;
         }
         let emptied = has_no_members == Some(true) && !old.members.is_empty();
-        let forecast = diagnostics::forecast(&actor(&spec, &old, &private_state), &private_state).filter(|_| {
+        let forecast = private_state.forecast(&private_state.cluster_actor(&spec, &old)).filter(|_| {
             known > Known::Little && restore.is_none() && !spec.members.is_empty() && !old.members.is_empty()
         });
         if emptied {
@@ -281,7 +275,7 @@ impl Resource for Cluster {
     ) -> Option<(ValueAny, PrivateState)> {
         let warnings = diags.warnings.len();
         let (parsed, mut spec) = resolve(diags, &config, None, &Hints::default(), now())?;
-        let chosen = self.0.unless_stopped(first_ports(&self.0.pool, &spec, !picks_its_ports(&parsed))).await;
+        let chosen = self.0.unless_stopped(first_ports(self.0.env.clone(), &spec, !picks_its_ports(&parsed))).await;
         let hints = diags.check("The cluster cannot be created", chosen)?;
         if hints != Hints::default() {
             (_, spec) = resolve(diags, &config, None, &hints, now())?;
@@ -317,11 +311,11 @@ impl Resource for Cluster {
         } else if old.members.is_empty() {
             return self.bootstrap(diags, &planned, &parsed, Spec { incarnation: random_id(), ..spec }).await;
         }
-        let mut reconciler = Reconciler::new(&self.0.pool, actor(&spec, &old, &private_state), &self.0.stop);
+        let mut reconciler =
+            Reconciler::new(self.0.env.clone(), private_state.cluster_actor(&spec, &old), &self.0.stop);
         reconciler.observer.suspect(private_state.unreachable_hosts());
         let outcome = reconciler.update(pending_restore(&parsed, &old), config::timeout(&planned, "update", 60)).await;
-        spec.remember_hosts(reconciler.observer.runtimes.hosts.keys());
-        let hints = private_state.hints.clone();
+        spec.remember_hosts(reconciler.observer.network.host_keys());
         if diagnostics::tell_outcome(diags, &reconciler, outcome, &mut private_state) {
             return Some((finished(&planned, &prior, &spec, &reconciler), private_state));
         }
@@ -335,12 +329,7 @@ impl Resource for Cluster {
             return Some((finished(&planned, &prior, &spec, &reconciler), private_state));
         }
         // The arguments stay as they were, so the next plan shows the change again, and a revert is a change too.
-        if let Some(inventory) = &reconciler.last {
-            private_state.note(inventory, &actor(&old, &old, &private_state));
-        } else {
-            private_state.hints = hints;
-        }
-        private_state.attempt = (reconciler.steps_done > 0).then(|| spec.to_access()).or(private_state.attempt);
+        private_state.note_failed_update(&reconciler, &spec, &old);
         let seen = outputs::of_inventory(&old, reconciler.last.as_ref(), &prior, prior.field("state"));
         Some((prior.with(seen), private_state))
     }
@@ -358,7 +347,7 @@ impl Resource for Cluster {
     }
 
     async fn import<'a>(&self, diags: &mut Diagnostics, id: String) -> Option<(ValueAny, PrivateState)> {
-        let imported = self.0.unless_stopped(import::import(&self.0.pool, &id)).await;
+        let imported = self.0.unless_stopped(import::import(&self.0.env, &id)).await;
         let spec = diags.check("The cluster cannot be taken over", imported)?.spec;
         diagnostics::warn_of_plain_text(diags, &spec);
         let state = object! {
@@ -375,7 +364,7 @@ impl Resource for Cluster {
 impl Upgrade for Cluster {
     fn upgrade_state(&self, diags: &mut Diagnostics, stored: ValueAny) -> ValueAny {
         if let Some(access) = stored.field("access").as_text() {
-            Spec::from_access(access).iter().for_each(|spec| pending_create::forget(&spec.incarnation));
+            Spec::from_access(access).iter().for_each(|spec| self.0.env.pending_creates().forget(&spec.incarnation));
             return stored;
         }
         let state = without_go_blanks(stored, &BLOCK);

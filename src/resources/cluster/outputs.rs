@@ -3,8 +3,8 @@
 use super::config::Known;
 use super::layout::BLOCK;
 use crate::cluster::config::{Member, Spec, StartOptions, flags};
-use crate::cluster::observer::Inventory;
 use crate::cluster::observer::report::{MemberReport, Report};
+use crate::cluster::planner::inventory::Inventory;
 use crate::compat::fleet::{Fleet, HostedContainer, Seen};
 use crate::compat::libflexkube;
 use crate::pki::{Chain, Identity};
@@ -99,29 +99,30 @@ fn wanted(spec: &Spec, member: &Member) -> HostedContainer {
 }
 
 fn found(spec: &Spec, member: &Member, inventory: &Inventory) -> Option<HostedContainer> {
-    let (entry, inspection) = inventory.inspections.get(&member.key())?;
+    let inspection = inventory.inspections.get(&member.key())?;
+    let entry = &inspection.entry;
     let mut placed = wanted(spec, member);
-    placed.status = Seen::of(inspection.found.as_ref());
+    placed.status = Seen::of(inspection.container.as_ref());
     placed.files = entry
         .paths
         .files
         .values()
-        .filter_map(|path| Some((path.clone(), inspection.files.get(path)?.text())))
+        .filter_map(|path| Some((path.clone(), inspection.files.by_path.get(path)?.text())))
         .collect();
-    if let Some(found) = &inspection.found {
-        let mut all = flags::parse(&found.container.args);
+    if let Some(found) = &inspection.container {
+        let mut all = flags::parse(&found.config.args);
         all.retain(|flag, _| !flags::BOOTSTRAP.contains(&flag.as_str()));
         all.entry("data-dir".into())
             .and_modify(|path| *path = path.strip_suffix(&entry.data_path).unwrap_or(path).to_owned());
         let mounts = found
-            .container
+            .config
             .mounts
             .iter()
             .filter(|mount| within(&mount.target, StartOptions::GUARD).is_none())
             .cloned()
             .collect();
         placed.container =
-            Container { image: found.container.image.clone(), args: flags::print(&all), mounts, ..placed.container };
+            Container { image: found.config.image.clone(), args: flags::print(&all), mounts, ..placed.container };
     }
     Some(placed)
 }

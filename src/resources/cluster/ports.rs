@@ -3,7 +3,7 @@
 use crate::cluster::config::input::ClusterConfig;
 use crate::cluster::config::placement::Hints;
 use crate::cluster::config::{Member, Spec};
-use crate::cluster::reconciler::{ports_of_others, reserve_ports};
+use crate::cluster::reconciler::ports::{ports_of_others, reserve_ports};
 use crate::resources::Flexkube;
 
 /// Clusters by size that have names of their own are taken to share their hosts.
@@ -27,14 +27,14 @@ pub async fn fit_in(
     mut resolve: impl FnMut(&Hints) -> Option<Spec>,
 ) -> Option<Spec> {
     let joiners = joiners_to_fit_in(parsed, &spec, old);
-    let found = provider.stop.run_until_cancelled(ports_of_others(&provider.pool, &spec, &joiners)).await;
+    let found = provider.stop.run_until_cancelled(ports_of_others(&*provider.env, &spec, &joiners)).await;
     let (mut in_use, mut hints) = (found.unwrap_or_default(), hints.clone());
     loop {
         if !in_use.is_empty() {
             hints.ports_in_use.extend(in_use);
             spec = resolve(&hints)?;
         }
-        in_use = reserve_ports(&joiners_to_fit_in(parsed, &spec, old), 0);
+        in_use = reserve_ports(&*provider.env, &joiners_to_fit_in(parsed, &spec, old), 0);
         if in_use.is_subset(&hints.ports_in_use) {
             return Some(spec);
         }

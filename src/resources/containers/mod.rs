@@ -10,11 +10,11 @@ use super::value::{self, Edit, UNKNOWN, carried_over, list, map, object, without
 use super::{Flexkube, container_state, schema, ssh};
 use crate::compat::fleet::{self, Fleet, HostedContainer};
 use crate::compat::libflexkube;
+use crate::env::{Env, Network};
 use crate::import::Origin;
 use crate::plugin::Upgrade;
-use crate::runtime::Runtimes;
-use crate::ssh::Hosts;
-use crate::support::{pending_create, random_id};
+use crate::runtime::docker::DockerHosts;
+use crate::support::random_id;
 use async_trait::async_trait;
 use config::read_fleet;
 use layout::{BLOCK, BLOCKS};
@@ -50,30 +50,30 @@ fn stored_fleet(diags: &mut Diagnostics, state: &ValueAny) -> Option<Fleet> {
         .ok()
 }
 
-fn outputs(fleet: &Fleet, runtimes: &Runtimes, order: &ValueAny) -> ValueAny {
+fn outputs(fleet: &Fleet, hosts: &DockerHosts, order: &ValueAny) -> ValueAny {
     let in_use = |name: &String| fleet.values().any(|placed| placed.route.may_need_key(name));
     container_state::outputs(fleet, order)
-        .with(object! { host_keys: map(runtimes.hosts.keys().into_iter().filter(|(name, _)| in_use(name))) })
+        .with(object! { host_keys: map(hosts.host_keys().into_iter().filter(|(name, _)| in_use(name))) })
 }
 
 pub struct Containers(pub Flexkube);
 
 impl Containers {
-    fn runtimes(&self, state: &ValueAny) -> Runtimes {
+    fn hosts(&self, state: &ValueAny) -> DockerHosts {
         let keys = Reader::run(&mut Diagnostics::default(), state, |state| state.get("host_keys").text_map());
-        Runtimes::new(Hosts::new(&self.0.pool, keys.unwrap_or_default()))
+        self.0.env.docker_hosts(keys.unwrap_or_default())
     }
 
     async fn reconcile(
         &self,
         diags: &mut Diagnostics,
-        (runtimes, id): (&Runtimes, &str),
+        (hosts, id): (&DockerHosts, &str),
         fleet: &mut Fleet,
         wanted: &Fleet,
     ) -> Option<()> {
         let notes = diags.check(
             "The containers cannot be changed",
-            self.0.unless_stopped(fleet::reconcile(runtimes, id, fleet, wanted)).await,
+            self.0.unless_stopped(fleet::reconcile(hosts, id, fleet, wanted)).await,
         )?;
         notes.into_iter().for_each(|note| diags.warn("A container was left on its host", note));
         Some(())
@@ -98,11 +98,11 @@ impl Resource for Containers {
     }
 
     async fn read<'a>(&self, diags: &mut Diagnostics, state: ValueAny, _: (), _: ()) -> Option<(ValueAny, ())> {
-        let (mut fleet, runtimes) = (stored_fleet(diags, &state)?, self.runtimes(&state));
-        for note in fleet::refresh(&runtimes, &mut fleet).await {
+        let (mut fleet, hosts) = (stored_fleet(diags, &state)?, self.hosts(&state));
+        for note in fleet::refresh(&hosts, &mut fleet).await {
             diags.warn("A container could not be checked", note);
         }
-        let seen = outputs(&fleet, &runtimes, state.field("state"));
+        let seen = outputs(&fleet, &hosts, state.field("state"));
         Some((state.with(seen), ()))
     }
 
@@ -155,22 +155,23 @@ impl Resource for Containers {
         _: (),
         _: (),
     ) -> Option<(ValueAny, ())> {
-        let (wanted, runtimes, mut fleet) = (
-            Reader::quietly(diags, &config, |config| read_fleet(&config))?,
-            self.runtimes(&ValueAny::Null),
-            Fleet::new(),
-        );
-        let holders = self.0.stop.run_until_cancelled(fleet::holders(&runtimes, &wanted)).await;
-        let id = holders.into_iter().flatten().find(|id| pending_create::vouches_for(id, 0)).unwrap_or_else(random_id);
-        pending_create::write(&id, 0);
-        if self.reconcile(diags, (&runtimes, &id), &mut fleet, &wanted).await.is_none() {
+        let (wanted, hosts, mut fleet) =
+            (Reader::quietly(diags, &config, |config| read_fleet(&config))?, self.hosts(&ValueAny::Null), Fleet::new());
+        let holders = self.0.stop.run_until_cancelled(fleet::holders(&hosts, &wanted)).await;
+        let id = holders
+            .into_iter()
+            .flatten()
+            .find(|id| self.0.env.pending_creates().left_by_earlier_run(id).is_some())
+            .unwrap_or_else(random_id);
+        self.0.env.pending_creates().write(&id, 0);
+        if self.reconcile(diags, (&hosts, &id), &mut fleet, &wanted).await.is_none() {
             let time_limit = std::time::Duration::from_secs(if self.0.stop.is_cancelled() { 6 } else { 600 });
-            tokio::time::timeout(time_limit, fleet::reconcile(&runtimes, &id, &mut fleet, &Fleet::new())).await.ok();
+            tokio::time::timeout(time_limit, fleet::reconcile(&hosts, &id, &mut fleet, &Fleet::new())).await.ok();
             return None;
         }
         Some((
             planned
-                .with(outputs(&fleet, &runtimes, &ValueAny::Null))
+                .with(outputs(&fleet, &hosts, &ValueAny::Null))
                 .with(object! { id: id, config_yaml: libflexkube::print_config(&wanted) }),
             (),
         ))
@@ -185,29 +186,29 @@ impl Resource for Containers {
         _: (),
         _: (),
     ) -> Option<(ValueAny, ())> {
-        let (mut fleet, runtimes) = (stored_fleet(diags, &prior)?, self.runtimes(&prior));
+        let (mut fleet, hosts) = (stored_fleet(diags, &prior)?, self.hosts(&prior));
         let wanted = wanted_after(diags, &config, &prior, &fleet)?;
-        let state = match self.reconcile(diags, (&runtimes, id_of(&prior)), &mut fleet, &wanted).await {
+        let state = match self.reconcile(diags, (&hosts, id_of(&prior)), &mut fleet, &wanted).await {
             Some(()) => planned.with(object! { config_yaml: libflexkube::print_config(&wanted) }),
             None => prior,
         };
-        let seen = outputs(&fleet, &runtimes, state.field("state"));
+        let seen = outputs(&fleet, &hosts, state.field("state"));
         Some((state.with(seen), ()))
     }
 
     async fn destroy<'a>(&self, diags: &mut Diagnostics, prior: ValueAny, _: (), _: ()) -> Option<()> {
         let mut fleet = stored_fleet(diags, &prior)?;
-        self.reconcile(diags, (&self.runtimes(&prior), id_of(&prior)), &mut fleet, &Fleet::new()).await
+        self.reconcile(diags, (&self.hosts(&prior), id_of(&prior)), &mut fleet, &Fleet::new()).await
     }
 
     async fn import<'a>(&self, diags: &mut Diagnostics, id: String) -> Option<(ValueAny, ())> {
-        let (runtimes, mut fleet) = (self.runtimes(&ValueAny::Null), Fleet::new());
+        let (hosts, mut fleet) = (self.hosts(&ValueAny::Null), Fleet::new());
         for part in id.split(',') {
             let (key, origin) = part.split_once('=').map_or((None, part), |(key, origin)| (Some(key.trim()), origin));
             let found = async {
                 let Origin { route, container } = Origin::parse(origin)?;
                 fleet::import(
-                    &runtimes,
+                    &hosts,
                     route,
                     &container.ok_or(anyhow::anyhow!(
                         "{part:?} names no container. Write [name=][user@]host[:port]/container"
@@ -219,7 +220,7 @@ impl Resource for Containers {
             fleet.insert(key.unwrap_or(&placed.container.name).to_owned(), placed);
         }
         let state = object! { id: random_id(), host_configured_container: list(fleet.iter().map(arguments)), config_yaml: libflexkube::print_config(&fleet) };
-        Some((state.with(outputs(&fleet, &runtimes, &ValueAny::Null)), ()))
+        Some((state.with(outputs(&fleet, &hosts, &ValueAny::Null)), ()))
     }
 }
 
@@ -235,7 +236,7 @@ fn arguments((key, placed): (&String, &HostedContainer)) -> ValueAny {
 
 impl Upgrade for Containers {
     fn upgrade_state(&self, _: &mut Diagnostics, stored: ValueAny) -> ValueAny {
-        pending_create::forget(id_of(&stored));
+        self.0.env.pending_creates().forget(id_of(&stored));
         if *stored.field("host_keys") == ValueAny::Null { without_go_blanks(stored, &BLOCK) } else { stored }
     }
 }

@@ -1,41 +1,15 @@
 //! Tar archives, which is how files travel through Docker.
 
+use crate::runtime::{File, FileOwner, Item};
 use anyhow::Result;
 use std::collections::BTreeMap;
 use std::io::Read;
 
-#[derive(Clone, PartialEq)]
-pub struct File {
-    pub content: Vec<u8>,
-    pub mode: u32,
-    pub modified: u64,
-}
-
-impl File {
-    pub const PRIVATE: u32 = 0o600;
-
-    pub fn private(content: impl Into<Vec<u8>>) -> Self {
-        Self { content: content.into(), mode: Self::PRIVATE, modified: crate::support::now() as u64 }
-    }
-
-    pub fn text(&self) -> String {
-        String::from_utf8_lossy(&self.content).into_owned()
-    }
-}
-
-#[derive(Clone)]
-pub enum Item {
-    File(File),
-    Directory,
-}
-
 /// Holds files while they are written. The API cannot delete, so it stays, with empty files in it.
 const TEMPORARY_DIRECTORY: &str = ".flexkube-tmp";
 
-type Owner = (u64, u64);
-
 /// An archive that Docker extracts straight over what is there. A write that fails leaves its file cut off.
-pub(super) fn pack_in_place(items: &[(String, Item)], owner: Owner) -> Result<Vec<u8>> {
+pub(super) fn pack_in_place(items: &[(String, Item)], owner: FileOwner) -> Result<Vec<u8>> {
     let mut archive = tar::Builder::new(Vec::new());
     for (path, item) in items {
         append(&mut archive, path, item, owner)?;
@@ -45,7 +19,7 @@ pub(super) fn pack_in_place(items: &[(String, Item)], owner: Owner) -> Result<Ve
 
 /// An archive whose files appear whole or not at all. The API cannot rename, so every file is first written under a
 /// temporary name, and then hard-linked into place. Docker stops extracting at the first failure.
-pub(super) fn pack(items: &[(String, Item)], owner: Owner) -> Result<Vec<u8>> {
+pub(super) fn pack(items: &[(String, Item)], owner: FileOwner) -> Result<Vec<u8>> {
     let mut archive = tar::Builder::new(Vec::new());
     let mut files = vec![];
     for (path, item) in items {
@@ -63,7 +37,7 @@ pub(super) fn pack(items: &[(String, Item)], owner: Owner) -> Result<Vec<u8>> {
 }
 
 /// What goes before and after the content, in an archive like `pack`'s of one private file.
-pub(super) fn frame(name: &str, size: u64, owner: Owner) -> Result<(Vec<u8>, Vec<u8>)> {
+pub(super) fn frame(name: &str, size: u64, owner: FileOwner) -> Result<(Vec<u8>, Vec<u8>)> {
     let (file, (directory, temporary)) = (File::private(""), temporary_paths(name));
     let mut head = tar::Builder::new(Vec::new());
     append(&mut head, &directory, &Item::Directory, owner)?;
@@ -75,7 +49,7 @@ pub(super) fn frame(name: &str, size: u64, owner: Owner) -> Result<(Vec<u8>, Vec
 }
 
 /// An archive that empties the temporary files which a failed write of `paths` may have left.
-pub(super) fn pack_clean_up<'a>(paths: impl Iterator<Item = &'a str>, owner: Owner) -> Result<Vec<u8>> {
+pub(super) fn pack_clean_up<'a>(paths: impl Iterator<Item = &'a str>, owner: FileOwner) -> Result<Vec<u8>> {
     let emptied: Vec<_> = paths.map(|path| (temporary_paths(path).1, Item::File(File::private("")))).collect();
     pack_in_place(&emptied, owner)
 }
@@ -88,7 +62,7 @@ fn temporary_paths(path: &str) -> (String, String) {
     (directory, file)
 }
 
-fn link_into_place(archive: &mut tar::Builder<Vec<u8>>, files: &[(&str, &File)], owner: Owner) -> Result<()> {
+fn link_into_place(archive: &mut tar::Builder<Vec<u8>>, files: &[(&str, &File)], owner: FileOwner) -> Result<()> {
     for (path, file) in files {
         archive.append_link(&mut header(tar::EntryType::Link, file, 0, owner), path, temporary_paths(path).1)?;
     }
@@ -99,7 +73,7 @@ fn link_into_place(archive: &mut tar::Builder<Vec<u8>>, files: &[(&str, &File)],
     Ok(())
 }
 
-fn append(archive: &mut tar::Builder<Vec<u8>>, path: &str, item: &Item, owner: Owner) -> Result<()> {
+fn append(archive: &mut tar::Builder<Vec<u8>>, path: &str, item: &Item, owner: FileOwner) -> Result<()> {
     let directory = File { mode: 0o700, ..File::private("") };
     let (kind, file) = match item {
         Item::File(file) => (tar::EntryType::Regular, file),
@@ -108,7 +82,7 @@ fn append(archive: &mut tar::Builder<Vec<u8>>, path: &str, item: &Item, owner: O
     Ok(archive.append_data(&mut header(kind, file, file.content.len() as u64, owner), path, &file.content[..])?)
 }
 
-fn header(kind: tar::EntryType, file: &File, size: u64, (user, group): Owner) -> tar::Header {
+fn header(kind: tar::EntryType, file: &File, size: u64, (user, group): FileOwner) -> tar::Header {
     let mut header = tar::Header::new_gnu();
     header.set_entry_type(kind);
     header.set_size(size);

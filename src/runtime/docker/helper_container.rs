@@ -1,6 +1,7 @@
 //! A helper container that is removed also when its user is cancelled, as a supervisor's look or a slow one may be.
 
 use super::Docker;
+use crate::runtime::Runtime;
 use anyhow::Result;
 use bollard::models::ContainerCreateBody;
 

@@ -3,8 +3,7 @@
 //! A bind mount that is not recursive leaves out whatever is mounted below its source. So a directory is a mount point
 //! if it looks different through such a mount of its parent than through a mount of its own.
 
-use super::Files;
-use super::files::{HELPER_MOUNT, is_missing_source};
+use super::files::{DockerFiles, HELPER_MOUNT, is_missing_source};
 use crate::runtime::{Container, Mount, parent_and_name};
 use crate::support::boxed;
 use anyhow::{Context, Result, bail};
@@ -12,10 +11,10 @@ use anyhow::{Context, Result, bail};
 /// For a directory that keeps changing while it is compared.
 const MOST_TRIES: usize = 5;
 
-impl Files<'_> {
+impl DockerFiles {
     /// The nearest mount point or symbolic link at or above `directory`. None if `directory` is absent.
     #[boxed]
-    pub async fn mount_point_of(&self, directory: &str) -> Result<Option<String>> {
+    pub(super) async fn find_mount_point(&self, directory: &str) -> Result<Option<String>> {
         let ancestors: Vec<&str> =
             std::iter::successors(Some(directory), |&path| (path != "/").then(|| parent_and_name(path).0)).collect();
         let mount = |(index, path): (usize, &&str)| Mount::bind(path, &format!("{HELPER_MOUNT}/{index}"));

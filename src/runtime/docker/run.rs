@@ -1,31 +1,14 @@
 //! Runs a program in a container to its end.
 
 use super::Docker;
-use super::helper_container::HelperContainer;
-use crate::runtime::Container;
+use crate::runtime::{Finished, Runtime};
 use crate::ssh::HostError;
-use crate::support::boxed;
 use anyhow::Result;
 use bollard::errors::Error;
 use futures::StreamExt;
 
-/// What a program did by itself. One that was stopped from outside has proved nothing, and gives an error instead.
-pub struct Finished {
-    pub succeeded: bool,
-    pub output: String,
-}
-
 impl Docker {
-    /// Removes the container afterwards, also when the caller is cancelled.
-    #[boxed]
-    pub async fn run(&self, container: &Container) -> Result<Finished> {
-        let created = HelperContainer::open(self, &container.name, container.to_api(false)).await?;
-        let finished = self.start_and_wait(&created.id).await;
-        created.close().await?;
-        finished
-    }
-
-    async fn start_and_wait(&self, id: &str) -> Result<Finished> {
+    pub(super) async fn start_and_wait(&self, id: &str) -> Result<Finished> {
         match self.start(id).await {
             Err(error) if cannot_execute(&error.to_string()) => {
                 return Ok(Finished { succeeded: false, output: error.to_string() });

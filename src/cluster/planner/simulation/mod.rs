@@ -7,7 +7,7 @@ mod run;
 mod stories;
 
 use super::Decision;
-use super::safety::Rule;
+use super::rule::Rule;
 use anyhow::Result;
 use fastrand::Rng;
 use model::{Config, HOSTS, Place, World};

@@ -2,7 +2,7 @@
 
 use super::checker;
 use super::model::{Config, Failure, HOSTS, Host, Place, World};
-use crate::cluster::planner::safety::Rule;
+use crate::cluster::planner::rule::Rule;
 use crate::cluster::planner::{Decision, History, Step, notes, plan};
 use crate::support::join;
 use anyhow::Result;
@@ -101,8 +101,8 @@ impl Run {
     /// The last verdict, or None if the apply failed in a step or was killed. An error is a broken promise.
     pub fn apply(&mut self, config: &Config, mut chaos: Option<Chaos>) -> Result<Option<Decision>, String> {
         self.say(format!("\napply: {}", describe(config)));
-        let (desired, mut history) =
-            (config.desired(&self.settled), History { waived: self.waived, ..History::default() });
+        let (desired, mut history) = (config.desired(&self.settled), History::default());
+        crate::cluster::planner::rule::WAIVED.set(self.waived);
         let (mut waited, mut done) = (0, 0);
         for _ in 0..MOST_LOOKS {
             let mut unlucky = |odds: u8| chaos.as_mut().is_some_and(|Chaos(random)| random.u8(..odds) == 0);

@@ -1,0 +1,134 @@
+//! Works out the files and the container that a step gives a member.
+
+use super::LeafCertificates;
+use super::inspection::Inspection;
+use super::inventory::Inventory;
+use crate::cluster::Actor;
+use crate::cluster::config::trust::TrustBundle;
+use crate::cluster::config::{Bootstrap, Member, StartOptions, flags, is_name, labels};
+use crate::cluster::record::data_dir::{Contents, ExistingData, Marker};
+use crate::cluster::record::{Entry, Owner, Phase, Record};
+use crate::etcd::Peer;
+use crate::pki::Certificate;
+use crate::runtime::{Container, File, Item, within};
+use crate::support::{Timestamp, join};
+use std::collections::BTreeMap;
+
+pub struct MemberSetup<'a> {
+    pub actor: &'a Actor,
+    pub inventory: &'a Inventory,
+    /// The run's own, which may be newer than the inventory's.
+    pub record: &'a Record,
+    pub inspection: &'a Inspection,
+}
+
+impl<'a> MemberSetup<'a> {
+    /// The description of the member that has the chosen certificates.
+    pub fn source_of(&self, certificates: LeafCertificates) -> Option<&'a Member> {
+        let key = &self.inspection.entry.key;
+        match certificates {
+            LeafCertificates::Keep => None,
+            LeafCertificates::Wanted => self.actor.wanted_member(key),
+            LeafCertificates::Former => self.actor.former_member(key).or_else(|| self.actor.member(key)),
+        }
+    }
+
+    /// By path on the host, and only those that differ from what is there.
+    pub fn files(&self, trust: &TrustBundle, certificates: LeafCertificates) -> BTreeMap<String, File> {
+        let entry = &self.inspection.entry;
+        let mut texts = self.source_of(certificates).map(Member::leaf_files).unwrap_or_default();
+        let bundle: String =
+            trust.cas.iter().filter_map(|ca| self.inventory.cas.get(&ca.fingerprint)).map(Certificate::pem).collect();
+        if !bundle.is_empty() {
+            let paths = [flags::CA, flags::PEER_CA].into_iter().filter_map(|flag| entry.paths.files.get(flag));
+            texts.extend(paths.map(|path| (path.clone(), bundle.clone())));
+        }
+        if let Some((member, key)) =
+            self.actor.member(&entry.key).zip(self.actor.spec.defaults.pinned.token_key.as_ref())
+        {
+            texts.insert(member.token_path(), key.pem());
+        }
+        let change = |(path, text): (String, String)| {
+            let old = self.inspection.files.by_path.get(&path);
+            // Others on the host may need to read the files that a member was imported with.
+            let imported = old.filter(|_| within(&path, &entry.key.config_dir()).is_none());
+            let mode = imported.map_or(File::PRIVATE, |old| old.mode);
+            old.is_none_or(|old| old.text() != text || old.mode != mode)
+                .then(|| (path, File { mode, ..File::private(text) }))
+        };
+        texts.into_iter().filter_map(change).collect()
+    }
+
+    /// What must exist below `data_dir` before the container is made: the guard mount's source, and the marker.
+    pub fn data_dir_items(&self) -> Vec<(String, Item)> {
+        let entry = &self.inspection.entry;
+        let guarded = format!("{}/member/snap", entry.data_path);
+        let ends = guarded.match_indices('/').map(|(end, _)| end).chain([guarded.len()]).filter(|end| *end > 0);
+        let directories = ends.map(|end| (guarded[1..end].to_owned(), Item::Directory));
+        directories.chain(Marker::new(self.record, entry).items()).collect()
+    }
+
+    /// None if nothing says how to start the member. One that is leaving keeps its container, with only its trust changed.
+    pub fn container(&self, trust: &TrustBundle) -> Option<Container> {
+        let (entry, spec) = (&self.inspection.entry, &self.actor.spec);
+        let current = self.inspection.container.as_ref().map(|container| &container.config);
+        let is_leaving = self.actor.wanted_member(&entry.key).is_none();
+        if let Some(current) = current.filter(|current| is_leaving && current.labels.contains_key(labels::MEMBER_KEY)) {
+            let mut settings = flags::parse(&current.args);
+            settings.remove(flags::ALLOWED_CN);
+            settings.extend(trust.common_names.as_ref().map(|names| (flags::ALLOWED_CN.into(), join(names, ","))));
+            return Some(StartOptions::seal(Container { args: flags::print(&settings), ..current.clone() }, trust));
+        }
+        let member = self.actor.member(&entry.key)?;
+        let bootstrap = match &self.record.phase {
+            Phase::Bootstrapping { token } => Bootstrap {
+                members: member.initial_cluster.clone().unwrap_or_else(|| self.initial_cluster()),
+                token: Some(token.clone()),
+            },
+            _ => Bootstrap { members: self.initial_cluster(), token: None },
+        };
+        Some(member.container(&StartOptions {
+            cluster: &spec.name,
+            incarnation: &spec.incarnation,
+            pinned: &spec.defaults.pinned,
+            trust,
+            data_path: &entry.data_path,
+            bootstrap,
+        }))
+    }
+
+    /// etcd matches a new member's list to the live one by URL. Names only have to differ, and two members may share one.
+    fn initial_cluster(&self) -> String {
+        let (own, observation) = (&self.inspection.entry.key, &self.inventory.observation);
+        let Some(peers) = observation.member_list.as_ref().filter(|_| !observation.bootstrapping) else {
+            let keys =
+                self.record.entries.iter().map(|entry| &entry.key).filter(|key| *key == own || key.name != own.name);
+            return join(keys.map(|key| format!("{key}={}", key.peer_url)), ",");
+        };
+        let name_of = |peer: &Peer| {
+            let is_unique = peer.name != own.name && peers.iter().filter(|other| other.name == peer.name).count() == 1;
+            if peer.peer_url == own.peer_url {
+                own.name.clone()
+            } else if is_name(&peer.name) && is_unique {
+                peer.name.clone()
+            } else {
+                format!("{:x}", peer.id)
+            }
+        };
+        join(peers.iter().flat_map(|peer| peer.peer_url.split(',').map(|url| format!("{}={url}", name_of(peer)))), ",")
+    }
+}
+
+/// The entry of a member that is about to join. Old data is never deleted to make room: the member gets a directory
+/// beside it.
+pub fn joining_entry(new: Entry, member: &Member, record: &Record, existing: &ExistingData, now: Timestamp) -> Entry {
+    let is_occupied = existing.top > Contents::Nothing || !existing.directories.is_empty();
+    Entry {
+        joining: new.owner != Owner::Cluster,
+        trust: Some(member.trust(now)),
+        peer_certificate: member.peer_certificate(now),
+        data_path: if is_occupied { record.fresh_path() } else { String::new() },
+        shares_data_dir: !existing.directories.is_empty(),
+        ..new
+    }
+}

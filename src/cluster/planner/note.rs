@@ -1,0 +1,71 @@
+//! What a user should hear about a cluster, whatever happens next.
+
+use crate::cluster::config::MemberKey;
+use crate::support::join;
+use std::fmt;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Note {
+    Unreachable {
+        member_key: MemberKey,
+        address: String,
+        cause: String,
+    },
+    Foreign(String),
+    DataMissing {
+        member_key: MemberKey,
+        address: String,
+    },
+    /// Another `flexkube_etcd_member` has a member of the same name.
+    SameName {
+        name: String,
+        address: String,
+    },
+    /// A new CA's next pass must wait for members that this resource does not manage or cannot reach.
+    Deferred {
+        by: Vec<String>,
+    },
+    Alarm(String),
+    /// The quorum needs members that other resources must start.
+    OthersDown(Vec<String>),
+}
+
+impl Note {
+    pub fn summary(&self) -> String {
+        match self {
+            Self::Unreachable { address, .. } => format!("The host {address} cannot be reached"),
+            Self::Foreign(name) => format!("The member {name} is not managed here"),
+            Self::DataMissing { member_key, .. } => format!("The data of {member_key} is missing"),
+            Self::SameName { name, .. } => format!("Two members are named {name}"),
+            Self::Deferred { .. } => "The change of CA is not finished".into(),
+            Self::OthersDown(_) => "The cluster has no quorum".into(),
+            Self::Alarm(alarm) => format!("etcd has raised the alarm {alarm}"),
+        }
+    }
+}
+
+impl fmt::Display for Note {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unreachable { member_key, cause, .. } => {
+                write!(f, "{member_key} was not checked: {cause}. If the host is gone for good, replace or remove {member_key} in the configuration.")
+            }
+            Self::Foreign(name) => write!(f, "{name} is in etcd's member list but in no resource. It counts towards the quorum, and is left alone."),
+            Self::DataMissing { member_key, address } => write!(
+                f,
+                "{} on {address} holds none, so an apply has {member_key} join again with an empty directory there. If the data is on a disk that is not mounted, mount it first.",
+                member_key.data_dir
+            ),
+            Self::SameName { name, address } => write!(
+                f,
+                "Another flexkube_etcd_member has a member {name} on {address}, which is left alone. Unless that resource is being replaced, rename or remove one of the two."
+            ),
+            Self::Deferred { by } => write!(f, "The next pass waits for {}. All that is safe is done; the next plan shows the rest.", join(by, ", ")),
+            Self::OthersDown(names) => write!(f, "It comes back with {}, which their own resources start.", join(names, ", ")),
+            Self::Alarm(alarm) if alarm == "NOSPACE" => f.write_str(
+                "The cluster takes no writes. Raise quota-backend-bytes in extra_args, or compact and defragment; an apply then clears the alarm.",
+            ),
+            Self::Alarm(_) => f.write_str("The cluster takes no writes. Replace the member that `etcdctl alarm list` names, then disarm the alarm."),
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! Why the planner refuses to go on, in words that name the member, the cause and the way out.
+
+use crate::cluster::config::MemberKey;
+use crate::etcd::{ConnectionFailure, Peer};
+use crate::support::{ErrorKind, UserError, join};
+use std::fmt;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Refusal {
+    /// `survivors` has those that hold data, with how far each has got where that is known.
+    NoQuorum {
+        down: Vec<String>,
+        survivors: Vec<(String, Option<u64>)>,
+    },
+    /// The members run, and may well have a quorum, but do not let the provider in.
+    LockedOut {
+        members: Vec<String>,
+        failure: ConnectionFailure,
+    },
+    DiskNotMounted {
+        member_key: MemberKey,
+        address: String,
+        mount_point: String,
+    },
+    NoLeader,
+    NoHost,
+    WouldCostQuorum {
+        member_key: MemberKey,
+        down: Vec<String>,
+    },
+    LastCopy(MemberKey),
+    Unreachable {
+        member_key: MemberKey,
+        address: String,
+        cause: String,
+    },
+    WillNotServe(MemberKey),
+    JoinFailed(MemberKey),
+    JoinBlocked {
+        member_key: MemberKey,
+        down: Vec<String>,
+    },
+    NameTaken(MemberKey),
+    Readdressed {
+        member_key: MemberKey,
+        peer: Peer,
+    },
+    Conflict {
+        member_key: MemberKey,
+        by: String,
+    },
+    OtherLearner {
+        member_key: MemberKey,
+        learner: String,
+    },
+    NotAdmitted {
+        member_key: MemberKey,
+        by: Vec<String>,
+    },
+}
+
+impl Refusal {
+    pub fn summary(&self) -> &'static str {
+        match self {
+            Self::NoQuorum { .. } | Self::NoLeader => "The cluster has no quorum",
+            Self::WouldCostQuorum { .. } => "The change would cost the quorum",
+            Self::LockedOut { .. } => "Authentication to etcd failed",
+            Self::DiskNotMounted { .. } => "A data disk is not mounted",
+            Self::NoHost => "No host of the cluster can be reached",
+            Self::LastCopy(_) => "The data is only in memory",
+            Self::Unreachable { .. } => "A host that is needed cannot be reached",
+            Self::WillNotServe(_) => "A member does not serve",
+            Self::JoinFailed(_) => "A new member could not join",
+            Self::JoinBlocked { .. } | Self::OtherLearner { .. } => "No member can be added now",
+            Self::NameTaken(_) | Self::Conflict { .. } => "A member's place is taken",
+            Self::Readdressed { .. } => "A member's peer URL was changed by hand",
+            Self::NotAdmitted { .. } => "Peers would reject a member's certificate",
+        }
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NoQuorum { down, survivors } => {
+                write!(
+                    f,
+                    "Too few members serve, so membership and data are left as they are. Not serving: {}. ",
+                    join(down, ", ")
+                )?;
+                f.write_str("Bring their hosts back and apply again. If they are gone for good, take them out of the configuration and ")?;
+                match survivors.iter().rev().max_by_key(|(_, progress)| progress) {
+                    Some(_) if survivors.len() > 1 && survivors.iter().any(|(_, progress)| progress.is_none()) => write!(
+                        f,
+                        "rebuild from a survivor: restore {{ id = \"<new>\", from_member = \"<name>\" }}. Which of {} is furthest ahead could not be seen.",
+                        join(survivors.iter().map(|(name, _)| name), ", ")
+                    ),
+                    Some((name, _)) => write!(
+                        f,
+                        "rebuild from {name}, the survivor that is furthest ahead: restore {{ id = \"<new>\", from_member = \"{name}\" }}."
+                    ),
+                    None => f.write_str("restore a snapshot: restore { id = \"<new>\", from = \"<file>\" }."),
+                }
+            }
+            Self::LockedOut { members, failure } => {
+                write!(f, "The provider cannot log in to {}: {failure}. ", join(members, ", "))?;
+                f.write_str("The cluster may be serving its clients, so do not restore it. ")?;
+                f.write_str(match failure {
+                    ConnectionFailure::PermissionDenied => {
+                        "Auth is on, so the provider needs a client certificate with the CN root from a CA that the \
+                         members trust. Supply that CA and its key, and check that the user root has the role root."
+                    }
+                    _ => "Check the clocks, and apply with the CA that the members trust.",
+                })
+            }
+            Self::DiskNotMounted { member_key, address, mount_point } => write!(
+                f,
+                "The data of {member_key} was on a file system at {mount_point} on {address}, and nothing is mounted there now. \
+                 Mount it, or an empty disk in its place, and apply again. To do without that disk, give {member_key} another data_dir."
+            ),
+            Self::NoHost => f.write_str(
+                "Nothing is known of the cluster, so nothing was changed. Check the network and the SSH settings. If every host is gone for good, restore a snapshot onto new ones.",
+            ),
+            Self::NoLeader => {
+                f.write_str("The members do not agree on a leader. Check the network between them, then apply again.")
+            }
+            Self::WouldCostQuorum { member_key, down } => write!(
+                f,
+                "Taking {member_key} down would cost the quorum, as these do not serve: {}. Bring them back, or first replace or remove them in an apply of its own.",
+                join(down, ", ")
+            ),
+            Self::LastCopy(member_key) => write!(
+                f,
+                "{member_key} cannot leave or join anew, as no other member that serves still has its data on disk. Stop nothing: take a snapshot now, then restore that."
+            ),
+            Self::Unreachable { member_key, address, cause } => {
+                write!(
+                    f,
+                    "{member_key} on {address} must change, but {cause}. Bring the host back, or take {member_key} out of the configuration."
+                )
+            }
+            Self::WillNotServe(member_key) => write!(
+                f,
+                "{member_key} does not serve, even in a new container. Mend the cause in its log and apply again, or replace it in the configuration."
+            ),
+            Self::JoinFailed(member_key) => write!(
+                f,
+                "{member_key} did not catch up, and was removed again. Mend the cause in its log, check that it and its peers reach each other at {}, and apply again. \
+                 If a host connects from another address than its member's, add that address to extra_sans.",
+                member_key.peer_url
+            ),
+            Self::JoinBlocked { member_key, down } => write!(
+                f,
+                "etcd will not add {member_key} while these do not serve: {}. Bring them back, or take them out of the configuration.",
+                join(down, ", ")
+            ),
+            Self::NameTaken(member_key) => write!(
+                f,
+                "A container that is not this cluster's has the name that {member_key} needs. Remove it, import its cluster, or give the member or the cluster another name."
+            ),
+            Self::Readdressed { member_key, peer } => write!(
+                f,
+                "etcd lists {member_key} at {}. Put that back with `etcdctl member update {:x} --peer-urls={}`, then change peer_address in the configuration if it is to move.",
+                peer.peer_url, peer.id, member_key.peer_url
+            ),
+            Self::Conflict { member_key, by } => write!(
+                f,
+                "{member_key} needs the name, ports or directory of {by}, which this resource does not manage. Import or remove that member, or move {member_key}."
+            ),
+            Self::OtherLearner { member_key, learner } => write!(
+                f,
+                "{member_key} cannot join while {learner}, which we do not manage, is a learner. Promote or remove that one with etcdctl."
+            ),
+            Self::NotAdmitted { member_key, by } => write!(
+                f,
+                "The peer certificate of {member_key} would be rejected by {}. Have them trust its CA and its CN first, then add {member_key}.",
+                join(by, ", ")
+            ),
+        }
+    }
+}
+
+impl From<Refusal> for UserError {
+    fn from(refusal: Refusal) -> Self {
+        let is_about_quorum =
+            matches!(refusal, Refusal::NoQuorum { .. } | Refusal::NoLeader | Refusal::WouldCostQuorum { .. });
+        Self::new(refusal.summary(), refusal.to_string()).of_kind(if is_about_quorum {
+            ErrorKind::Quorum
+        } else {
+            ErrorKind::Other
+        })
+    }
+}

@@ -1,0 +1,178 @@
+//! Decides whether a restore may replace the data, and how the record changes at its two turning points.
+
+use super::Refusal;
+use super::inspection::Inspection;
+use super::inventory::Inventory;
+use super::observation::{Observation, ObservedMember, Ownership};
+use super::rule::Rule;
+use crate::cluster::Actor;
+use crate::cluster::config::MemberKey;
+use crate::cluster::config::input::Source;
+use crate::cluster::record::{Entry, Owner, Phase, Record, Restoring};
+use crate::etcd::Peer;
+use crate::support::{Timestamp, UserError, join};
+use anyhow::Result;
+
+/// More revisions than a cluster makes between a snapshot and its restore, so that watchers see none twice.
+const REVISION_BUMP: i64 = 1_000_000_000;
+
+fn refused(detail: String) -> UserError {
+    UserError::new("The restore cannot start", detail)
+}
+
+/// Whether the member's host is unreachable, and etcd no longer lists the member.
+fn has_left(observation: &Observation, key: &MemberKey) -> bool {
+    observation.member_list.is_some()
+        && observation
+            .member(key)
+            .is_some_and(|member| member.host_state.is_err() && observation.peer_at(member).is_none())
+}
+
+/// An old member that went on running could take writes that nobody would ever see again.
+pub fn check_members_can_stop(actor: &Actor, observation: &Observation, source: &Source) -> Result<(), UserError> {
+    if let Source::Survivor(name) = source {
+        if observation.member_list.is_some() && Rule::RebuildNeedsLostQuorum.holds() {
+            return Err(refused(format!(
+                "The cluster has a quorum, so rebuilding it from {name} could only lose writes. Remove the restore block: \
+                 a plain apply repairs or replaces members."
+            )));
+        }
+        Refusal::of_lockout(observation).map_or(Ok(()), Err)?;
+    }
+    let is_wanted = |member: &&ObservedMember| actor.wanted_member(&member.key).is_some();
+    let members = || observation.observed_members.iter();
+    members().filter(is_wanted).find_map(Refusal::of_missing_disk).map_or(Ok(()), Err)?;
+    if !Rule::RestoreStopsEveryMember.holds() {
+        return Ok(());
+    }
+    let must_stop = |member: &&ObservedMember| {
+        is_wanted(member) || member.ownership == Ownership::OtherResource && !has_left(observation, &member.key)
+    };
+    if let Some((member, cause)) =
+        members().filter(must_stop).find_map(|member| Some((member, member.host_state.as_ref().err()?)))
+    {
+        return Err(refused(format!(
+            "Every member must stop, but {} cannot: {cause}. Bring {} back, or take the member out of the configuration.",
+            member.key, member.location.address
+        )));
+    }
+    let is_out_of_reach = |peer: &&Peer| {
+        observation.member_of(peer).is_none_or(|member| member.host_state.is_err() && observation.serves(peer))
+    };
+    match join(observation.peers().filter(is_out_of_reach).map(Peer::label), ", ") {
+        names if names.is_empty() => Ok(()),
+        names => Err(refused(format!(
+            "Every member must stop, but the provider cannot stop {names}. Remove them from the cluster first."
+        ))),
+    }
+}
+
+/// Hosts that are unreachable may hold any generation, and their record must never pass for the newer. The clock is
+/// ahead of every count.
+pub fn generation(record: &Record, now: Timestamp) -> u64 {
+    record.generation.max(now.unsigned_abs())
+}
+
+/// With no member to ask, each earlier restore may have taken the revision one bump further than the snapshot knows.
+pub fn revision_bump(observation: &Observation, record: &Record) -> i64 {
+    REVISION_BUMP + observation.revision().unwrap_or(REVISION_BUMP * record.restored.len() as i64)
+}
+
+/// The member named in `from_member`, if it has data.
+pub fn survivor<'a>(inventory: &'a Inventory, name: &str) -> Option<&'a Inspection> {
+    let is_it = |(key, inspection): &(&MemberKey, &Inspection)| {
+        key.name == name && inspection.has_data() && inventory.record.entry(key).is_some()
+    };
+    inventory.inspections.iter().find(is_it).map(|(_, inspection)| inspection)
+}
+
+/// The same for a survivor whose host has another address now: its old entry, and the inspection of the new address.
+pub fn readdressed_survivor<'a>(
+    inventory: &'a Inventory,
+    name: &str,
+) -> Result<(&'a Entry, &'a Inspection), UserError> {
+    let old = inventory.record.entries.iter().find(|old| old.key.name == name);
+    let at_new_address = |old: &'a Entry| {
+        let is_it = |new: &&Inspection| {
+            let key = &new.entry.key;
+            (&key.name, &key.data_dir) == (&old.key.name, &old.key.data_dir)
+                && *key != old.key
+                && new.lists_container_of(&old.key)
+        };
+        Some((old, inventory.inspections.values().find(is_it)?))
+    };
+    old.and_then(at_new_address).ok_or_else(|| {
+        refused(format!(
+            "from_member is {name:?}, but no member of that name can be reached and has data. Name a survivor, or restore \
+             from a snapshot."
+        ))
+    })
+}
+
+/// The entry of a member that the record already has. A later purge deletes the member's own data from before the
+/// restore, but not damaged data or anybody else's.
+pub fn restored_entry(new: Entry, old: &Entry, observation: &Observation) -> Entry {
+    let is_damaged =
+        observation.member(&old.key).and_then(ObservedMember::process).is_some_and(|process| process.damaged);
+    let shares_data_dir = (old.shares_data_dir || is_damaged) && Rule::OtherDataIsNeverPurged.holds();
+    Entry { shares_data_dir, mount_point: old.mount_point.clone(), ..new }
+}
+
+/// The data is staged on every host. From this change of the record on, any apply finishes the restore.
+pub fn commit(record: &mut Record, observation: &Observation, restoring: Restoring) {
+    record.entries.retain(|entry| entry.owner == Owner::Cluster || !has_left(observation, &entry.key));
+    (record.staging, record.restoring) = (None, Some(restoring));
+}
+
+/// How one of the old members is stopped.
+pub enum Shutdown<'a> {
+    /// The member goes on in the restored cluster, and keeps its files.
+    RemoveContainer(&'a Inspection),
+    /// The member leaves.
+    CleanUp,
+    /// Its host has a new address. The container is removed from there as a leftover, and the paths are its successor's.
+    Nothing,
+}
+
+pub fn shutdown_of<'a>(
+    actor: &Actor,
+    inventory: &'a Inventory,
+    restoring: &Restoring,
+    old: &Entry,
+) -> Result<Shutdown<'a>, UserError> {
+    let is_of_other_resource = old.owner != Owner::Cluster;
+    match inventory.inspections.get(&old.key) {
+        Some(inspection) if is_of_other_resource || restoring.entries.iter().any(|new| new.key == old.key) => {
+            Ok(Shutdown::RemoveContainer(inspection))
+        }
+        None if (is_of_other_resource || actor.wanted_member(&old.key).is_some())
+            && Rule::RestoreStopsEveryMember.holds() =>
+        {
+            let detail = format!(
+                "{} on {} must stop, and cannot be reached. Bring it back, or take the member out of the configuration, \
+                 and apply again.",
+                old.key, old.route
+            );
+            Err(UserError::new("The restore cannot finish", detail))
+        }
+        None if inventory.inspections.values().any(|other| other.lists_container_of(&old.key)) => Ok(Shutdown::Nothing),
+        _ => Ok(Shutdown::CleanUp),
+    }
+}
+
+/// Every old member has stopped. This points the record at the staged data.
+pub fn switch(record: &mut Record) {
+    let Some(Restoring { id, entries }) = record.restoring.take() else { return };
+    // The members of other resources join again, empty, with their own applies.
+    let fresh_path = record.fresh_path();
+    record.entries.retain(|entry| entry.owner != Owner::Cluster);
+    for entry in &mut record.entries {
+        (entry.data_path, entry.shares_data_dir) = (fresh_path.clone(), true);
+    }
+    record.entries.extend(entries);
+    record.cluster_id = None;
+    record.restored.insert(id);
+    if record.phase != Phase::Live {
+        (record.phase, record.seeded) = (Phase::StartingOnData, true);
+    }
+}

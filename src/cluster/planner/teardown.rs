@@ -1,0 +1,165 @@
+//! Decides how a cluster is destroyed, how a member resource leaves, and what is deleted on a member's host.
+
+use super::Disposal;
+use super::inspection::{FileAccess, Inspection};
+use super::inventory::Inventory;
+use super::rule::Rule;
+use crate::cluster::Actor;
+use crate::cluster::config::{Member, MemberKey, default_data_dir, flags};
+use crate::cluster::record::data_dir::Marker;
+use crate::cluster::record::{Entry, PROVIDER_DIR, Phase, Record};
+use crate::runtime::{parent_and_name, within};
+use crate::support::UserError;
+use anyhow::Result;
+
+pub enum Destroy {
+    RemoveEveryMember,
+    /// The hosts hold another cluster's record now, and nothing of this one.
+    Nothing,
+}
+
+pub fn destroy(inventory: &Inventory) -> Result<Destroy, UserError> {
+    let entries = &inventory.record.entries;
+    let unreachable = entries.iter().filter(|entry| !inventory.inspections.contains_key(&entry.key)).count();
+    if unreachable * 2 > entries.len() {
+        let detail = format!(
+            "Most hosts cannot be reached, so nothing was removed and the state keeps the cluster's keys. Restore the \
+             connection and destroy again. If the hosts are gone for good, use terraform state rm.{}",
+            inventory.connection_errors()
+        );
+        return Err(UserError::new("The cluster cannot be destroyed", detail));
+    }
+    let is_anothers = |inspection: &Inspection| inspection.container.is_none() && inspection.record().is_some();
+    let is_replaced = !inventory.recorded && inventory.inspections.values().all(is_anothers);
+    Ok(if is_replaced { Destroy::Nothing } else { Destroy::RemoveEveryMember })
+}
+
+/// How a `flexkube_etcd_member` is destroyed.
+pub enum Leave<'a> {
+    /// etcd removes the member.
+    RemoveFromCluster,
+    /// The cluster is gone, so these members are only cleaned up.
+    CleanUp(Vec<MemberKey>),
+    /// There is no quorum, and the hosts of these members are unreachable.
+    DropFromRecord(Vec<MemberKey>),
+    /// The resource owns no member. These were its members, and another resource has them now.
+    Nothing { taken_over: Vec<&'a Member> },
+}
+
+pub fn leave<'a>(actor: &'a Actor, inventory: &Inventory) -> Result<Leave<'a>, UserError> {
+    let (record, inspections) = (&inventory.record, &inventory.inspections);
+    let mut successors = inspections.values().filter_map(|inspection| inspection.foreign_record(&record.incarnation));
+    if successors.any(|new| new.phase == Phase::Live && new.entries.iter().any(|entry| actor.owns(entry))) {
+        let detail = "Its cluster was replaced and has kept it, but this resource still has the old access. Put it back, \
+                      apply, and then remove it. If the whole cluster is to go, use `terraform state rm`.";
+        return Err(UserError::new("The member cannot leave yet", detail));
+    }
+    let own: Vec<_> = record.entries.iter().filter(|entry| actor.owns(entry)).map(|entry| entry.key.clone()).collect();
+    let has_no_trace = !inventory.recorded
+        && inventory.causes.is_empty()
+        && inspections.values().all(|inspection| inspection.container.is_none());
+    let is_unreachable = !inspections.is_empty() && own.iter().all(|key| !inspections.contains_key(key));
+    Ok(if record.phase == Phase::Destroyed || has_no_trace {
+        Leave::CleanUp(own)
+    } else if own.is_empty() {
+        Leave::Nothing { taken_over: actor.settled.iter().filter(|old| record.entry(&old.key()).is_some()).collect() }
+    } else if inventory.observation.member_list.is_none() && is_unreachable {
+        Leave::DropFromRecord(own)
+    } else {
+        Leave::RemoveFromCluster
+    })
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Departure {
+    /// The member's data is out of date from here on.
+    ClusterGoesOn,
+    /// Creating the same members again resumes the data.
+    ClusterStops,
+}
+
+/// What to do with a member's files once its containers are removed. Its configuration directory is emptied last.
+pub struct FileCleanUp {
+    /// An imported member's private keys, which lie outside of that directory.
+    pub keys_to_empty: Vec<String>,
+    pub data: DataCleanUp,
+    /// For data that stays.
+    pub marker: Option<Marker>,
+}
+
+pub enum DataCleanUp {
+    Keep,
+    /// `purge_data` is set, and this is why the data stays all the same.
+    SetAside(String),
+    /// Deletes what the named directories below `parent` hold.
+    Purge {
+        parent: String,
+        names: Vec<String>,
+    },
+}
+
+/// `record` is the run's own, which may be newer than the inventory's. None if the files are not this member's to touch.
+pub fn file_clean_up(
+    actor: &Actor,
+    (inventory, record): (&Inventory, &Record),
+    inspection: &Inspection,
+    disposal: Disposal,
+    departure: Departure,
+) -> Option<FileCleanUp> {
+    let entry = &inspection.entry;
+    let is_anothers = inspection.container.is_none()
+        && inspection.foreign_record(&record.incarnation).is_some_and(|other| other.phase != Phase::Destroyed);
+    if inspection.file_access == FileAccess::NoImage || inspection.name_taken || is_anothers {
+        return None;
+    }
+    let remaining = || inventory.inspections.values().filter(|_| record.phase != Phase::Destroyed);
+    let is_shared = |path: &String| {
+        remaining().map(|other| &other.entry).any(|other| {
+            actor.wanted_member(&other.key).is_some()
+                && other.route.host_id() == entry.route.host_id()
+                && other.paths.files.values().any(|theirs| theirs == path)
+        })
+    };
+    let keys = [flags::SERVER_KEY, flags::PEER_KEY].iter().filter_map(|flag| entry.paths.files.get(*flag));
+    let is_imported_key = |path: &&String| {
+        within(path, &entry.key.config_dir()).is_none() && inspection.files.by_path.contains_key(*path)
+    };
+    // The same machine may have another member under another address.
+    let other_user_of_data_dir = remaining().find(|other| {
+        other.entry.key != entry.key
+            && within(&other.entry.data(), &entry.key.data_dir).is_some()
+            && other.container.as_ref().is_some_and(|container| inspection.lists(container))
+    });
+    let data = match (disposal, other_user_of_data_dir, &inspection.missing_mount) {
+        (Disposal::Keep, ..) => DataCleanUp::Keep,
+        (_, Some(other), _) => {
+            DataCleanUp::SetAside(format!("{} keeps its data in {} too", other.entry.key, entry.key.data_dir))
+        }
+        (_, _, Some(mount_point)) => DataCleanUp::SetAside(format!("Nothing is mounted at {mount_point}")),
+        (Disposal::SetAside, ..) => {
+            DataCleanUp::SetAside(format!("The data of {} is damaged, or another cluster's", entry.key))
+        }
+        (Disposal::Purge, ..) => purge(entry),
+    };
+    let has_data_left = entry.shares_data_dir || disposal != Disposal::Purge && inspection.has_data();
+    let needs_marker = has_data_left && other_user_of_data_dir.is_none() && inspection.missing_mount.is_none();
+    Some(FileCleanUp {
+        keys_to_empty: keys.filter(is_imported_key).filter(|path| !is_shared(path)).cloned().collect(),
+        data,
+        marker: needs_marker
+            .then(|| Marker { left_cluster: departure == Departure::ClusterGoesOn, ..Marker::new(record, entry) }),
+    })
+}
+
+fn purge(entry: &Entry) -> DataCleanUp {
+    let (data_dir, current) = (entry.key.data_dir.as_str(), entry.data());
+    let (parent, names) = if entry.shares_data_dir && Rule::OtherDataIsNeverPurged.holds() {
+        (current.as_str(), vec!["member"])
+    } else if data_dir == default_data_dir(&entry.key.name) {
+        let (parent, name) = parent_and_name(data_dir);
+        (parent, vec![name])
+    } else {
+        (data_dir, vec!["member", PROVIDER_DIR])
+    };
+    DataCleanUp::Purge { parent: parent.into(), names: names.into_iter().map(String::from).collect() }
+}

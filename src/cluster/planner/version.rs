@@ -1,0 +1,143 @@
+//! Decides whether members may get their new images and flags, from what the images say of themselves.
+
+use super::inspection::Inspection;
+use super::inventory::Inventory;
+use super::observation::Observation;
+use super::rule::Rule;
+use crate::cluster::Actor;
+use crate::cluster::config::{Member, flags};
+use crate::cluster::record::Record;
+use crate::etcd::{Version, log};
+use crate::support::{Timestamp, UserError, join};
+use anyhow::Result;
+use std::collections::BTreeSet;
+
+/// The wanted members on reachable hosts that need a new container.
+pub fn changing_members<'a>(actor: &'a Actor, observation: &Observation) -> Vec<&'a Member> {
+    let changes = |member: &&Member| {
+        let observed = observation.member(&member.key()).filter(|observed| observed.host_state.is_ok());
+        observed.is_some_and(|observed| observed.process().is_none_or(|process| process.hash != member.hash()))
+    };
+    actor.wanted.iter().filter(changes).collect()
+}
+
+/// The version that a serving member runs from the same image and with the same flags, which spares a trial run.
+pub fn proven_version(
+    actor: &Actor,
+    inventory: &Inventory,
+    member: &Member,
+    image_id: &str,
+    now: Timestamp,
+) -> Option<Version> {
+    let runs_alike = |inspection: &&Inspection| {
+        let has_same_flags = |old: &Member| {
+            old.has_key(&inspection.entry.key)
+                && old.args == member.args
+                && inspection.loaded_settings(Some(old), now).is_some_and(|loaded| loaded.hash == old.hash())
+        };
+        inspection.container.as_ref().is_some_and(|container| container.image_id == image_id)
+            && actor.known().any(has_same_flags)
+    };
+    Some(inventory.status_of(inventory.serving_inspections().find(runs_alike)?)?.version)
+}
+
+/// Reads the output of etcd, run with the member's flags and `--version`. etcd parses its flags first.
+pub fn read_trial_run(member: &Member, output: &str) -> Result<Version, UserError> {
+    let (name, image) = (&member.name, &member.image);
+    if let Some(version) = output.lines().find_map(|line| Version::parse(line.strip_prefix("etcd Version:")?)) {
+        return Ok(version);
+    }
+    if ["flag provided", "invalid value", "invalid boolean"].iter().any(|words| output.contains(words)) {
+        let complaint = output.lines().find(|line| line.contains("flag")).unwrap_or_default().trim();
+        let detail = format!(
+            "{name}: etcd in {image} says: {complaint}. Correct that in extra_args, or drop the flag by setting it to null."
+        );
+        return Err(UserError::new("etcd rejects a flag", detail));
+    }
+    let detail = format!("{name}: {image} gives no etcd version. Check image and version.\n{}", log::excerpt(output));
+    Err(UserError::new("The image is not etcd", detail))
+}
+
+/// With no member to ask, the images of the last apply say what wrote the data. Restored data is new to any version.
+pub fn members_that_wrote_the_data<'a>(actor: &'a Actor, record: &Record, changing: &[&Member]) -> Vec<&'a Member> {
+    let gets_new_image = |old: &&Member| changing.iter().any(|new| new.key() == old.key() && new.image != old.image);
+    actor.settled.iter().filter(|_| !record.is_just_restored()).filter(gets_new_image).collect()
+}
+
+/// Whether `check_change` must know if auth is on.
+pub fn depends_on_auth(oldest: Option<Version>, new: Version) -> bool {
+    oldest.is_some_and(|oldest| oldest.minor() == (3, 4)) && new.minor() > (3, 4)
+}
+
+/// Gives a warning for a version that works, but should not be used.
+pub fn check_change(
+    member: &Member,
+    oldest: Option<Version>,
+    new: Version,
+    auth_is_on: bool,
+) -> Result<Option<UserError>, UserError> {
+    if let Err(cause) = new.may_follow(oldest, auth_is_on)
+        && Rule::VersionsMoveOneStepUp.holds()
+    {
+        let detail = format!("{} with {}: {cause}", member.name, member.image);
+        return Err(UserError::new("This change of version cannot work", detail));
+    }
+    let variables = member.takeover.iter().flat_map(|takeover| takeover.container.env.keys());
+    let mut settings =
+        variables.filter_map(|name| flags::of_variable(name)).filter(|flag| !member.args.contains_key(flag));
+    if let Some(flag) = settings.find(|flag| flag.starts_with("experimental-")).filter(|_| new.minor() >= (3, 7)) {
+        let detail = format!(
+            "{} sets {flag} by a variable, which etcd {new} would ignore. Set it to null in extra_args, and give its \
+             successor there.",
+            member.name
+        );
+        return Err(UserError::new("etcd rejects a flag", detail));
+    }
+    let corrupts_data = (Version(3, 5, 0)..=Version(3, 5, 2)).contains(&new);
+    let detail = format!("{} is etcd {new}. Use 3.5.3 or later.", member.image);
+    Ok(corrupts_data.then(|| UserError::new("This etcd can corrupt data", detail)))
+}
+
+/// Older versions take the whole of `--peer-cert-allowed-cn` for one name, and would reject every peer.
+pub fn check_allowed_names(actor: &Actor, observation: &Observation, oldest: Option<Version>) -> Result<(), UserError> {
+    let mut names: BTreeSet<_> =
+        actor.wanted.iter().filter_map(|member| member.allowed_cns.as_ref()).flatten().collect();
+    if !names.is_empty() {
+        // Members admit the names in use too, for as long as a change of name lasts.
+        names.extend(observation.peer_certificates_in_use().map(|certificate| &certificate.common_name));
+    }
+    let Some(version) = oldest.filter(|version| names.len() > 1 && !version.takes_several_allowed_cns()) else {
+        return Ok(());
+    };
+    let detail = format!(
+        "etcd {version} takes only one name in --{}, and members would have to admit {}. Use 3.5.15 or later, or leave \
+         peer_cert_allowed_cn out until all have one name.",
+        flags::ALLOWED_CN,
+        join(names, ", ")
+    );
+    Err(UserError::new("Peers would reject each other", detail))
+}
+
+/// One member that is over its quota stops the writes of all.
+pub fn check_quota(actor: &Actor, observation: &Observation, member: &Member) -> Result<(), UserError> {
+    let quota_of = |member: &Member| member.quota(&actor.spec.defaults.pinned);
+    let (quota, size) = (quota_of(member), observation.db_size());
+    let largest_quota = actor.settled.iter().chain(actor.spec.members.values()).map(quota_of).max();
+    let is_new = actor.former_member(&member.key()).is_none_or(|old| quota_of(old) != quota);
+    if is_new && quota < size && Some(quota) < largest_quota {
+        let detail = format!(
+            "{} would have a quota of {quota} bytes, and the database has {size}. Raise quota-backend-bytes in extra_args.",
+            member.name
+        );
+        return Err(UserError::new("The database is over a member's quota", detail));
+    }
+    Ok(())
+}
+
+/// The version before whose first start a snapshot must be saved, since a minor upgrade cannot be undone otherwise.
+/// An upgrade that an earlier apply began has its snapshot, unless this run began it while no member answered.
+pub fn upgrade_needing_snapshot(observation: &Observation, new: &[Version], was_begun_blind: bool) -> Option<Version> {
+    let running = observation.statuses.values().map(|status| status.version);
+    let from = if was_begun_blind { running.min() } else { running.max() }?;
+    new.iter().copied().max().filter(|to| from.minor() < to.minor())
+}

@@ -1,0 +1,123 @@
+//! Takes members off their hosts: containers and keys always, and data only where the planner says so.
+
+use super::Reconciler;
+use super::member_host::MemberHost;
+use crate::cluster::config::{CONFIG_ROOT, MemberKey};
+use crate::cluster::observer::data_dir;
+use crate::cluster::planner::inventory::Inventory;
+use crate::cluster::planner::teardown::{self, DataCleanUp, Departure, FileCleanUp};
+use crate::cluster::planner::{Disposal, disposal_at_destroy};
+use crate::cluster::record::data_dir::Marker;
+use crate::runtime::{File, Item, parent_and_name};
+use crate::support::boxed;
+use anyhow::{Context, Result};
+use futures::future::join_all;
+
+/// For a destroy, and for a create that failed or was killed.
+pub(super) async fn every_member(run: &Reconciler, inventory: &Inventory, purge_data: bool) -> Result<()> {
+    let entries = &run.lock.newest_record(inventory).entries;
+    let unrecorded = inventory.inspections.iter().filter(|(key, _)| entries.iter().all(|entry| entry.key != **key));
+    let hosts: Vec<_> = unrecorded.map(|(_, inspection)| MemberHost::new(run, inventory, inspection)).collect();
+    join_all(hosts.iter().map(MemberHost::remove_leftovers)).await;
+    let outcomes =
+        join_all(entries.iter().map(|entry| of_stopped_cluster(run, inventory, &entry.key, purge_data))).await;
+    let most_failed = outcomes.iter().filter(|outcome| outcome.is_err()).count() * 2 > outcomes.len();
+    for (entry, outcome) in entries.iter().zip(outcomes) {
+        match outcome {
+            Err(error) if !most_failed => warn_of_leftovers(run, inventory, &entry.key, &format!("{error:#}")),
+            outcome => outcome?,
+        }
+    }
+    Ok(())
+}
+
+pub(super) async fn of_stopped_cluster(
+    run: &Reconciler,
+    inventory: &Inventory,
+    key: &MemberKey,
+    purge_data: bool,
+) -> Result<()> {
+    let observed = inventory.observation.member(key);
+    let disposal = observed.map_or(Disposal::Keep, |observed| disposal_at_destroy(purge_data, observed));
+    member(run, inventory, key, disposal, Departure::ClusterStops).await
+}
+
+#[boxed]
+pub(super) async fn member(
+    run: &Reconciler,
+    inventory: &Inventory,
+    key: &MemberKey,
+    disposal: Disposal,
+    departure: Departure,
+) -> Result<()> {
+    let Some(inspection) = inventory.inspections.get(key) else {
+        let host = inventory.record.entry(key).map(|entry| entry.route.to_string()).unwrap_or_default();
+        warn_of_leftovers(run, inventory, key, &format!("{host} cannot be reached"));
+        return Ok(());
+    };
+    let host = MemberHost::new(run, inventory, inspection);
+    run.observer.cache.forget(key);
+    run.observer.connections.close(&key.peer_url);
+    let erase = async {
+        if let Some(container) = &inspection.container {
+            host.runtime.remove(&container.id).await?;
+        }
+        host.remove_leftovers().await?;
+        match teardown::file_clean_up(host.setup.actor, (inventory, host.setup.record), inspection, disposal, departure)
+        {
+            Some(plan) => clean_files(&host, plan).await,
+            None => Ok(()),
+        }
+    };
+    erase.await.with_context(|| format!("Cannot clean up after {key} on {}", host.runtime.route()))
+}
+
+async fn clean_files(host: &MemberHost<'_>, plan: FileCleanUp) -> Result<()> {
+    let (files, entry) = (host.files(None), host.entry);
+    // Docker's API cannot delete a file, so an imported member's keys are emptied.
+    for path in &plan.keys_to_empty {
+        let (directory, name) = parent_and_name(path);
+        files.overwrite(directory, &[(name.into(), Item::File(File::private("")))], (0, 0)).await?;
+    }
+    match &plan.data {
+        DataCleanUp::Keep => {}
+        DataCleanUp::SetAside(reason) => {
+            let detail =
+                format!("{reason}. Delete {}/member on {} once you no longer need it.", entry.data(), entry.route);
+            host.run.warn("A member's data was not purged", detail);
+        }
+        DataCleanUp::Purge { parent, names } => {
+            let names: Vec<_> = names.iter().map(String::as_str).collect();
+            files.empty(parent, &names, &[]).await?;
+        }
+    }
+    // A full or failing data disk must not keep the member's keys on its host.
+    if let Some(marker) = &plan.marker
+        && let Err(error) = update_marker(host, marker).await
+    {
+        tracing::warn!("cannot mark the data of {}: {error:#}", entry.key);
+    }
+    let kept = if host.run.lock.record().is_some() { host.run.lock.items() } else { host.setup.record.items() };
+    let kept: Vec<_> = kept.into_iter().map(|(name, item)| (format!("{}/{name}", entry.key.name), item)).collect();
+    files.empty(CONFIG_ROOT, &[&entry.key.name], &kept).await
+}
+
+async fn update_marker(host: &MemberHost<'_>, marker: &Marker) -> Result<()> {
+    let (files, directory) = (host.files(None), &host.entry.key.data_dir);
+    match data_dir::read_marker(&*files, directory).await? {
+        Some(newer) if newer.generation > marker.generation => Ok(()),
+        _ => files.write(directory, &marker.items(), host.owner).await,
+    }
+}
+
+pub(super) fn warn_of_leftovers(run: &Reconciler, inventory: &Inventory, key: &MemberKey, cause: &str) {
+    if let Some(entry) = inventory.record.entry(key) {
+        let detail = format!(
+            "{cause}. Once you can, remove the container {}, the keys in {} and the data in {}.",
+            entry.paths.container,
+            key.config_dir(),
+            key.data_dir
+        );
+        run.warn("A member's container and keys were left on its host", detail);
+    }
+}

@@ -1,0 +1,114 @@
+//! The real world: this machine's clock and disk, SSH, Docker and etcd.
+
+use super::{Env, Network, ProviderProcess, SnapshotFile};
+use crate::backup::{self, StorageLocation, Verified};
+use crate::etcd::{Etcd, GrpcClient, Url};
+use crate::pki::{Certificate, Identity};
+use crate::runtime::docker::DockerHosts;
+use crate::runtime::{ByteStream, Runtime};
+use crate::ssh::{HostKeys, Hosts, Pool, Route};
+use crate::support::pending_create::{PendingCreates, WorkingDirectory};
+use anyhow::Result;
+use async_trait::async_trait;
+use futures::future::BoxFuture;
+use std::sync::Arc;
+use std::time::SystemTime;
+use tokio::task::JoinHandle;
+
+pub struct SystemEnv {
+    pub pool: Arc<Pool>,
+    process: ProviderProcess,
+    working_directory: WorkingDirectory,
+}
+
+impl Default for SystemEnv {
+    fn default() -> Self {
+        let process = ProviderProcess::default();
+        Self { pool: Arc::default(), working_directory: WorkingDirectory { process: process.id.clone() }, process }
+    }
+}
+
+impl SystemEnv {
+    /// For work that is about Docker itself: plain containers, and imports.
+    pub fn docker_hosts(&self, known_keys: HostKeys) -> DockerHosts {
+        DockerHosts::new(Hosts::new(&self.pool, known_keys), &self.process.id)
+    }
+}
+
+#[async_trait]
+impl Env for SystemEnv {
+    fn system_time(&self) -> SystemTime {
+        SystemTime::now()
+    }
+
+    fn spawn(&self, task: BoxFuture<'static, ()>) -> JoinHandle<()> {
+        tokio::spawn(task)
+    }
+
+    fn process(&self) -> &ProviderProcess {
+        &self.process
+    }
+
+    fn pending_creates(&self) -> &dyn PendingCreates {
+        &self.working_directory
+    }
+
+    fn network(&self, known_keys: HostKeys) -> Arc<dyn Network> {
+        Arc::new(self.docker_hosts(known_keys))
+    }
+
+    async fn open_snapshot(&self, location: &StorageLocation) -> Result<Box<dyn SnapshotFile>> {
+        Ok(Box::new(StoredSnapshot { file: backup::verify(location).await?, _directory: None }))
+    }
+
+    async fn take_snapshot(&self, etcd: &Etcd) -> Result<Box<dyn SnapshotFile>> {
+        let (directory, file) = backup::take_temporary(&etcd.client()?).await?;
+        Ok(Box::new(StoredSnapshot { file, _directory: Some(directory) }))
+    }
+}
+
+#[async_trait]
+impl Network for DockerHosts {
+    fn runtime(&self, route: &Route) -> Arc<dyn Runtime> {
+        Arc::new(self.get(route))
+    }
+
+    fn host_keys(&self) -> HostKeys {
+        self.hosts.keys()
+    }
+
+    fn host_keys_for(&self, route: &Route) -> HostKeys {
+        self.hosts.keys_for(route)
+    }
+
+    async fn connect(
+        &self,
+        from: &Route,
+        url: &Url,
+        anchors: &[Certificate],
+        login: Option<&Identity>,
+    ) -> Result<Etcd> {
+        Ok(Arc::new(GrpcClient::connect(&self.hosts.get(from), url, anchors, login).await?))
+    }
+
+    async fn handshake(&self, from: &Route, url: &Url, login: &Identity) -> Result<Vec<u8>> {
+        crate::etcd::handshake(&self.hosts.get(from), url, login).await
+    }
+}
+
+struct StoredSnapshot {
+    file: Verified,
+    /// Set for a temporary file, which is deleted with it.
+    _directory: Option<tempfile::TempDir>,
+}
+
+#[async_trait]
+impl SnapshotFile for StoredSnapshot {
+    fn summary(&self) -> &Verified {
+        &self.file
+    }
+
+    async fn read(&self) -> Result<ByteStream> {
+        self.file.read().await
+    }
+}
