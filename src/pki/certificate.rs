@@ -5,6 +5,8 @@ use super::pem::{self, PemError};
 use super::{PrivateKey, Profile, Usage};
 use crate::support::{Timestamp, lock, stamp};
 use anyhow::Result;
+use der::Decode;
+use der::asn1::AnyRef;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -166,12 +168,11 @@ fn ecdsa_verifies(certificate: &x509_parser::certificate::X509Certificate, key: 
         .is_ok()
 }
 
+/// Leaves out the usages that the provider has no name for.
 fn extended_usages(extension: &[u8]) -> Vec<Usage> {
-    let usage = |element| {
-        let oid = x509_parser::asn1_rs::Oid::new(super::der::content(element)?.into());
-        Usage::from_oid(&oid.iter()?.collect::<Vec<_>>())
-    };
-    super::der::children(extension).unwrap_or_default().into_iter().filter_map(usage).collect()
+    // Each element is decoded by itself, so that one OID which `der` cannot represent does not hide the others.
+    let elements = Vec::<AnyRef>::from_der(extension).unwrap_or_default();
+    elements.into_iter().filter_map(|element| Usage::from_oid(element.decode_as().ok()?)).collect()
 }
 
 fn add_name(profile: &mut Profile, name: &GeneralName) {

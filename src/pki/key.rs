@@ -1,18 +1,34 @@
 //! Private keys.
 
-use super::der;
 use super::pem::{self, PemError};
 use crate::support::lock;
 use anyhow::{Context, Result, bail};
 use aws_lc_rs::encoding::AsDer;
+use aws_lc_rs::rsa::{self, KeySize};
 use aws_lc_rs::signature::{ECDSA_P256_SHA256_ASN1_SIGNING, EcdsaKeyPair};
-use rcgen::{KeyPair, PublicKeyData, RsaKeySize};
+use der::Decode;
+use der::asn1::Any;
+use der::oid::db::{rfc5912, rfc8410};
+use rustls::SignatureScheme;
 use rustls::pki_types::PrivateKeyDer;
+use rustls::sign::Signer;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, Mutex};
+use x509_cert::AlgorithmIdentifier;
+use x509_cert::spki::SubjectPublicKeyInfoRef;
 
+/// One for each kind of key that etcd accepts.
+const SIGNATURE_SCHEMES: [SignatureScheme; 5] = [
+    SignatureScheme::RSA_PKCS1_SHA256,
+    SignatureScheme::ECDSA_NISTP256_SHA256,
+    SignatureScheme::ECDSA_NISTP384_SHA384,
+    SignatureScheme::ECDSA_NISTP521_SHA512,
+    SignatureScheme::ED25519,
+];
+
+/// The kinds of key that the provider generates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Algorithm {
     Rsa { bits: u32 },
@@ -23,21 +39,27 @@ impl Algorithm {
     pub const RSA_SIZES: [u32; 3] = [2048, 3072, 4096];
 }
 
+/// A key that has been checked for consistency. Cheap to clone.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-pub struct PrivateKey {
-    label: String,
-    der: Arc<PrivateKeyDer<'static>>,
-    pair: Arc<KeyPair>,
+pub struct PrivateKey(Arc<Parsed>);
+
+struct Parsed {
+    der: PrivateKeyDer<'static>,
+    signer: Box<dyn Signer>,
+    /// The SubjectPublicKeyInfo, in DER.
+    public_key_info: Vec<u8>,
+    /// The key inside `public_key_info`, without its algorithm.
+    public_key: Vec<u8>,
 }
 
 impl PrivateKey {
-    /// Takes PKCS#1, SEC1 and PKCS#8, also from a file that holds other blocks too.
+    /// Accepts PKCS#1, SEC1 and PKCS#8, also from a file that holds other PEM blocks too.
     pub fn parse(text: &str) -> Result<Self, PemError> {
         let blocks = pem::decode(text)?;
-        let known = ["PRIVATE KEY", "RSA PRIVATE KEY", "EC PRIVATE KEY"];
-        match blocks.iter().find(|block| known.contains(&block.label.as_str())) {
-            Some(block) => Self::from_der(block.der.clone()),
+        let key_labels = ["PRIVATE KEY", "RSA PRIVATE KEY", "EC PRIVATE KEY"];
+        match blocks.iter().find(|block| key_labels.contains(&block.label.as_str())) {
+            Some(block) => Self::from_der_cached(&block.der).ok_or(PemError::BadKey),
             None if blocks[0].label == "CERTIFICATE" => Err(PemError::CertificateForKey),
             None => {
                 Err(PemError::Other { found: blocks[0].label.clone(), wanted: "PKCS#1, SEC1 or PKCS#8 private key" })
@@ -45,34 +67,36 @@ impl PrivateKey {
         }
     }
 
-    /// Checking an RSA key is slow, and one plan meets each key a dozen times.
-    fn from_der(bytes: Vec<u8>) -> Result<Self, PemError> {
-        const MOST_KEPT: usize = 512;
-        static CHECKED: Mutex<BTreeMap<Vec<u8>, PrivateKey>> = Mutex::new(BTreeMap::new());
-        if let Some(known) = lock(&CHECKED).get(&bytes) {
-            return Ok(known.clone());
+    /// Checking an RSA key is slow, and one plan parses each key about a dozen times, in separate calls from Terraform.
+    /// The check cannot wait for the key's first use, because it is what detects a damaged key in a configuration or on
+    /// a host. The result depends only on `bytes`, so the cache changes no behaviour.
+    fn from_der_cached(bytes: &[u8]) -> Option<Self> {
+        const CAPACITY: usize = 512;
+        static CACHE: Mutex<BTreeMap<Vec<u8>, PrivateKey>> = Mutex::new(BTreeMap::new());
+        if let Some(key) = lock(&CACHE).get(bytes) {
+            return Some(key.clone());
         }
-        let (key, mut checked) = (Self::check(bytes.clone())?, lock(&CHECKED));
-        if checked.len() == MOST_KEPT {
-            checked.pop_first();
+        let key = Self::from_der(bytes.to_vec())?;
+        let mut cache = lock(&CACHE);
+        if cache.len() == CAPACITY {
+            cache.pop_first();
         }
-        checked.insert(bytes, key.clone());
-        Ok(key)
+        cache.insert(bytes.to_vec(), key.clone());
+        Some(key)
     }
 
-    /// Goes by the content, as Go does, since labels are often wrong.
-    fn check(bytes: Vec<u8>) -> Result<Self, PemError> {
-        let der = PrivateKeyDer::try_from(bytes).map_err(|_| PemError::BadKey)?;
-        let pair = KeyPair::try_from(&der).map_err(|_| PemError::BadKey)?;
-        let label = match der {
-            PrivateKeyDer::Pkcs1(_) => "RSA PRIVATE KEY",
-            PrivateKeyDer::Sec1(_) => "EC PRIVATE KEY",
-            _ => "PRIVATE KEY",
-        };
-        Ok(Self { label: label.into(), der: der.into(), pair: pair.into() })
+    /// Detects the format from the content, as Go does, because PEM labels are often wrong.
+    fn from_der(bytes: Vec<u8>) -> Option<Self> {
+        let der = PrivateKeyDer::try_from(bytes).ok()?;
+        let key = rustls::crypto::aws_lc_rs::sign::any_supported_type(&der).ok()?;
+        let signer = key.choose_scheme(&SIGNATURE_SCHEMES)?;
+        let public_key_info = key.public_key()?.to_vec();
+        let public_key = SubjectPublicKeyInfoRef::from_der(&public_key_info).ok()?.subject_public_key;
+        let public_key = public_key.as_bytes()?.to_vec();
+        Some(Self(Arc::new(Parsed { der, signer, public_key_info, public_key })))
     }
 
-    /// RSA keys come in PKCS#1 and ECDSA keys in SEC1, which every etcd reads, for tokens too.
+    /// RSA keys come in PKCS#1 and ECDSA keys in SEC1, because every etcd version reads those, also for auth tokens.
     pub fn generate(algorithm: Algorithm) -> Result<Self> {
         let bytes = match algorithm {
             Algorithm::EcdsaP256 => {
@@ -80,50 +104,74 @@ impl PrivateKey {
             }
             Algorithm::Rsa { bits } => {
                 let size = match bits {
-                    2048 => RsaKeySize::_2048,
-                    3072 => RsaKeySize::_3072,
-                    4096 => RsaKeySize::_4096,
+                    2048 => KeySize::Rsa2048,
+                    3072 => KeySize::Rsa3072,
+                    4096 => KeySize::Rsa4096,
                     _ => bail!("cannot make an RSA key of {bits} bits: set rsa_bits to 2048, 3072 or 4096"),
                 };
-                let pkcs8 = KeyPair::generate_rsa_for(&rcgen::PKCS_RSA_SHA256, size)?.serialize_der();
-                der::children(&pkcs8).and_then(|fields| der::content(fields.get(2)?)).context("malformed key")?.to_vec()
+                let pkcs8 = rsa::KeyPair::generate(size)?.as_der()?;
+                pkcs8::PrivateKeyInfoRef::from_der(pkcs8.as_ref())?.private_key.as_bytes().to_vec()
             }
         };
-        Ok(Self::from_der(bytes)?)
+        Self::from_der_cached(&bytes).context("the generated key cannot be read back")
     }
 
-    /// None for kinds that we read but never make.
+    /// None for the kinds of key that the provider reads but never generates.
     pub fn algorithm(&self) -> Option<Algorithm> {
-        if self.pair.algorithm() == &rcgen::PKCS_ECDSA_P256_SHA256 {
-            return Some(Algorithm::EcdsaP256);
+        match self.0.signer.scheme() {
+            SignatureScheme::ECDSA_NISTP256_SHA256 => Some(Algorithm::EcdsaP256),
+            SignatureScheme::RSA_PKCS1_SHA256 => {
+                let modulus = pkcs1::RsaPublicKeyRef::from_der(self.public_bytes()).ok()?.modulus;
+                Some(Algorithm::Rsa { bits: u32::from(modulus.len()) * 8 })
+            }
+            _ => None,
         }
-        let modulus = self.is_rsa().then(|| der::content(der::children(self.pair.der_bytes())?.first()?))??;
-        Some(Algorithm::Rsa { bits: modulus.iter().skip_while(|byte| **byte == 0).count() as u32 * 8 })
     }
 
     pub fn is_rsa(&self) -> bool {
-        self.pair.algorithm() == &rcgen::PKCS_RSA_SHA256
+        self.0.signer.scheme() == SignatureScheme::RSA_PKCS1_SHA256
     }
 
     pub fn pem(&self) -> String {
-        pem::encode(&self.label, self.der.secret_der())
+        let label = match self.0.der {
+            PrivateKeyDer::Pkcs1(_) => "RSA PRIVATE KEY",
+            PrivateKeyDer::Sec1(_) => "EC PRIVATE KEY",
+            _ => "PRIVATE KEY",
+        };
+        pem::encode(label, self.0.der.secret_der())
     }
 
-    /// The Go provider labels an RSA key's SubjectPublicKeyInfo as if it were PKCS#1.
+    /// The Go provider labels an RSA key's SubjectPublicKeyInfo as if it were PKCS#1, so this does too.
     pub fn public_pem(&self) -> String {
-        pem::encode(if self.is_rsa() { "RSA PUBLIC KEY" } else { "PUBLIC KEY" }, &self.pair.subject_public_key_info())
+        pem::encode(if self.is_rsa() { "RSA PUBLIC KEY" } else { "PUBLIC KEY" }, self.public_key_info())
     }
 
     pub fn der(&self) -> PrivateKeyDer<'static> {
-        self.der.clone_key()
-    }
-
-    pub(super) fn pair(&self) -> &KeyPair {
-        &self.pair
+        self.0.der.clone_key()
     }
 
     pub fn public_bytes(&self) -> &[u8] {
-        self.pair.der_bytes()
+        &self.0.public_key
+    }
+
+    pub(super) fn public_key_info(&self) -> &[u8] {
+        &self.0.public_key_info
+    }
+
+    pub(super) fn sign(&self, message: &[u8]) -> Result<Vec<u8>> {
+        Ok(self.0.signer.sign(message)?)
+    }
+
+    /// How a certificate names the algorithm that `sign` uses.
+    pub(super) fn signature_algorithm(&self) -> AlgorithmIdentifier {
+        let oid = match self.0.signer.scheme() {
+            SignatureScheme::RSA_PKCS1_SHA256 => rfc5912::SHA_256_WITH_RSA_ENCRYPTION,
+            SignatureScheme::ECDSA_NISTP256_SHA256 => rfc5912::ECDSA_WITH_SHA_256,
+            SignatureScheme::ECDSA_NISTP384_SHA384 => rfc5912::ECDSA_WITH_SHA_384,
+            SignatureScheme::ECDSA_NISTP521_SHA512 => rfc5912::ECDSA_WITH_SHA_512,
+            _ => rfc8410::ID_ED_25519,
+        };
+        AlgorithmIdentifier { oid, parameters: self.is_rsa().then(Any::null) }
     }
 }
 

@@ -2,7 +2,6 @@
 
 mod certificate;
 mod constraints;
-mod der;
 mod issue;
 mod key;
 pub mod pem;
@@ -11,6 +10,7 @@ pub mod renewal;
 mod tests;
 pub mod tree;
 mod usage;
+mod x509;
 
 pub use certificate::{Certificate, Chain, Identity};
 pub use issue::{Lifetime, Profile, issue};

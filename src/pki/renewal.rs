@@ -1,10 +1,13 @@
 //! Decides which certificates of a tree must be issued, and issues them.
 
 use super::tree::{Order, Slot, Tree};
-use super::{Certificate, Chain, Identity, PrivateKey, issue};
+use super::{Algorithm, Certificate, Chain, Identity, PrivateKey, issue};
 use crate::support::{Secret, Timestamp, rfc3339};
 use anyhow::{Context, Result};
 use std::collections::BTreeMap;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Work {
@@ -151,8 +154,23 @@ fn reason_to_sign(
     }
 }
 
-/// On every core, since one RSA key takes tens of milliseconds.
-fn generate_keys(algorithms: &[super::Algorithm]) -> Result<Vec<PrivateKey>> {
-    use rayon::prelude::*;
-    algorithms.par_iter().map(|algorithm| PrivateKey::generate(*algorithm)).collect()
+/// Spreads the work over all cores, because one RSA key takes tens of milliseconds.
+fn generate_keys(algorithms: &[Algorithm]) -> Result<Vec<PrivateKey>> {
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    let keys: Vec<OnceLock<Result<PrivateKey>>> = algorithms.iter().map(|_| OnceLock::new()).collect();
+    // The time for one RSA key varies widely, so each thread takes the next key when it is free.
+    let next = AtomicUsize::new(0);
+    let generate_until_done = || {
+        loop {
+            let index = next.fetch_add(1, Ordering::Relaxed);
+            let Some(algorithm) = algorithms.get(index) else { break };
+            keys[index].get_or_init(|| PrivateKey::generate(*algorithm));
+        }
+    };
+    thread::scope(|scope| {
+        for _ in 0..cores.min(algorithms.len()) {
+            scope.spawn(generate_until_done);
+        }
+    });
+    keys.into_iter().map(|key| key.into_inner().context("a key was not generated")?).collect()
 }

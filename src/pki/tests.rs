@@ -110,7 +110,7 @@ fn pem_as_people_save_it_is_the_same() {
 }
 
 #[test]
-fn openssl_verifies_what_its_cas_issue_through_us() {
+fn openssl_verifies_what_is_issued_from_its_cas() {
     let directory = tempfile::tempdir().unwrap();
     let (dir, now) = (directory.path(), crate::support::now());
     let keys = [
@@ -142,6 +142,38 @@ fn openssl_verifies_what_its_cas_issue_through_us() {
     {
         assert_eq!(PrivateKey::parse(&openssl(dir, command)), Err(PemError::Encrypted));
     }
+}
+
+#[test]
+fn names_are_kept_byte_for_byte() {
+    // The common name comes before the organization in one set, which is not the order that DER sorts them in.
+    const UNSORTED_NAME: &[u8] =
+        b"\x30\x17\x31\x15\x30\x09\x06\x03\x55\x04\x03\x13\x02ca\x30\x08\x06\x03\x55\x04\x0a\x13\x01o";
+    let key = PrivateKey::generate(Algorithm::EcdsaP256).unwrap();
+    let profile = Profile { organization: "o".into(), ..Profile::new("ca", &[Usage::CERT_SIGNING]) };
+    let template = super::x509::Template {
+        profile: &profile,
+        key: &key,
+        key_id: b"from elsewhere",
+        subject: UNSORTED_NAME,
+        issuer: UNSORTED_NAME,
+        issuer_key_id: None,
+        not_before: NOW,
+        not_after: NOW + DAY,
+    };
+    let original = super::Certificate::from_der(&template.sign(&key).unwrap()).unwrap();
+    let renewed = issue(&profile, &key, None, Some(&original), (NOW, DAY)).unwrap();
+    assert_eq!((&renewed.subject[..], &renewed.key_id), (UNSORTED_NAME, &original.key_id));
+    let ca = Identity::new(renewed.into(), key.clone()).unwrap();
+    let leaf = issue(&Profile::new("m1", &[Usage::CLIENT]), &key, Some(&ca), None, (NOW, DAY)).unwrap();
+    assert!(leaf.signed_by(&original));
+}
+
+#[test]
+fn a_generated_rsa_key_is_pkcs1_and_knows_its_size() {
+    let key = PrivateKey::generate(Algorithm::Rsa { bits: 2048 }).unwrap();
+    assert!(key.pem().starts_with("-----BEGIN RSA PRIVATE KEY-----"));
+    assert_eq!(PrivateKey::parse(&key.pem()).unwrap().algorithm(), Some(Algorithm::Rsa { bits: 2048 }));
 }
 
 #[test]

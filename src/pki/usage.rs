@@ -1,34 +1,34 @@
 //! Key usages, under the Go provider's names.
 
 use anyhow::Result;
-use rcgen::{ExtendedKeyUsagePurpose, KeyUsagePurpose};
+use der::oid::ObjectIdentifier;
+use x509_cert::ext::pkix::KeyUsages;
 
-/// In the order of their bits.
-const BASIC: [(&str, KeyUsagePurpose); 9] = [
-    ("digital_signature", KeyUsagePurpose::DigitalSignature),
-    ("content_commitment", KeyUsagePurpose::ContentCommitment),
-    ("key_encipherment", KeyUsagePurpose::KeyEncipherment),
-    ("data_encipherment", KeyUsagePurpose::DataEncipherment),
-    ("key_agreement", KeyUsagePurpose::KeyAgreement),
-    ("cert_signing", KeyUsagePurpose::KeyCertSign),
-    ("crl_signing", KeyUsagePurpose::CrlSign),
-    ("encipher_only", KeyUsagePurpose::EncipherOnly),
-    ("decipher_only", KeyUsagePurpose::DecipherOnly),
+const BASIC: [(&str, KeyUsages); 9] = [
+    ("digital_signature", KeyUsages::DigitalSignature),
+    ("content_commitment", KeyUsages::NonRepudiation),
+    ("key_encipherment", KeyUsages::KeyEncipherment),
+    ("data_encipherment", KeyUsages::DataEncipherment),
+    ("key_agreement", KeyUsages::KeyAgreement),
+    ("cert_signing", KeyUsages::KeyCertSign),
+    ("crl_signing", KeyUsages::CRLSign),
+    ("encipher_only", KeyUsages::EncipherOnly),
+    ("decipher_only", KeyUsages::DecipherOnly),
 ];
 
-const EXTENDED: [(&str, &[u64]); 12] = [
-    ("any_extended", &[2, 5, 29, 37, 0]),
-    ("server_auth", &[1, 3, 6, 1, 5, 5, 7, 3, 1]),
-    ("client_auth", &[1, 3, 6, 1, 5, 5, 7, 3, 2]),
-    ("code_signing", &[1, 3, 6, 1, 5, 5, 7, 3, 3]),
-    ("email_protection", &[1, 3, 6, 1, 5, 5, 7, 3, 4]),
-    ("ipsec_end_system", &[1, 3, 6, 1, 5, 5, 7, 3, 5]),
-    ("ipsec_tunnel", &[1, 3, 6, 1, 5, 5, 7, 3, 6]),
-    ("ipsec_user", &[1, 3, 6, 1, 5, 5, 7, 3, 7]),
-    ("timestamping", &[1, 3, 6, 1, 5, 5, 7, 3, 8]),
-    ("ocsp_signing", &[1, 3, 6, 1, 5, 5, 7, 3, 9]),
-    ("microsoft_server_gated_crypto", &[1, 3, 6, 1, 4, 1, 311, 10, 3, 3]),
-    ("netscape_server_gated_crypto", &[2, 16, 840, 1, 113730, 4, 1]),
+const EXTENDED: [(&str, ObjectIdentifier); 12] = [
+    ("any_extended", ObjectIdentifier::new_unwrap("2.5.29.37.0")),
+    ("server_auth", ObjectIdentifier::new_unwrap("1.3.6.1.5.5.7.3.1")),
+    ("client_auth", ObjectIdentifier::new_unwrap("1.3.6.1.5.5.7.3.2")),
+    ("code_signing", ObjectIdentifier::new_unwrap("1.3.6.1.5.5.7.3.3")),
+    ("email_protection", ObjectIdentifier::new_unwrap("1.3.6.1.5.5.7.3.4")),
+    ("ipsec_end_system", ObjectIdentifier::new_unwrap("1.3.6.1.5.5.7.3.5")),
+    ("ipsec_tunnel", ObjectIdentifier::new_unwrap("1.3.6.1.5.5.7.3.6")),
+    ("ipsec_user", ObjectIdentifier::new_unwrap("1.3.6.1.5.5.7.3.7")),
+    ("timestamping", ObjectIdentifier::new_unwrap("1.3.6.1.5.5.7.3.8")),
+    ("ocsp_signing", ObjectIdentifier::new_unwrap("1.3.6.1.5.5.7.3.9")),
+    ("microsoft_server_gated_crypto", ObjectIdentifier::new_unwrap("1.3.6.1.4.1.311.10.3.3")),
+    ("netscape_server_gated_crypto", ObjectIdentifier::new_unwrap("2.16.840.1.113730.4.1")),
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -54,18 +54,19 @@ impl Usage {
     }
 
     pub(super) fn from_bits(bits: u16) -> impl Iterator<Item = Self> {
-        BASIC.iter().enumerate().filter(move |(bit, _)| bits >> bit & 1 == 1).map(|(_, (name, _))| Self(name))
+        let listed = der::flagset::FlagSet::<KeyUsages>::new_truncated(bits);
+        BASIC.iter().filter(move |(_, flag)| listed.contains(*flag)).map(|(name, _)| Self(name))
     }
 
-    pub(super) fn from_oid(arcs: &[u64]) -> Option<Self> {
-        EXTENDED.iter().find(|(_, oid)| *oid == arcs).map(|(name, _)| Self(name))
+    pub(super) fn from_oid(wanted: ObjectIdentifier) -> Option<Self> {
+        EXTENDED.iter().find(|(_, oid)| *oid == wanted).map(|(name, _)| Self(name))
     }
 
-    pub(super) fn basic(self) -> Option<KeyUsagePurpose> {
+    pub(super) fn basic(self) -> Option<KeyUsages> {
         BASIC.iter().find(|(name, _)| *name == self.0).map(|(_, purpose)| *purpose)
     }
 
-    pub(super) fn extended(self) -> Option<ExtendedKeyUsagePurpose> {
-        EXTENDED.iter().find(|(name, _)| *name == self.0).map(|(_, oid)| ExtendedKeyUsagePurpose::Other(oid.to_vec()))
+    pub(super) fn extended(self) -> Option<ObjectIdentifier> {
+        EXTENDED.iter().find(|(name, _)| *name == self.0).map(|(_, oid)| *oid)
     }
 }
