@@ -1,5 +1,6 @@
 //! etcd's versions, and the moves between them that it supports.
 
+use crate::support::image::ImageReference;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use std::fmt;
@@ -15,7 +16,7 @@ impl Version {
 
     /// What an image's tag claims.
     pub fn of_tag(image: &str) -> Option<Self> {
-        Self::parse(image.split('@').next()?.rsplit('/').next()?.split_once(':')?.1)
+        Self::parse(ImageReference::parse(image).tag?)
     }
 
     pub fn minor(self) -> (u32, u32) {

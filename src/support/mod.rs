@@ -1,6 +1,7 @@
 //! Small things that every layer uses.
 
 pub mod duration;
+pub mod image;
 pub mod pending_create;
 pub mod tls;
 pub mod yaml;

@@ -7,6 +7,7 @@ use crate::etcd::Version;
 use crate::pki::{Algorithm, PrivateKey};
 use crate::runtime::within;
 use crate::ssh::{Route, Ssh};
+use crate::support::image::ImageReference;
 use crate::support::{Timestamp, is_unspecified, join, random_id};
 use std::collections::BTreeMap;
 
@@ -326,7 +327,7 @@ fn default_image(config: &ClusterConfig, prior: Option<&Defaults>) -> (String, O
 
 fn tagged(image: &str, version: Option<&str>) -> String {
     match version {
-        Some(version) if !image.rsplit('/').next().unwrap_or_default().contains([':', '@']) => {
+        Some(version) if !ImageReference::parse(image).has_tag_or_digest() => {
             format!("{image}:v{version}")
         }
         _ => image.into(),

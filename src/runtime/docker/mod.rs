@@ -14,6 +14,7 @@ use super::{
     Runtime,
 };
 use crate::ssh::{Host, HostError, Hosts, Route};
+use crate::support::image::ImageReference;
 use crate::support::{Timestamp, UserError, boxed, lock};
 use anyhow::{Result, anyhow};
 use async_trait::async_trait;
@@ -338,7 +339,8 @@ impl Runtime for Docker {
         if let Some(id) = id().await? {
             return Ok(id);
         }
-        let login = logins.iter().find(|login| registry_name(&login.address) == registry_of(image));
+        let reference = ImageReference::parse(image);
+        let login = logins.iter().find(|login| reference.is_from_registry(&login.address));
         let credentials = login.map(|login| bollard::auth::DockerCredentials {
             username: Some(login.username.clone()),
             password: Some(login.password.0.clone()),
@@ -346,8 +348,7 @@ impl Runtime for Docker {
             ..Default::default()
         });
         // With no tag, Docker would pull them all.
-        let tagged = image.rsplit('/').next().is_some_and(|last| last.contains(':'));
-        let from_image = Some(if tagged { image.to_owned() } else { format!("{image}:latest") });
+        let from_image = Some(if reference.has_tag_or_digest() { image.to_owned() } else { format!("{image}:latest") });
         let options = query::CreateImageOptions { from_image, ..Default::default() };
         let pulled = self.api.create_image(Some(options), None, credentials).try_for_each(async |_| Ok(())).await;
         pulled.map_err(|error| {
@@ -364,29 +365,5 @@ impl Runtime for Docker {
         let finished = self.start_and_wait(&created.id).await;
         created.close().await?;
         finished
-    }
-}
-
-fn registry_of(image: &str) -> &str {
-    match image.split_once('/') {
-        Some((first, _)) if first.contains(['.', ':']) || first == "localhost" => registry_name(first),
-        _ => "docker.io",
-    }
-}
-
-fn registry_name(address: &str) -> &str {
-    let host = address.trim().rsplit("://").next().and_then(|rest| rest.split('/').next()).unwrap_or_default();
-    if host.ends_with(".docker.io") { "docker.io" } else { host }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_login_goes_to_its_own_registry_only() {
-        assert_eq!(registry_of("team/etcd:v3"), registry_name("https://index.docker.io/v1/"));
-        assert_eq!(registry_of("images.example:5000/etcd"), registry_name("https://images.example:5000"));
-        assert_ne!(registry_of("images.example.org/etcd"), registry_name("images.example"));
     }
 }
