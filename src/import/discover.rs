@@ -14,7 +14,7 @@ use crate::env::{Network, SystemEnv};
 use crate::etcd::{ConnectionFailure, Peer, Url};
 use crate::pki::PrivateKey;
 use crate::runtime::docker::{Docker, DockerHosts};
-use crate::runtime::{HostFiles, InspectedContainer, Runtime};
+use crate::runtime::{HostFiles, InspectedContainer, Runtime, file_name};
 use crate::ssh::{Route, Ssh};
 use crate::support::{UserError, all_ok, join, json, now, stamp};
 use anyhow::{Context, Result, bail, ensure};
@@ -101,7 +101,7 @@ fn no_container(route: &Route) -> String {
 async fn candidates(docker: &Docker) -> Result<Vec<InspectedContainer>> {
     docker.reach().await?;
     let runs_etcd = |command: &str| {
-        command.split_whitespace().any(|word| word.trim_matches(['\'', '"']).rsplit('/').next() == Some("etcd"))
+        command.split_whitespace().any(|word| file_name(word.trim_matches(['\'', '"'])) == Some("etcd"))
     };
     let listed = docker.list().await?;
     let found = all_ok(

@@ -1,7 +1,7 @@
 //! A running member's settings as flags, whether it was given flags, `ETCD_*` variables or a file.
 
 use crate::cluster::config::flags;
-use crate::runtime::{Container, parent_and_name};
+use crate::runtime::{Container, file_name};
 use crate::support::{join, yaml};
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::Value;
@@ -35,7 +35,7 @@ impl Settings {
         let command = [&container.entrypoint[..], &container.args[..]].concat();
         let (binary, args) = command.split_first().context("its container has no command")?;
         ensure!(
-            parent_and_name(&format!("/{binary}")).1 == "etcd",
+            file_name(binary) == Some("etcd"),
             "its container runs {binary} and not etcd itself, so its settings cannot be read. Start it with etcd as its command"
         );
         let (mut env, mut flags) = (container.env.clone(), BTreeMap::new());

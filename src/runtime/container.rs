@@ -1,5 +1,6 @@
 //! What a container is to be, in the Go provider's YAML shape, and its form in Docker's API.
 
+use super::path::{trim_slashes, within};
 use bollard::models as api;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, HashMap};
@@ -57,9 +58,8 @@ impl Mount {
 
     /// Equal for two spellings of one mount.
     pub fn normal(&self) -> Self {
-        let trim = |path: &str| format!("/{}", path.trim_matches('/'));
         let propagation = self.propagation.clone().filter(|mode| mode != "rprivate");
-        Self { source: trim(&self.source), target: trim(&self.target), propagation, ..self.clone() }
+        Self { source: trim_slashes(&self.source), target: trim_slashes(&self.target), propagation, ..self.clone() }
     }
 
     fn to_api(&self) -> api::Mount {
@@ -70,20 +70,6 @@ impl Mount {
         mount.typ = if self.volume.is_some() { "volume" } else { "bind" }.parse().ok();
         mount.bind_options = self.volume.is_none().then(|| api::MountBindOptions { propagation, ..Default::default() });
         mount
-    }
-}
-
-/// What is left of `path` under `directory`: empty, or starting with a slash.
-pub fn within<'a>(path: &'a str, directory: &str) -> Option<&'a str> {
-    let rest = path.trim_end_matches('/').strip_prefix(directory.trim_end_matches('/'))?;
-    (rest.is_empty() || rest.starts_with('/')).then_some(rest)
-}
-
-pub fn parent_and_name(path: &str) -> (&str, &str) {
-    match path.trim_end_matches('/').rsplit_once('/') {
-        Some(("", name)) => ("/", name),
-        Some(split) => split,
-        None => ("/", ""),
     }
 }
 

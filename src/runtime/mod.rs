@@ -4,11 +4,13 @@ mod container;
 pub mod docker;
 mod helper;
 mod host_files;
+mod path;
 mod state;
 
-pub use container::{Container, Mount, Port, parent_and_name, within};
+pub use container::{Container, Mount, Port};
 pub use helper::Helper;
 pub use host_files::{ByteStream, File, FileOwner, HostFiles, Item, NoImage, TooLarge};
+pub use path::{file_name, parent_and_name, within};
 pub use state::{Finished, InspectedContainer, ListedContainer, RegistryAuth, RunState};
 
 use crate::ssh::Route;

@@ -4,7 +4,7 @@
 //! if it looks different through such a mount of its parent than through a mount of its own.
 
 use super::files::{DockerFiles, HELPER_MOUNT, is_missing_source};
-use crate::runtime::{Container, Mount, parent_and_name};
+use crate::runtime::{Container, Mount, parent_and_name, path};
 use crate::support::boxed;
 use anyhow::{Context, Result, bail};
 
@@ -15,8 +15,7 @@ impl DockerFiles {
     /// The nearest mount point or symbolic link at or above `directory`. None if `directory` is absent.
     #[boxed]
     pub(super) async fn find_mount_point(&self, directory: &str) -> Result<Option<String>> {
-        let ancestors: Vec<&str> =
-            std::iter::successors(Some(directory), |&path| (path != "/").then(|| parent_and_name(path).0)).collect();
+        let ancestors = path::ancestors(directory);
         let mount = |(index, path): (usize, &&str)| Mount::bind(path, &format!("{HELPER_MOUNT}/{index}"));
         let helper = Container {
             entrypoint: vec!["/never-started".into()],
