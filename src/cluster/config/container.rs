@@ -14,21 +14,22 @@ pub mod labels {
     pub const MEMBER: &str = "io.flexkube.member";
     pub const MEMBER_KEY: &str = "io.flexkube.seat";
     pub const HASH: &str = "io.flexkube.spec-hash";
-    /// What etcd loaded at its start, which the CA file may no longer say.
+    /// The trust bundle that etcd loaded when it started. The CA file may have changed since.
     pub const TRUST: &str = "io.flexkube.trust";
-    /// The container as it was made, to tell when somebody has made another with our labels.
+    /// A hash of the container as it was created, to detect one that somebody recreated with the same labels.
     pub const SHAPE: &str = "io.flexkube.shape";
     pub const PORTS: &str = "io.flexkube.ports";
 }
 
+/// Where the data directory's `member/snap` is mounted a second time. See `Member::container`.
 pub const GUARD: &str = "/flexkube-data-guard";
 const TOKEN_KEY: &str = "token.key";
 
-/// What etcd reads only when it has no data.
+/// The `--initial-cluster*` flags, which etcd reads only when it has no data.
 #[derive(Clone, Default)]
 pub struct Bootstrap {
     pub members: String,
-    /// Set for the founders of a new cluster only.
+    /// Set only for the members that bootstrap a new cluster.
     pub token: Option<String>,
 }
 
@@ -66,7 +67,7 @@ impl Member {
         chosen
     }
 
-    /// In bytes.
+    /// The backend quota, in bytes.
     pub fn quota(&self, pinned: &PinnedSettings) -> i64 {
         flags::quota(&self.flags(pinned, &TrustBundle::default()))
     }
@@ -136,7 +137,7 @@ impl Member {
             container.mounts.push(Mount::bind(&config_dir, &config_dir));
         }
         let all = self.flags(pinned, trust);
-        // etcd dies when a setting comes both as a flag and as a variable.
+        // etcd exits if a setting is given both as a flag and as an environment variable.
         container.env.retain(|name, _| {
             flags::of_variable(name).is_none_or(|flag| !all.contains_key(&flag) && !self.args.contains_key(&flag))
         });
@@ -200,7 +201,8 @@ impl Member {
         );
         all.extend(options.bootstrap.token.clone().map(|token| ("initial-cluster-token".into(), token)));
         container.args = flags::print(&all);
-        // Docker will not start a container whose mount has lost its source, so a wiped founder cannot found again.
+        // Docker refuses to start a container if the source of a mount is missing. This mount therefore keeps a member
+        // whose data was wiped from bootstrapping a new, empty cluster.
         let guarded = format!("{}{}/member/snap", self.data_dir, options.data_path);
         container.mounts.push(Mount { read_only: true, ..Mount::bind(&guarded, GUARD) });
         let labels = [
@@ -219,6 +221,7 @@ impl Member {
 impl StartOptions<'_> {
     pub const GUARD: &'static str = GUARD;
 
+    /// Adds the `TRUST` and `SHAPE` labels. Call it last, because `SHAPE` is a hash of the finished container.
     pub fn seal(mut container: Container, trust: &TrustBundle) -> Container {
         container.labels.insert(labels::TRUST.into(), json(trust));
         container.labels.insert(labels::SHAPE.into(), Self::shape(&container));
@@ -226,7 +229,7 @@ impl StartOptions<'_> {
     }
 
     pub fn shape(container: &Container) -> String {
-        // A later image may bring volumes of its own.
+        // Volumes are left out, because an image may declare its own.
         let binds = container.mounts.iter().filter(|mount| mount.volume.is_none()).map(Mount::normal);
         let mut mounts: Vec<_> = binds.map(|mount| (mount.target, mount.read_only)).collect();
         mounts.sort();

@@ -1,4 +1,4 @@
-//! etcd's flags: which are ours, and how to read them from a command line.
+//! etcd's flags: which ones the provider manages, and how to read them from a command line.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,7 @@ pub const ALLOWED_CN: &str = "peer-cert-allowed-cn";
 pub const QUOTA: &str = "quota-backend-bytes";
 pub const TOKEN: &str = "auth-token";
 
-/// The files that flags name, with their names in a member's home.
+/// The files that flags name, with their file names in a member's configuration directory.
 pub const FILES: [(&str, &str); 6] = [
     (CA, "ca.crt"),
     (PEER_CA, "ca.crt"),
@@ -42,7 +42,7 @@ pub fn reserved(flag: &str) -> Option<&'static str> {
         "client-cert-auth" | "peer-client-cert-auth" | "auto-tls" | "peer-auto-tls" => {
             "Certificates are always required."
         }
-        "strict-reconfig-check" => "It guards the quorum, and stays on.",
+        "strict-reconfig-check" => "It protects the quorum, and stays on.",
         "version" | "help" => "It keeps etcd from starting.",
         _ if FILES.iter().any(|(file, _)| *file == flag) => "Use the certificate attributes.",
         _ if BOOTSTRAP.contains(&flag) || flag.starts_with("discovery") => "Membership follows from the members.",
@@ -64,7 +64,7 @@ pub fn parse(args: &[String]) -> BTreeMap<String, String> {
     flags
 }
 
-/// In bytes.
+/// The backend quota in bytes. For etcd, zero means the default and a negative value means no quota.
 pub fn quota(flags: &BTreeMap<String, String>) -> i64 {
     match flags.get(QUOTA).and_then(|bytes| bytes.parse().ok()).unwrap_or(0) {
         0 => 2 << 30,

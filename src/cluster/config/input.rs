@@ -45,7 +45,7 @@ pub struct Certificates {
     pub validity: Option<i64>,
     pub ca_validity: Option<i64>,
     pub renew_threshold: Option<i64>,
-    /// Some are not known until the apply. The result then serves for a forecast only.
+    /// Some certificates are unknown until the apply, so the resolved cluster is only good for showing a plan.
     pub pending: bool,
 }
 
@@ -61,7 +61,7 @@ pub struct MemberConfig {
     pub peer: Option<Identity>,
     pub server: Option<Identity>,
     pub initial_cluster: Option<String>,
-    /// It comes from `size`, and not from a block.
+    /// The member comes from `size`, and not from a `member` block.
     pub placed: bool,
 }
 
@@ -91,5 +91,6 @@ pub struct Restore {
 #[derive(Clone)]
 pub enum Source {
     Snapshot(StorageLocation),
+    /// The name of the member whose data the cluster is rebuilt from, with `--force-new-cluster`.
     Survivor(String),
 }

@@ -1,9 +1,12 @@
-//! What is wanted: a cluster with every default and certificate filled in.
+//! The desired cluster: its configuration, with every default and certificate filled in.
 
+mod conflicts;
 mod container;
 mod credentials;
+mod error;
 pub mod flags;
 pub mod input;
+mod member_certificates;
 pub mod placement;
 mod resolve;
 #[cfg(test)]
@@ -13,7 +16,7 @@ mod validate_certificates;
 
 pub use container::{Bootstrap, StartOptions, labels};
 pub use credentials::Authority;
-pub use resolve::ConfigError;
+pub use error::ConfigError;
 
 use crate::pki::{Chain, Identity, PrivateKey};
 use crate::runtime::{Container, Mount, RegistryAuth};
@@ -34,6 +37,7 @@ pub type Args = BTreeMap<String, Option<String>>;
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Spec {
+    /// A random ID that tells this cluster from earlier ones with the same name and hosts.
     pub incarnation: String,
     pub name: String,
     pub defaults: Defaults,
@@ -63,13 +67,14 @@ pub struct Defaults {
     pub pinned: PinnedSettings,
 }
 
-/// Fixed when a cluster is made or taken over, so that a later release's defaults never reach it.
+/// Fixed when a cluster is created or imported, so that the defaults of a later provider release never change it.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PinnedSettings {
     pub flags: BTreeMap<String, String>,
     pub token_key: Option<PrivateKey>,
-    /// The Go provider made it, and its members' token keys give way to a shared one as they roll.
+    /// The Go provider created the cluster. Each member signs auth tokens with its own key until its first restart,
+    /// and with `token_key` after that.
     pub from_libflexkube: bool,
     pub plain_peers: bool,
     pub plain_clients: bool,
@@ -88,11 +93,13 @@ pub struct Member {
     pub image: String,
     pub args: Args,
     pub mounts: Vec<Mount>,
+    /// The CAs that the member trusts, for peers and clients alike.
     pub trusted: Option<Chain>,
     pub allowed_cns: Option<BTreeSet<String>>,
     pub initial_cluster: Option<String>,
+    /// Set for an imported member.
     pub takeover: Option<Takeover>,
-    /// Its ports were chosen for it, so they stay until the configuration names others.
+    /// The member comes from `size`. The provider chose its ports, and keeps them until the configuration sets others.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub placed: bool,
 }
@@ -102,6 +109,7 @@ pub struct Member {
 pub struct Endpoint {
     pub address: String,
     pub port: u16,
+    /// HTTP without TLS, which only an imported cluster can have.
     pub plain: bool,
     pub identity: Option<Identity>,
 }
@@ -111,7 +119,7 @@ impl Endpoint {
         self.url_at(&self.address)
     }
 
-    /// The same on a port from 20000 to 29999, which no member is likely to have.
+    /// The same endpoint on a port from 20000 to 29999, which no member is likely to have.
     pub fn on_spare_port(&self) -> Self {
         Self { port: 20_000 + (self.port % 10_000 + 1000) % 10_000, ..self.clone() }
     }
@@ -121,11 +129,12 @@ impl Endpoint {
     }
 }
 
-/// What a member that we did not start had when we took it over, and keeps.
+/// The settings that an imported member had at its import. It keeps them when its container is recreated.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Takeover {
-    /// Its container has no labels, so it is known by this, and stands for `hash` and `trust`.
+    /// The imported container has none of the provider's labels. It is recognised by this ID, and `hash` and `trust`
+    /// hold what those labels would say.
     pub container_id: String,
     pub hash: String,
     pub trust: TrustBundle,
@@ -137,7 +146,7 @@ pub struct Takeover {
     pub paths: Paths,
 }
 
-/// A member's container, and its certificates' places on the host.
+/// The name of a member's container, and the paths of its certificate files on the host.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Paths {
@@ -155,7 +164,7 @@ pub struct MemberKey {
 }
 
 impl MemberKey {
-    /// Holds the record, and the certificates of a member that we started.
+    /// The directory with the record, and with the certificates of a member that was not imported.
     pub fn config_dir(&self) -> String {
         format!("{CONFIG_ROOT}/{}", self.name)
     }
@@ -173,7 +182,7 @@ impl fmt::Display for MemberKey {
 
 pub const CONFIG_ROOT: &str = "/etc/flexkube/etcd";
 
-/// Whether a name is fit for a container, a directory and etcd's member lists alike.
+/// Whether a name is valid for a container, a directory and etcd's member lists alike.
 pub fn is_name(name: &str) -> bool {
     let plain = |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c);
     name.starts_with(|c: char| c.is_ascii_alphanumeric()) && name.chars().all(plain) && name.len() <= 128
@@ -204,7 +213,7 @@ impl Member {
         self.server.identity.iter().chain(&self.peer.identity)
     }
 
-    /// Holds the data while a cluster's only member makes room for its successor on the same ports or paths.
+    /// A member that holds the data while the cluster's only member is replaced by one with the same ports or paths.
     pub fn temporary_member(&self) -> Self {
         Self {
             name: format!("{}-stand-in", self.name),

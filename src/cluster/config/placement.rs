@@ -1,25 +1,29 @@
-//! Turns `size` and `hosts` into members: spread over zones, the same way every time, and moving nobody without need.
+//! Turns `size` and `hosts` into members. They are spread over zones, the result is deterministic, and an existing
+//! member moves only if it must.
 
 use super::input::{HostConfig, MemberConfig, Shared, Sizing};
-use super::{ConfigError, Member, Spec};
+use super::{ConfigError, Defaults, Member, Spec};
+use crate::ssh::Ssh;
 use crate::support::join;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
-/// What the last look at the hosts adds to the configuration.
+/// Facts from the last refresh that affect where members go and what they are called.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Hints {
+    /// These members are the first to be removed when `size` is lowered.
     pub unhealthy: BTreeSet<String>,
-    /// The hosts may know of names that a killed apply gave out.
+    /// The name counter in the hosts' record. After a killed apply it is ahead of the one in the state.
     pub next_index: u32,
     /// Members that a killed apply added, by name, with their address.
     pub unrecorded: BTreeMap<String, String>,
     /// The first client port of a new cluster that shares its hosts with others.
     pub base_port: Option<u16>,
-    /// How the members of a cluster that was emptied or destroyed sat, by name. Their data fits nothing else.
+    /// The ports and data directories of the members of an emptied or destroyed cluster, by name. Their data can be
+    /// reused only with the same settings.
     pub former: BTreeMap<String, Former>,
-    /// Other clusters' ports on the hosts of new members, by address. Only an apply finds them.
+    /// Other clusters' ports on the hosts of new members, by address. Only an apply detects them.
     #[serde(skip)]
     pub ports_in_use: BTreeSet<(String, u16)>,
 }
@@ -62,163 +66,252 @@ pub fn index_in(name: &str) -> Option<u32> {
     name.rsplit_once('-').filter(|(_, digits)| digits.len() >= 4)?.1.parse().ok()
 }
 
-pub(super) fn place(
+/// Gives the members for `sizing`, and advances `spec.next_index` past their names.
+pub(super) fn assign_hosts(
     sizing: &Sizing,
     spec: &mut Spec,
     prior: Option<&Spec>,
     hints: &Hints,
-    faults: &mut Vec<ConfigError>,
+    errors: &mut Vec<ConfigError>,
 ) -> Vec<MemberConfig> {
     let (size, hosts) = (sizing.size, sizing.hosts.len());
     if size > 0 && (hosts == 0 || sizing.anti_affinity && hosts < size) {
         let message = format!(
             "{size} members need {size} hosts, and there are {hosts}. Add hosts, lower size, or set anti_affinity = false to share hosts."
         );
-        faults.push(ConfigError::new("hosts", message));
+        errors.push(ConfigError::new("hosts", message));
         return vec![];
     }
-    let old: Vec<&Member> = prior.iter().flat_map(|prior| prior.members.values()).collect();
-    let zone = |host: &String| sizing.zones.get(host).cloned().unwrap_or_default();
-    let crowd = |members: &[(String, MemberConfig)], host: &String| {
-        (
-            members.iter().filter(|(other, _)| other == host).count(),
-            members.iter().filter(|(other, _)| zone(other) == zone(host)).count(),
-        )
+    let mut placement = Placement {
+        sizing,
+        hints,
+        cluster_name: &spec.name,
+        client_port: PortSetting::new(spec, prior, |defaults| defaults.client_port, |member| member.server.port),
+        peer_port: PortSetting::new(spec, prior, |defaults| defaults.peer_port, |member| member.peer.port),
+        existing: prior.iter().flat_map(|prior| prior.members.values()).collect(),
+        next_index: spec.next_index,
+        assigned: vec![],
     };
+    placement.keep_existing_members();
+    while placement.assigned.len() > size {
+        placement.remove_one_member();
+    }
+    while placement.assigned.len() < size
+        && let Some(host) = placement.least_loaded_host()
+    {
+        placement.add_member(host);
+    }
+    errors.extend(placement.zone_warning());
+    spec.next_index = placement.next_index;
+    placement.assigned.into_iter().map(|assigned| assigned.member).collect()
+}
 
-    let mut members: Vec<(String, MemberConfig)> = vec![];
-    let mut healthy_first = old.clone();
-    healthy_first.sort_by_key(|member| hints.unhealthy.contains(&member.name));
-    for member in healthy_first {
-        let listed = [member.peer.address.as_str(), member.route.address()]
-            .into_iter()
-            .find_map(|address| sizing.hosts.get(address));
-        if let Some(host) = listed.filter(|host| !sizing.anti_affinity || crowd(&members, host).0 == 0) {
-            members.push((host.clone(), kept(member, host, spec, prior)));
+/// The members that have a host so far, and what decides about the others.
+struct Placement<'a> {
+    sizing: &'a Sizing,
+    hints: &'a Hints,
+    cluster_name: &'a str,
+    client_port: PortSetting,
+    peer_port: PortSetting,
+    /// The members in the state.
+    existing: Vec<&'a Member>,
+    next_index: u32,
+    assigned: Vec<Assigned<'a>>,
+}
+
+struct Assigned<'a> {
+    /// As `hosts` spells it.
+    host: &'a str,
+    member: MemberConfig,
+}
+
+/// How many members a host and its zone have. The count on the host is compared first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Load {
+    on_host: usize,
+    in_zone: usize,
+}
+
+impl<'a> Placement<'a> {
+    /// Keeps each member whose host is still listed. If anti-affinity allows only one of several, a healthy one stays.
+    fn keep_existing_members(&mut self) {
+        let mut healthy_first = self.existing.clone();
+        healthy_first.sort_by_key(|member| self.hints.unhealthy.contains(&member.name));
+        let hosts = &self.sizing.hosts;
+        for member in healthy_first {
+            let Some(host) = hosts.get(&member.peer.address).or(hosts.get(member.route.address())) else { continue };
+            if !self.sizing.anti_affinity || self.load(host).on_host == 0 {
+                self.assigned.push(Assigned { host, member: self.config_of_existing(member, host) });
+            }
         }
     }
-    while members.len() > size {
-        let expendable = |index: &usize| {
-            (
-                hints.unhealthy.contains(&members[*index].1.name),
-                crowd(&members, &members[*index].0),
-                &members[*index].1.name,
-            )
-        };
-        let last = (0..members.len()).max_by_key(expendable).unwrap_or_default();
-        members.remove(last);
+
+    fn config_of_existing(&self, member: &Member, host: &str) -> MemberConfig {
+        MemberConfig {
+            name: member.name.clone(),
+            peer_address: member.peer.address.clone(),
+            server_address: member.server.address.clone(),
+            listen_address: member.listen_address.clone(),
+            data_dir: Some(member.data_dir.clone()),
+            host: if member.route.ssh.is_none() { HostConfig::Local } else { host_config(host) },
+            shared: Shared {
+                client_port: Some(self.client_port.for_existing_member(member.server.port)),
+                peer_port: Some(self.peer_port.for_existing_member(member.peer.port)),
+                ..Shared::default()
+            },
+            placed: true,
+            ..MemberConfig::default()
+        }
     }
 
-    let base = |pick: fn(&Member) -> u16, stated: Option<u16>, default: u16| {
-        stated.or(old.iter().map(|member| pick(member)).min()).unwrap_or(default)
-    };
-    let first = hints.base_port.unwrap_or(Spec::CLIENT_PORT);
-    let client_base = base(|member| member.server.port, spec.defaults.client_port, first);
-    let peer_base = base(|member| member.peer.port, spec.defaults.peer_port, first + 1);
-    while members.len() < size {
-        let resumed = |host: &String| {
-            let unplaced = |name: &&String| {
-                members.iter().all(|(_, member)| member.name != **name)
-                    && (index_in(name).is_some() || hints.former.contains_key(*name))
-            };
-            hints
-                .unrecorded
-                .iter()
-                .filter(|(_, address)| *address == host)
-                .map(|(name, _)| name)
-                .find(unplaced)
-                .cloned()
+    /// Prefers an unhealthy member, then one on the most loaded host and zone, then the last by name.
+    fn remove_one_member(&mut self) {
+        let removal_priority = |index: &usize| {
+            let Assigned { host, member } = &self.assigned[*index];
+            (self.hints.unhealthy.contains(&member.name), self.load(host), &member.name)
         };
-        let Some(host) = sizing.hosts.iter().min_by_key(|host| (crowd(&members, host), resumed(host).is_none())) else {
-            break;
-        };
-        let name = resumed(host)
-            .unwrap_or_else(|| generated_name(&spec.name, spec.next_index.max(hints.next_index).max(next_after(&old))));
-        spec.next_index = spec.next_index.max(index_in(&name).map_or(0, |index| index + 1));
-        let same_machine = |other: &str| other == host || is_local(other) && is_local(host);
-        let staying = members
-            .iter()
-            .filter(|(other, _)| same_machine(other))
-            .flat_map(|(_, m)| [m.shared.client_port, m.shared.peer_port]);
-        let others = hints.ports_in_use.iter().filter(|(address, _)| address == host).map(|(_, port)| *port);
-        let taken: BTreeSet<u16> = staying.flatten().chain(others).collect();
-        let ports = (0..1000).map(|slot| (client_base.saturating_add(2 * slot), peer_base.saturating_add(2 * slot)));
-        let (client_port, peer_port) =
-            ports.into_iter().find(|(client, peer)| !taken.contains(client) && !taken.contains(peer)).unzip();
-        let former = hints.former.get(&name);
-        let had = |pick: fn(&Former) -> u16, stated: Option<u16>| {
-            former.map(pick).filter(|port| stated.is_none() && !taken.contains(port))
-        };
-        let client_port = had(|former| former.client_port, spec.defaults.client_port).or(client_port);
-        let peer_port = had(|former| former.peer_port, spec.defaults.peer_port).or(peer_port);
-        let shared = Shared { client_port, peer_port, ..Shared::default() };
-        let config = MemberConfig {
+        if let Some(index) = (0..self.assigned.len()).max_by_key(removal_priority) {
+            self.assigned.remove(index);
+        }
+    }
+
+    /// Among equally loaded hosts, prefers one with a member that can be resumed.
+    fn least_loaded_host(&self) -> Option<&'a str> {
+        let hosts = self.sizing.hosts.iter().map(String::as_str);
+        hosts.min_by_key(|host| (self.load(host), self.resumable_name(host).is_none()))
+    }
+
+    /// The name of a member on `host` that is missing from the state, because an apply was killed or the cluster was
+    /// emptied. A new member with that name gets its container and data back.
+    fn resumable_name(&self, host: &str) -> Option<&'a String> {
+        let is_assigned = |name: &String| self.assigned.iter().any(|assigned| assigned.member.name == *name);
+        let came_from_size = |name: &String| index_in(name).is_some() || self.hints.former.contains_key(name);
+        let mut names_on_host =
+            self.hints.unrecorded.iter().filter(|(_, address)| *address == host).map(|(name, _)| name);
+        names_on_host.find(|name| !is_assigned(name) && came_from_size(name))
+    }
+
+    fn add_member(&mut self, host: &'a str) {
+        let name = self.resumable_name(host).cloned().unwrap_or_else(|| self.new_name());
+        self.next_index = self.next_index.max(index_in(&name).map_or(0, |index| index + 1));
+        let former = self.hints.former.get(&name);
+        let (client_port, peer_port) = self.choose_ports(host, former);
+        let member = MemberConfig {
             name,
             data_dir: former.map(|former| former.data_dir.clone()),
-            peer_address: host.clone(),
-            server_address: host.clone(),
-            host: reach(host),
-            shared,
+            peer_address: host.into(),
+            server_address: host.into(),
+            host: host_config(host),
+            shared: Shared { client_port, peer_port, ..Shared::default() },
             placed: true,
             ..MemberConfig::default()
         };
-        members.push((host.clone(), config));
+        self.assigned.push(Assigned { host, member });
     }
 
-    let zones: BTreeSet<_> = sizing.hosts.iter().map(zone).collect();
-    let fatal =
-        zones.iter().filter(|name| size - members.iter().filter(|(host, _)| zone(host) == **name).count() <= size / 2);
-    let fatal: Vec<_> = fatal.map(|name| format!("{name:?}")).collect();
-    if size > 0 && zones.len() > 1 && !fatal.is_empty() {
+    /// A name that neither the state nor the hosts' record has used.
+    fn new_name(&self) -> String {
+        let highest = self.existing.iter().filter_map(|member| index_in(&member.name)).max();
+        let after_existing = highest.map_or(0, |index| index.saturating_add(1));
+        generated_name(self.cluster_name, self.next_index.max(self.hints.next_index).max(after_existing))
+    }
+
+    /// The client and peer ports for a new member: those that it formerly had, or else the first free pair.
+    fn choose_ports(&self, host: &str, former: Option<&Former>) -> (Option<u16>, Option<u16>) {
+        let in_use = self.ports_in_use(host);
+        let default_client_port = self.hints.base_port.unwrap_or(Spec::CLIENT_PORT);
+        let client_base = self.client_port.base().unwrap_or(default_client_port);
+        let peer_base = self.peer_port.base().unwrap_or(default_client_port + 1);
+        let mut pairs =
+            (0..1000).map(|pair| (client_base.saturating_add(2 * pair), peer_base.saturating_add(2 * pair)));
+        let (free_client_port, free_peer_port) =
+            pairs.find(|(client, peer)| !in_use.contains(client) && !in_use.contains(peer)).unzip();
+        let reuse = |port: u16, setting: &PortSetting| {
+            (setting.configured.is_none() && !in_use.contains(&port)).then_some(port)
+        };
+        (
+            former.and_then(|former| reuse(former.client_port, &self.client_port)).or(free_client_port),
+            former.and_then(|former| reuse(former.peer_port, &self.peer_port)).or(free_peer_port),
+        )
+    }
+
+    fn ports_in_use(&self, host: &str) -> BTreeSet<u16> {
+        let is_same_machine = |other: &str| other == host || is_local(other) && is_local(host);
+        let neighbours = self.assigned.iter().filter(|assigned| is_same_machine(assigned.host));
+        let of_this_cluster =
+            neighbours.flat_map(|assigned| [assigned.member.shared.client_port, assigned.member.shared.peer_port]);
+        let of_other_clusters =
+            self.hints.ports_in_use.iter().filter(|(address, _)| address == host).map(|(_, port)| *port);
+        of_this_cluster.flatten().chain(of_other_clusters).collect()
+    }
+
+    /// Warns if there are several zones, and the cluster would still not survive the loss of one.
+    fn zone_warning(&self) -> Option<ConfigError> {
+        let size = self.sizing.size;
+        let zones: BTreeSet<_> = self.sizing.hosts.iter().map(|host| self.zone_of(host)).collect();
+        let is_needed_for_quorum = |zone: &&&str| size - self.members_in_zone(zone) <= size / 2;
+        let critical: Vec<_> = zones.iter().filter(is_needed_for_quorum).map(|zone| format!("{zone:?}")).collect();
+        if size == 0 || zones.len() < 2 || critical.is_empty() {
+            return None;
+        }
         let message = format!(
             "Losing the zone {} would cost the quorum. Spread the members over three zones or more.",
-            join(fatal, " or ")
+            join(critical, " or ")
         );
-        faults.push(ConfigError::new("zones", message).warning());
+        Some(ConfigError::new("zones", message).warning())
     }
-    members.into_iter().map(|(_, member)| member).collect()
+
+    fn load(&self, host: &str) -> Load {
+        let on_host = self.assigned.iter().filter(|assigned| assigned.host == host).count();
+        Load { on_host, in_zone: self.members_in_zone(self.zone_of(host)) }
+    }
+
+    fn members_in_zone(&self, zone: &str) -> usize {
+        self.assigned.iter().filter(|assigned| self.zone_of(assigned.host) == zone).count()
+    }
+
+    /// Hosts that `zones` leaves out share the zone "".
+    fn zone_of(&self, host: &str) -> &'a str {
+        self.sizing.zones.get(host).map_or("", String::as_str)
+    }
 }
 
-fn next_after(members: &[&Member]) -> u32 {
-    members.iter().filter_map(|member| index_in(&member.name)).max().map_or(0, |index| index.saturating_add(1))
+/// The cluster's `client_port` or `peer_port`. Members that share a host count upwards from it.
+struct PortSetting {
+    configured: Option<u16>,
+    configured_before: Option<u16>,
+    /// Among the members in the state.
+    lowest_in_use: Option<u16>,
 }
 
-fn reach(host: &str) -> HostConfig {
+impl PortSetting {
+    fn new(spec: &Spec, prior: Option<&Spec>, setting: fn(&Defaults) -> Option<u16>, port: fn(&Member) -> u16) -> Self {
+        Self {
+            configured: setting(&spec.defaults),
+            configured_before: prior.and_then(|prior| setting(&prior.defaults)),
+            lowest_in_use: prior.and_then(|prior| prior.members.values().map(port).min()),
+        }
+    }
+
+    /// Where the search for a free port starts.
+    fn base(&self) -> Option<u16> {
+        self.configured.or(self.lowest_in_use)
+    }
+
+    /// A member keeps its port unless the setting was edited. Then it keeps its distance from the lowest port.
+    fn for_existing_member(&self, port: u16) -> u16 {
+        match self.configured {
+            Some(base) if self.configured != self.configured_before => {
+                base.saturating_add(port - self.lowest_in_use.unwrap_or(0))
+            }
+            _ => port,
+        }
+    }
+}
+
+fn host_config(host: &str) -> HostConfig {
     match is_local(host) {
         true => HostConfig::Local,
-        false => HostConfig::Ssh(Box::new(crate::ssh::Ssh { address: Some(host.into()), ..Default::default() })),
-    }
-}
-
-/// A member stays as it is, but follows an edit of the cluster's ports.
-fn kept(member: &Member, host: &str, spec: &Spec, prior: Option<&Spec>) -> MemberConfig {
-    let old = || prior.iter().flat_map(|prior| prior.members.values());
-    let follow = |pick: fn(&Member) -> u16, stated: Option<u16>, was: Option<u16>| match stated {
-        Some(base) if stated != was => base.saturating_add(pick(member) - old().map(pick).min().unwrap_or(0)),
-        _ => pick(member),
-    };
-    let was = prior.map(|prior| &prior.defaults);
-    MemberConfig {
-        name: member.name.clone(),
-        peer_address: member.peer.address.clone(),
-        server_address: member.server.address.clone(),
-        listen_address: member.listen_address.clone(),
-        data_dir: Some(member.data_dir.clone()),
-        host: if member.route.ssh.is_none() { HostConfig::Local } else { reach(host) },
-        shared: Shared {
-            client_port: Some(follow(
-                |member| member.server.port,
-                spec.defaults.client_port,
-                was.and_then(|was| was.client_port),
-            )),
-            peer_port: Some(follow(
-                |member| member.peer.port,
-                spec.defaults.peer_port,
-                was.and_then(|was| was.peer_port),
-            )),
-            ..Shared::default()
-        },
-        placed: true,
-        ..MemberConfig::default()
+        false => HostConfig::Ssh(Box::new(Ssh { address: Some(host.into()), ..Ssh::default() })),
     }
 }

@@ -22,9 +22,9 @@ fn one_member() -> ClusterConfig {
 }
 
 fn resolve(config: &ClusterConfig, prior: Option<&Spec>, hints: &Hints, now: i64) -> Spec {
-    let mut faults = vec![];
-    let spec = Spec::resolve(config, prior, hints, now, &mut faults);
-    assert_eq!(faults.iter().find(|fault| fault.fatal), None);
+    let mut errors = vec![];
+    let spec = Spec::resolve(config, prior, hints, now, &mut errors);
+    assert_eq!(errors.iter().find(|error| error.fatal), None);
     spec
 }
 
@@ -151,7 +151,7 @@ fn placement_spreads_over_zones_and_sticks() {
             ..ClusterConfig::default()
         }
     };
-    let placed = |spec: &Spec| {
+    let hosts_of = |spec: &Spec| {
         crate::support::join(
             spec.members.values().map(|member| format!("{}@{}", &member.name[8..], member.peer.address)),
             " ",
@@ -159,28 +159,31 @@ fn placement_spreads_over_zones_and_sticks() {
     };
     let (all, hints) = ("a1 a2 a3 b1 b2 c1", Hints::default());
     let five = resolve(&sized(5, all), None, &hints, NOW);
-    assert_eq!(placed(&five), "0@a1 1@b1 2@c1 3@a2 4@b2");
-    assert_eq!(placed(&resolve(&sized(5, "a0 a1 a2 b1 b2 c0 c1"), Some(&five), &hints, NOW)), placed(&five));
-    assert_eq!(placed(&resolve(&sized(5, "a1 a2 a3 b1 b2 c2"), Some(&five), &hints, NOW)), "0@a1 1@b1 3@a2 4@b2 5@c2");
+    assert_eq!(hosts_of(&five), "0@a1 1@b1 2@c1 3@a2 4@b2");
+    assert_eq!(hosts_of(&resolve(&sized(5, "a0 a1 a2 b1 b2 c0 c1"), Some(&five), &hints, NOW)), hosts_of(&five));
+    assert_eq!(
+        hosts_of(&resolve(&sized(5, "a1 a2 a3 b1 b2 c2"), Some(&five), &hints, NOW)),
+        "0@a1 1@b1 3@a2 4@b2 5@c2"
+    );
     let three = resolve(
         &sized(3, all),
         Some(&five),
         &Hints { unhealthy: ["etcd-0000".into()].into(), ..Hints::default() },
         NOW,
     );
-    assert_eq!(placed(&three), "1@b1 2@c1 3@a2");
-    assert_eq!(placed(&resolve(&sized(4, all), Some(&three), &hints, NOW)), "1@b1 2@c1 3@a2 5@a1");
+    assert_eq!(hosts_of(&three), "1@b1 2@c1 3@a2");
+    assert_eq!(hosts_of(&resolve(&sized(4, all), Some(&three), &hints, NOW)), "1@b1 2@c1 3@a2 5@a1");
 
     // A killed apply had given out two more names, and one of those members is still on its host.
     let killed = Hints { next_index: 7, unrecorded: [("etcd-0006".into(), "b2".into())].into(), ..Hints::default() };
-    assert_eq!(placed(&resolve(&sized(5, all), Some(&three), &killed, NOW)), "1@b1 2@c1 3@a2 6@b2 7@a1");
+    assert_eq!(hosts_of(&resolve(&sized(5, all), Some(&three), &killed, NOW)), "1@b1 2@c1 3@a2 6@b2 7@a1");
 }
 
-fn faults_of(config: &ClusterConfig, prior: Option<&Spec>, now: i64) -> String {
-    let mut faults = vec![];
-    Spec::resolve(config, prior, &Hints::default(), now, &mut faults);
-    let line = |fault: &ConfigError| format!("{}: {}\n", if fault.fatal { "error" } else { "warning" }, fault.message);
-    faults.iter().map(line).collect()
+fn errors_of(config: &ClusterConfig, prior: Option<&Spec>, now: i64) -> String {
+    let mut errors = vec![];
+    Spec::resolve(config, prior, &Hints::default(), now, &mut errors);
+    let line = |error: &ConfigError| format!("{}: {}\n", if error.fatal { "error" } else { "warning" }, error.message);
+    errors.iter().map(line).collect()
 }
 
 /// A CA where `usages` say so, from `start` for so many days.
@@ -192,29 +195,29 @@ fn issued(name: &str, usages: &[Usage], by: Option<&Identity>, (start, days): (i
 }
 
 #[test]
-fn certificates_that_etcd_would_reject_are_refused_and_ending_ones_named() {
+fn certificates_that_etcd_would_reject_are_refused_and_expiring_ones_named() {
     let (sign, both) = (&[Usage::CERT_SIGNING], &[Usage::CLIENT, Usage::SERVER]);
-    let faults = |ca: &Identity, by: &Identity, start: i64, extra: Option<&Identity>| {
+    let errors = |ca: &Identity, by: &Identity, start: i64, extra: Option<&Identity>| {
         let (mut config, leaf) = (one_member(), Some(issued("m1", both, Some(by), (start, 300))));
         (config.shared.ca, config.members[0].peer, config.members[0].server) =
             (Some(ca.chain.clone()), leaf.clone(), leaf);
         config.certificates.extra_cas.extend(extra.map(|extra| extra.chain.clone()));
-        faults_of(&config, None, NOW)
+        errors_of(&config, None, NOW)
     };
-    let (ca, ending) = (issued("ca", sign, None, (NOW, 900)), issued("old", sign, None, (NOW - 299 * DAY, 300)));
+    let (ca, expiring) = (issued("ca", sign, None, (NOW, 900)), issued("old", sign, None, (NOW - 299 * DAY, 300)));
     let below = |age: i64| issued("between", sign, Some(&ca), (NOW - age * DAY, 300));
     let no_ca = issued("leaf", both, None, (NOW, 900));
-    assert_eq!(faults(&ca, &below(0), NOW, None), "");
+    assert_eq!(errors(&ca, &below(0), NOW, None), "");
     for (found, expected) in [
-        (faults(&ca, &ca, NOW + 100_000 * DAY, None), "error: The peer certificate of m1 is not valid before"),
-        (faults(&ca, &below(301), NOW, None), "error: The intermediate \"between\" of m1 expired"),
-        (faults(&ca, &below(299), NOW, None), "warning: The intermediate \"between\" of m1 expires"),
+        (errors(&ca, &ca, NOW + 100_000 * DAY, None), "error: The peer certificate of m1 is not valid before"),
+        (errors(&ca, &below(301), NOW, None), "error: The intermediate \"between\" of m1 expired"),
+        (errors(&ca, &below(299), NOW, None), "warning: The intermediate \"between\" of m1 expires"),
         (
-            faults(&no_ca, &no_ca, NOW, None),
+            errors(&no_ca, &no_ca, NOW, None),
             "error: The peer certificate of m1 was signed by a certificate that is not",
         ),
-        (faults(&ca, &ca, NOW - 299 * DAY, None), "warning: The peer certificate of m1 expires on 2027-01-16"),
-        (faults(&ca, &ca, NOW, Some(&ending)), "warning: The CA \"old\" expires"),
+        (errors(&ca, &ca, NOW - 299 * DAY, None), "warning: The peer certificate of m1 expires on 2027-01-16"),
+        (errors(&ca, &ca, NOW, Some(&expiring)), "warning: The CA \"old\" expires"),
     ] {
         assert!(found.starts_with(expected), "{found}");
     }
@@ -223,11 +226,11 @@ fn certificates_that_etcd_would_reject_are_refused_and_ending_ones_named() {
     (config.shared.ca, config.certificates.ca_key) = (Some(ca.chain), Some(ca.key));
     let first = resolve(&config, None, &Hints::default(), NOW);
     config.certificates.ca_key = None;
-    assert!(faults_of(&config, Some(&first), NOW + 360 * DAY).contains("The client certificate \"root\" expires"));
+    assert!(errors_of(&config, Some(&first), NOW + 360 * DAY).contains("The client certificate \"root\" expires"));
 }
 
 #[test]
-fn what_a_member_was_taken_over_with_is_heeded() {
+fn what_a_member_was_imported_with_is_respected() {
     let mut config = one_member();
     let mut old = resolve(&config, None, &Hints::default(), NOW);
     let flags = [("client-crl-file".to_owned(), "/revoked".to_owned())].into();
@@ -242,10 +245,10 @@ fn what_a_member_was_taken_over_with_is_heeded() {
         ..MemberConfig::default()
     });
     assert!(
-        faults_of(&config, Some(&old), NOW).starts_with("warning: m1 has --client-crl-file, which m2 does not inherit")
+        errors_of(&config, Some(&old), NOW).starts_with("warning: m1 has --client-crl-file, which m2 does not inherit")
     );
     config.auth_enabled = Some(true);
-    assert!(faults_of(&config, Some(&old), NOW).starts_with("error: m1 was taken over without --client-cert-auth"));
+    assert!(errors_of(&config, Some(&old), NOW).starts_with("error: m1 was imported without --client-cert-auth"));
 }
 
 #[test]
@@ -262,7 +265,7 @@ fn ports_that_were_picked_stay_when_size_becomes_blocks() {
 }
 
 #[test]
-fn former_ports_give_way_on_a_shared_host() {
+fn former_ports_are_not_reused_on_a_shared_host() {
     let sized = |hosts: &[&str]| {
         let hosts = hosts.iter().map(|host| host.to_string()).collect();
         ClusterConfig {

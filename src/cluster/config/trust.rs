@@ -1,4 +1,5 @@
-//! Whom a member admits as a peer, and what it shows to others. Digests only, so labels and the record can hold them.
+//! Which peers a member accepts, and which certificate it presents to them. These types hold only digests and names, so
+//! they can be stored in container labels and in the record.
 
 use crate::pki::{Certificate, Chain, Usage};
 use crate::support::Timestamp;
@@ -23,24 +24,24 @@ impl Ca {
     }
 }
 
-/// etcd reads this at its start only.
+/// A member's trusted CAs and allowed common names. etcd reads them only when it starts.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct TrustBundle {
     pub cas: BTreeSet<Ca>,
-    /// None admits any.
+    /// None allows any common name.
     pub common_names: Option<BTreeSet<String>>,
 }
 
-/// A peer certificate.
+/// What other members check about a member's peer certificate.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PeerCertificate {
-    /// The CAs that vouch for it. Empty if it has expired, or is broken.
+    /// The CAs under which the certificate is valid. Empty if it has expired or is damaged.
     pub signers: BTreeSet<Ca>,
     pub common_name: String,
 }
 
 impl TrustBundle {
-    /// An expired CA admits nobody, so it does not count.
+    /// Leaves out expired CAs, because etcd accepts no certificate from them.
     pub fn new<'a>(
         cas: impl Iterator<Item = &'a Certificate>,
         common_names: Option<BTreeSet<String>>,
@@ -63,7 +64,7 @@ impl TrustBundle {
             && self.common_names.as_ref().is_none_or(|names| names.contains(&peer_certificate.common_name))
     }
 
-    /// The least that admits all of `certificates` too.
+    /// Adds the fewest CAs and common names with which all of `certificates` are accepted too.
     pub fn widened<'a>(mut self, certificates: impl Iterator<Item = &'a PeerCertificate>) -> Self {
         for peer_certificate in certificates.filter(|peer_certificate| peer_certificate.is_valid()) {
             if !self.knows_signer_of(peer_certificate) {
@@ -79,12 +80,12 @@ impl TrustBundle {
 
 impl PeerCertificate {
     pub fn new<'a>(chain: &Chain, cas: impl Iterator<Item = &'a Certificate>, now: Timestamp) -> Self {
-        let vouches = |ca: &&Certificate| {
+        let is_valid_under = |ca: &&Certificate| {
             chain.path_to(ca).is_some_and(|path| path.iter().all(|certificate| !certificate.expired(now)))
                 && chain.violation_under(ca, &[Usage::CLIENT, Usage::SERVER]).is_none()
         };
         Self {
-            signers: cas.filter(vouches).map(Ca::of).collect(),
+            signers: cas.filter(is_valid_under).map(Ca::of).collect(),
             common_name: chain.first().profile.common_name.clone(),
         }
     }
