@@ -1,8 +1,9 @@
 //! From one member's host, finds the others, their containers and their files.
 
+use super::assemble::assemble;
 use super::external_managers::refuse_the_supervised;
 use super::settings::Settings;
-use super::{Imported, adopt, assemble};
+use super::{Imported, adopt};
 use crate::cluster::Actor;
 use crate::cluster::config::placement::is_local;
 use crate::cluster::config::{Member, Spec, flags, labels};

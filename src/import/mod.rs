@@ -1,13 +1,14 @@
 //! Takes over a cluster that is already running, and changes nothing on its hosts.
 
 mod adopt;
+mod assemble;
 mod discover;
 mod external_managers;
 mod settings;
 
 pub use discover::Origin;
 
-use crate::cluster::config::{Authority, Defaults, Member, PinnedSettings, Spec, flags};
+use crate::cluster::config::{Member, Spec};
 use crate::cluster::record::Record;
 use crate::compat::fleet::Fleet;
 use crate::compat::libflexkube;
@@ -16,6 +17,7 @@ use crate::etcd::ConnectionFailure;
 use crate::pki::tree::Tree;
 use crate::support::{ErrorKind, UserError, boxed, stamp, yaml};
 use anyhow::{Context, Result, anyhow};
+use assemble::assemble;
 use std::collections::BTreeMap;
 use std::path::Path;
 
@@ -79,35 +81,4 @@ pub fn from_fleet(fleet: &Fleet, tree: Option<&Tree>, configured: &[&str]) -> Re
     let mut spec = assemble(incarnation, members);
     spec.authority.learn_from(tree);
     Ok(spec)
-}
-
-fn assemble(incarnation: String, members: Vec<(Member, settings::Settings)>) -> Spec {
-    let first = members.first();
-    let pinned = first.map(|(member, settings)| PinnedSettings {
-        // A joiner with etcd's default quota, say, would stop the writes of a larger cluster.
-        flags: (settings.portable().into_iter())
-            .filter(|(flag, value)| members.iter().all(|(_, other)| other.portable().get(flag) == Some(value)))
-            .collect(),
-        from_libflexkube: settings.signs_tokens_like_libflexkube(),
-        plain_peers: member.peer.plain,
-        plain_clients: member.server.plain,
-        anonymous_clients: !member.server.plain && !settings.flags.contains_key(flags::CA),
-        ..PinnedSettings::default()
-    });
-    let image = members
-        .iter()
-        .map(|(member, _)| &member.image)
-        .max_by_key(|image| members.iter().filter(|(member, _)| member.image == **image).count());
-    Spec {
-        incarnation,
-        name: Spec::DEFAULT_NAME.into(),
-        defaults: Defaults {
-            image: image.cloned().unwrap_or_default(),
-            pinned: pinned.unwrap_or_default(),
-            ..Defaults::default()
-        },
-        authority: Authority { ca: first.and_then(|(member, _)| member.trusted.clone()), ..Authority::default() },
-        members: members.into_iter().map(|(member, _)| (member.name.clone(), member)).collect(),
-        ..Spec::default()
-    }
 }

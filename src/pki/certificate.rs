@@ -1,6 +1,5 @@
 //! Parsed certificates, and what they prove.
 
-use super::constraints::Constraints;
 use super::pem::{self, PemError};
 use super::{PrivateKey, Profile, Usage};
 use crate::support::{Timestamp, lock, stamp};
@@ -11,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
+use x509_parser::certificate::X509Certificate;
 use x509_parser::extensions::{GeneralName, ParsedExtension};
 use x509_parser::parse_x509_certificate;
 use x509_parser::x509::AttributeTypeAndValue;
@@ -39,6 +39,29 @@ pub struct Parsed {
     signer_id: String,
     /// Whether its signature is that of an issuer, by that one's `signer_id`.
     checked_signers: Mutex<BTreeMap<String, bool>>,
+}
+
+/// The extensions that limit how a certificate may be used. `constraints.rs` applies them.
+#[derive(Debug)]
+pub(super) struct Constraints {
+    pub has_name_constraints: bool,
+    pub path_length_limit: Option<u32>,
+    /// Its OID.
+    pub unknown_critical_extension: Option<String>,
+}
+
+impl Constraints {
+    fn of(certificate: &X509Certificate) -> Self {
+        let unknown = certificate.extensions().iter().find(|extension| {
+            extension.critical && matches!(extension.parsed_extension(), ParsedExtension::UnsupportedExtension { .. })
+        });
+        let basic = certificate.basic_constraints().ok().flatten();
+        Self {
+            has_name_constraints: matches!(certificate.name_constraints(), Ok(Some(_))),
+            path_length_limit: basic.and_then(|basic| basic.value.path_len_constraint),
+            unknown_critical_extension: unknown.map(|extension| extension.oid.to_id_string()),
+        }
+    }
 }
 
 impl std::ops::Deref for Certificate {
@@ -153,7 +176,7 @@ impl Certificate {
 }
 
 /// For the pairs of curve and hash that x509-parser lacks.
-fn ecdsa_verifies(certificate: &x509_parser::certificate::X509Certificate, key: &[u8]) -> bool {
+fn ecdsa_verifies(certificate: &X509Certificate, key: &[u8]) -> bool {
     use aws_lc_rs::signature::{self, UnparsedPublicKey};
     let algorithm = match (certificate.signature_algorithm.algorithm.to_id_string().as_str(), key.len()) {
         ("1.2.840.10045.4.3.2", 133) => &signature::ECDSA_P521_SHA256_ASN1,

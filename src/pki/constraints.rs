@@ -2,31 +2,8 @@
 
 use super::{Certificate, Chain, Usage};
 use std::net::IpAddr;
-use x509_parser::certificate::X509Certificate;
-use x509_parser::extensions::{GeneralName, GeneralSubtree, ParsedExtension};
+use x509_parser::extensions::{GeneralName, GeneralSubtree};
 use x509_parser::parse_x509_certificate;
-
-#[derive(Debug)]
-pub(super) struct Constraints {
-    has_name_constraints: bool,
-    path_length_limit: Option<u32>,
-    /// Its OID.
-    unknown_critical_extension: Option<String>,
-}
-
-impl Constraints {
-    pub fn of(certificate: &X509Certificate) -> Self {
-        let unknown = certificate.extensions().iter().find(|extension| {
-            extension.critical && matches!(extension.parsed_extension(), ParsedExtension::UnsupportedExtension { .. })
-        });
-        let basic = certificate.basic_constraints().ok().flatten();
-        Self {
-            has_name_constraints: matches!(certificate.name_constraints(), Ok(Some(_))),
-            path_length_limit: basic.and_then(|basic| basic.value.path_len_constraint),
-            unknown_critical_extension: unknown.map(|extension| extension.oid.to_id_string()),
-        }
-    }
-}
 
 impl Certificate {
     /// Whether this CA's name constraints let it vouch for an IP address or a DNS name.

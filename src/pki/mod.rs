@@ -5,6 +5,7 @@ mod constraints;
 mod issue;
 mod key;
 pub mod pem;
+mod profile;
 pub mod renewal;
 #[cfg(test)]
 mod tests;
@@ -13,6 +14,7 @@ mod usage;
 mod x509;
 
 pub use certificate::{Certificate, Chain, Identity};
-pub use issue::{Lifetime, Profile, issue};
+pub use issue::{Lifetime, issue};
 pub use key::{Algorithm, PrivateKey};
+pub use profile::Profile;
 pub use usage::Usage;

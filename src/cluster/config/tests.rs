@@ -2,9 +2,8 @@ use super::input::{ClusterConfig, MemberConfig, Sizing};
 use super::placement::Hints;
 use super::trust::TrustBundle;
 use super::{Bootstrap, ConfigError, Spec, StartOptions, Takeover, *};
-use crate::cluster::record::Record;
 use crate::pki::{Algorithm, Chain, Identity, PrivateKey, Profile, Usage, issue};
-use crate::runtime::{Container, File, Mount};
+use crate::runtime::{Container, Mount};
 use crate::support::json;
 use std::collections::BTreeMap;
 
@@ -87,13 +86,6 @@ fn what_hosts_and_states_hold_keeps_its_form() {
     let formats = |name: &str| {
         std::fs::read_to_string(format!("{}/tests/fixtures/format-1/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
     };
-    let record = Record::read(
-        &[
-            ("record.copy.json".into(), File::private(formats("record.json"))),
-            ("record.json".into(), File::private("{")),
-        ]
-        .into(),
-    );
     let access = Spec::from_access(&format!("flexkube1:{}", BASE64_STANDARD.encode(formats("access.json")))).unwrap();
     let whole = |value: String, name| {
         assert_eq!(
@@ -101,9 +93,7 @@ fn what_hosts_and_states_hold_keeps_its_form() {
             serde_json::from_str::<serde_json::Value>(&formats(name)).unwrap()
         )
     };
-    whole(json(&record.unwrap().unwrap()), "record.json");
     whole(json(&access), "access.json");
-    assert!(Record::read(&[("record.json".into(), File::private("{\"format\": 2}"))].into()).is_err());
 }
 
 #[test]

@@ -4,6 +4,8 @@
 pub mod data_dir;
 mod fence;
 mod phase;
+#[cfg(test)]
+mod tests;
 
 pub use fence::Fence;
 pub use phase::Phase;

@@ -1,0 +1,36 @@
+//! Derives the settings of an imported cluster from those of its members.
+
+use super::settings::Settings;
+use crate::cluster::config::{Authority, Defaults, Member, PinnedSettings, Spec, flags};
+
+pub(super) fn assemble(incarnation: String, members: Vec<(Member, Settings)>) -> Spec {
+    let first = members.first();
+    let pinned = first.map(|(member, settings)| PinnedSettings {
+        // New members inherit the flags that all members share. With etcd's default quota, for instance, a new member
+        // would stop all writes to a larger cluster.
+        flags: (settings.portable().into_iter())
+            .filter(|(flag, value)| members.iter().all(|(_, other)| other.portable().get(flag) == Some(value)))
+            .collect(),
+        from_libflexkube: settings.signs_tokens_like_libflexkube(),
+        plain_peers: member.peer.plain,
+        plain_clients: member.server.plain,
+        anonymous_clients: !member.server.plain && !settings.flags.contains_key(flags::CA),
+        ..PinnedSettings::default()
+    });
+    let most_common_image = members
+        .iter()
+        .map(|(member, _)| &member.image)
+        .max_by_key(|image| members.iter().filter(|(member, _)| member.image == **image).count());
+    Spec {
+        incarnation,
+        name: Spec::DEFAULT_NAME.into(),
+        defaults: Defaults {
+            image: most_common_image.cloned().unwrap_or_default(),
+            pinned: pinned.unwrap_or_default(),
+            ..Defaults::default()
+        },
+        authority: Authority { ca: first.and_then(|(member, _)| member.trusted.clone()), ..Authority::default() },
+        members: members.into_iter().map(|(member, _)| (member.name.clone(), member)).collect(),
+        ..Spec::default()
+    }
+}
