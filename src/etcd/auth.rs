@@ -1,7 +1,6 @@
 //! etcd's own users and roles.
 
-use super::client::says;
-use super::explain;
+use super::error::{explain, says};
 use crate::support::Secret;
 use anyhow::{Result, ensure};
 use etcd_client::{Client, PermissionType, RoleRevokePermissionOptions, UserAddOptions};

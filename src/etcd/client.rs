@@ -1,11 +1,12 @@
 //! A connection to one member, tunnelled through a host.
 
+use super::error::{explain, explain_tls, says};
 use super::{ConnectionFailure, EndpointStatus, EtcdApi, LeaseGrant, Peer, Url, Version, auth};
 use crate::pki::{Certificate, Chain, Identity};
 use crate::ssh::{Host, Stream};
 use crate::support::boxed;
 use crate::support::tls::{self, Pin};
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use async_trait::async_trait;
 use etcd_client::{AlarmAction, AlarmOptions, AlarmType, Client, GetOptions, LeaseGrantOptions, MemberAddOptions};
 use hyper_util::rt::TokioIo;
@@ -206,37 +207,4 @@ pub(super) fn tls_connector(verifier: Pin, login: Option<&Identity>, protocol: &
     };
     config.alpn_protocols = vec![protocol.to_vec()];
     Ok(Arc::new(config).into())
-}
-
-/// etcd's own words, without the transport's. A rejected login can be downcast to a `ConnectionFailure`.
-pub fn explain(error: etcd_client::Error) -> anyhow::Error {
-    let etcd_client::Error::GRpcStatus(status) = error else { return error.into() };
-    let message = match std::error::Error::source(&status) {
-        Some(source) => format!("the connection failed: {}", anyhow::Chain::new(source).last().unwrap_or(source)),
-        None => status.message().to_owned(),
-    };
-    classified(message)
-}
-
-fn explain_tls(error: std::io::Error) -> anyhow::Error {
-    classified(format!("the TLS handshake failed: {error}"))
-}
-
-/// HTTP/2 passes a TLS alert on as text only.
-fn classified(message: String) -> anyhow::Error {
-    let alert = message.split_once("received fatal alert: ").map(|(_, alert)| alert);
-    let failure = match alert {
-        Some(alert) if alert.starts_with("InternalError") => ConnectionFailure::CannotLoadCertificate,
-        Some(alert) if alert.contains("Certificate") || alert.contains("CA") => ConnectionFailure::CertificateRejected,
-        None if ["etcdserver: permission denied", "etcdserver: user name is empty"].contains(&message.as_str()) => {
-            ConnectionFailure::PermissionDenied
-        }
-        _ => return anyhow!(message),
-    };
-    anyhow!(message).context(failure)
-}
-
-/// etcd tells its errors apart by their text alone.
-pub(super) fn says(error: &anyhow::Error, words: &str) -> bool {
-    format!("{error:#}").contains(words)
 }

@@ -2,13 +2,15 @@
 
 pub mod auth;
 mod client;
+mod error;
 mod handshake;
 pub mod log;
 mod status;
 mod url;
 mod version;
 
-pub use client::{GrpcClient, explain};
+pub use client::GrpcClient;
+pub use error::explain;
 pub use handshake::handshake;
 pub use status::{ConnectionFailure, EndpointStatus, Peer, quorum};
 pub use url::Url;

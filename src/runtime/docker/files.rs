@@ -1,6 +1,7 @@
 //! Reads and writes a host's files through Docker's archive API: through a container that has them mounted, or else
 //! through a helper that is created for the purpose and never started.
 
+use super::error::{is_missing_image, is_missing_source};
 use super::helper_container::HelperContainer;
 use super::{Docker, archive};
 use crate::runtime::{
@@ -244,22 +245,13 @@ impl DockerFiles {
 
     /// A helper that is never started can be made from any image.
     pub(super) async fn create_helper(&self, name: &str, mut body: ContainerCreateBody) -> Result<HelperContainer> {
-        let says = |outcome: &Result<HelperContainer>, words: &str| {
-            outcome.as_ref().is_err_and(|e| e.to_string().to_lowercase().contains(words))
-        };
         let created = HelperContainer::open(&self.docker, name, body.clone()).await;
-        if says(&created, "no such image") || says(&created, "reference format") || self.helper.image.is_empty() {
+        if created.as_ref().is_err_and(is_missing_image) || self.helper.image.is_empty() {
             body.image = Some(self.docker.any_image().await?.ok_or(NoImage)?);
             return HelperContainer::open(&self.docker, name, body).await;
         }
         created
     }
-}
-
-/// Whether Docker refused to create a container because the source of a mount is absent.
-pub(super) fn is_missing_source(error: &anyhow::Error) -> bool {
-    let message = error.to_string();
-    message.contains("source path does not exist") || message.contains("not a directory")
 }
 
 fn upload_options(path: &str, replaces: bool) -> query::UploadToContainerOptions {

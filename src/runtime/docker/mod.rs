@@ -1,6 +1,7 @@
 //! The calls that we make to one host's Docker.
 
 mod archive;
+mod error;
 mod files;
 mod helper_container;
 mod mount_point;
@@ -21,6 +22,7 @@ use async_trait::async_trait;
 use bollard::container::PathStatResponse;
 use bollard::errors::Error;
 use bollard::{models as api, query_parameters as query};
+use error::DaemonError;
 use files::DockerFiles;
 use futures::{StreamExt, TryStreamExt};
 use helper_container::HelperContainer;
@@ -97,7 +99,7 @@ impl Docker {
         match error {
             Error::IOError { err } => err.downcast::<HostError>().map_or_else(Into::into, Into::into),
             Error::DockerResponseServerError { message, .. } | Error::DockerStreamError { error: message } => {
-                anyhow!("Docker on {} says: {}", self.host.route, message.trim())
+                DaemonError { host: self.host.route.to_string(), message: message.trim().into() }.into()
             }
             Error::HyperResponseError { err } => {
                 HostError::Unreachable(format!("Docker on {} broke off: {err}", self.host.route)).into()

@@ -3,7 +3,8 @@
 //! A bind mount that is not recursive leaves out whatever is mounted below its source. So a directory is a mount point
 //! if it looks different through such a mount of its parent than through a mount of its own.
 
-use super::files::{DockerFiles, HELPER_MOUNT, is_missing_source};
+use super::error::is_missing_source;
+use super::files::{DockerFiles, HELPER_MOUNT};
 use crate::runtime::{Container, Mount, parent_and_name, path};
 use crate::support::boxed;
 use anyhow::{Context, Result, bail};

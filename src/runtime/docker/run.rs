@@ -1,6 +1,7 @@
 //! Runs a program in a container to its end.
 
 use super::Docker;
+use super::error::DaemonError;
 use crate::runtime::{Finished, Runtime};
 use crate::ssh::HostError;
 use anyhow::Result;
@@ -10,7 +11,7 @@ use futures::StreamExt;
 impl Docker {
     pub(super) async fn start_and_wait(&self, id: &str) -> Result<Finished> {
         match self.start(id).await {
-            Err(error) if cannot_execute(&error.to_string()) => {
+            Err(error) if DaemonError::message_of(&error).is_some_and(cannot_execute) => {
                 return Ok(Finished { succeeded: false, output: error.to_string() });
             }
             started => started?,
