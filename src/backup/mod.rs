@@ -18,7 +18,7 @@ use futures::{StreamExt, TryStreamExt};
 use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 
-/// The longest that a stream may stand still.
+/// How long a stream may go without data before it counts as stalled.
 const STALL: Duration = Duration::from_secs(60);
 /// etcd sends 32 KiB at a time, which is too little to hand to a disk or to S3.
 const BATCH_BYTES: usize = 1 << 20;
@@ -28,14 +28,15 @@ const BATCH_BYTES: usize = 1 << 20;
 pub struct Verified {
     pub location: StorageLocation,
     pub size: u64,
-    /// Of the whole file.
+    /// The SHA-256 of the whole file.
     pub sha256: String,
-    /// The store's revision just before; the snapshot has at least this. Zero if we did not take it.
+    /// etcd's revision just before the snapshot, which has at least that revision. Zero for a snapshot that was
+    /// fetched.
     pub revision: i64,
     pub taken_at: Timestamp,
 }
 
-/// Gives the file its name only once it is whole. `progress` hears the bytes so far, and in all.
+/// The file gets its name only once it is complete. `progress` is called with the bytes so far and the total.
 pub async fn take(
     client: &etcd_client::Client,
     name: impl FnOnce(i64) -> StorageLocation,
@@ -45,7 +46,7 @@ pub async fn take(
     let mut client = client.clone();
     let revision = client.status().await?.header().map_or(0, |header| header.revision());
     let (location, taken_at) = (name(revision), now());
-    let mut stream = client.snapshot().await.context("etcd gives no snapshot")?;
+    let mut stream = client.snapshot().await.context("etcd did not start the snapshot")?;
     let mut sink = location.create().await.with_context(|| format!("Cannot write {location}"))?;
     let copy = async {
         let (mut digest, mut batch) = (Digest::default(), Vec::with_capacity(BATCH_BYTES));

@@ -46,7 +46,8 @@ impl SnapshotSet {
         parse_rfc3339(&format!("{}-{}-{}:{}:{}Z", part(0..4)?, part(4..6)?, part(6..11)?, part(11..13)?, part(13..15)?))
     }
 
-    /// Newest first. A file gets such a name only after it was verified, and one that was cut off since shows by its size.
+    /// Newest first. A file gets such a name only after it was verified, and one that was cut off since shows by its
+    /// size.
     async fn snapshots(&self) -> Result<Vec<String>> {
         let listed = self
             .location
@@ -63,7 +64,8 @@ impl SnapshotSet {
         Ok(self.snapshots().await?.first().and_then(|name| self.taken_at(name)))
     }
 
-    /// Deletes all but `keep` snapshots, counting `new` first. On disk, one that has gone bad is neither counted nor deleted.
+    /// Deletes all but `keep` snapshots, counting `new` first. On disk, one that has gone bad is neither counted nor
+    /// deleted.
     pub async fn prune(&self, new: &Verified, keep: usize) -> Result<()> {
         let older: Vec<_> = self
             .snapshots()
@@ -80,7 +82,7 @@ impl SnapshotSet {
                 kept += 1;
             }
         }
-        // What a killed run left, once it is too old to be anybody's work in progress.
+        // A killed run leaves a partial file. It is deleted once it is too old to belong to a snapshot in progress.
         if let StorageLocation::File(directory) = &self.location {
             let stale = |path: &PathBuf| {
                 path.metadata()
@@ -100,7 +102,7 @@ impl SnapshotSet {
     }
 }
 
-/// A file is read once for as long as it stays unchanged, or a supervisor would read them all with each new one.
+/// A file is verified only once while it is unchanged. Otherwise the supervisor would reread all after each snapshot.
 async fn is_sound(snapshot: &StorageLocation) -> bool {
     static VERIFIED: Mutex<BTreeMap<PathBuf, SystemTime>> = Mutex::new(BTreeMap::new());
     let StorageLocation::File(path) = snapshot else { return true };

@@ -22,7 +22,7 @@ impl S3 {
     /// Tries the block, the environment, the shared credentials file, and then whatever role the machine has.
     pub(super) fn connect(&self) -> Result<AmazonS3> {
         let retry = RetryConfig { max_retries: 4, retry_timeout: Duration::from_secs(30), ..RetryConfig::default() };
-        // A download of gigabytes is one request, so only its silences are limited.
+        // A download of gigabytes is one request, so the timeout applies to each read and not to the request.
         let options =
             ClientOptions::new().with_timeout_disabled().with_read_timeout(super::STALL).with_allow_http(true);
         let mut builder =

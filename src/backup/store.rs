@@ -201,9 +201,8 @@ impl Sink {
 
 async fn settle(sending: &mut JoinSet<object_store::Result<()>>, most: usize) -> Result<()> {
     while sending.len() > most {
-        let sent =
-            tokio::time::timeout(super::STALL * 5, sending.join_next()).await.context("the upload stands still")?;
-        sent.ok_or(anyhow!("an upload was lost"))???;
+        let sent = tokio::time::timeout(super::STALL * 5, sending.join_next()).await.context("the upload timed out")?;
+        sent.ok_or(anyhow!("the task that uploads a part has gone"))???;
     }
     Ok(())
 }

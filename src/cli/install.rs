@@ -16,7 +16,7 @@ pub fn run() -> Result<()> {
     let home = std::env::home_dir().context("HOME is not set")?;
     let directory = home.join(format!(".terraform.d/plugins/{SOURCE}/{VERSION}/{os}_{arch}"));
     let path = directory.join(format!("terraform-provider-flexkube_v{VERSION}"));
-    // By way of another name, since an earlier copy may be running.
+    // Copy and then rename, because an earlier copy may be running and cannot be overwritten.
     let copy = || {
         std::fs::create_dir_all(&directory)?;
         let mut partial = tempfile::NamedTempFile::new_in(&directory)?;

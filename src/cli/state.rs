@@ -126,7 +126,7 @@ impl Source {
                 .output();
             let output = tokio::time::timeout(COMMAND_TIMEOUT, running)
                 .await
-                .context("--state-command takes over two minutes")??;
+                .context("--state-command timed out after two minutes")??;
             ensure!(
                 output.status.success(),
                 "--state-command failed: {}",
@@ -142,7 +142,8 @@ impl Source {
         Ok(bytes)
     }
 
-    /// By address.
+    /// The clusters in a state that `--cluster` selects, by the address of their resource. Deposed and tainted
+    /// instances are left out.
     pub fn clusters(&self, state: &[u8]) -> Result<BTreeMap<String, Cluster>> {
         let state: State = serde_json::from_str(&decode_text(state)).map_err(|error| {
             anyhow!("this is not a Terraform state (line {}, column {}). Give terraform.tfstate, or the output of `terraform state pull`", error.line(), error.column())
@@ -160,7 +161,7 @@ impl Source {
             let address = format!("{module}{}.{}{index}", resource.r#type, resource.name);
             let access = instance.attributes.access.as_str();
             let spec = access
-                .ok_or("it is as the Go provider left it. Run `terraform apply` with this provider once".into())
+                .ok_or("its state is still the Go provider's. Run `terraform apply` with this provider once".into())
                 .and_then(Spec::from_access);
             let chosen =
                 [Some(&address), Some(&format!("{}{index}", resource.name)), spec.as_ref().ok().map(|spec| &spec.name)]
@@ -196,11 +197,11 @@ impl Source {
             "the state has several clusters. Pick one with --cluster: {}",
             join(clusters.keys(), ", ")
         );
-        self.check_the_choice(&clusters)?;
+        self.ensure_chosen_cluster_exists(&clusters)?;
         Ok(clusters.pop_first().context("the state has no flexkube_etcd_cluster with members")?.1)
     }
 
-    pub fn check_the_choice(&self, found: &BTreeMap<String, Cluster>) -> Result<()> {
+    pub fn ensure_chosen_cluster_exists(&self, found: &BTreeMap<String, Cluster>) -> Result<()> {
         match self.cluster.as_ref().filter(|_| found.is_empty()) {
             Some(chosen) => {
                 bail!("the state has no cluster {chosen:?}. Give a resource's address or name, or a cluster's name")
@@ -218,7 +219,7 @@ impl Instance {
 }
 
 impl Cluster {
-    /// Each with the generation of its last apply, the cluster's own first.
+    /// The cluster's resource and then its member resources, each with the generation of its last apply.
     pub fn actors(&self) -> Vec<(Actor, u64)> {
         let member = |(spec, private_state): &(Spec, PrivateState)| {
             Some((private_state.member_actor(spec, private_state.member.as_ref())?, private_state.applied))
@@ -232,7 +233,7 @@ impl Cluster {
         actor
     }
 
-    /// The same for two readings of a state in which only a refresh has happened.
+    /// A hash that changes with each apply, but not with a refresh.
     pub fn version(&self) -> String {
         let members: Vec<_> = self
             .members

@@ -11,7 +11,8 @@ use etcd_client::{Event, EventType, GetOptions, WatchOptions};
 use std::sync::Arc;
 use std::time::Duration;
 
-/// A member that is cut off from the others stays connected and silent, so a quiet one is asked whether it still serves.
+/// A member that is cut off from the others stays connected and silent, so a quiet one is asked whether it still
+/// serves.
 const QUIET: Duration = Duration::from_secs(3);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(250);
 
@@ -40,7 +41,7 @@ pub async fn run(options: Options) -> Result<()> {
         match follow(&env, &cluster, &options.prefix, &mut next, &mut ever_connected).await {
             Ok(End::ReaderGone) => return Ok(()),
             Ok(End::Compacted(oldest)) => bail!(
-                "compaction overtook the watch: revisions {} to {} are gone, and their changes were missed. Read the keys afresh, and watch again",
+                "the watch fell behind a compaction: revisions {} to {} have been compacted, and their changes were missed. Read the keys again, and watch again",
                 next.unwrap_or(0),
                 oldest - 1
             ),
@@ -103,7 +104,8 @@ async fn follow(
         if response.events().iter().any(|event| super::print(&line(event).to_string()).is_err()) {
             return Ok(End::ReaderGone);
         }
-        // etcd never splits a revision over two responses, and an empty one says that we have seen all up to it.
+        // etcd never splits a revision over two responses, and an empty one says that all events up to its revision
+        // were sent.
         let progress = response.header().filter(|_| !response.created()).map(|header| header.revision());
         let seen = response.events().last().and_then(Event::kv).map(|pair| pair.mod_revision()).or(progress);
         *next = (*next).max(seen.map(|revision| revision + 1));

@@ -13,9 +13,10 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-/// These say which resource made a container, and from what, so that one made by a killed apply is known as ours.
-const OWNER: &str = "io.flexkube.owner";
-const LABEL: &str = "io.flexkube.container";
+/// These labels say which resource created a container and from which settings, so that a container left by a killed
+/// apply is recognised.
+const OWNER_LABEL: &str = "io.flexkube.owner";
+const ORIGIN_LABEL: &str = "io.flexkube.container";
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub type Fleet = BTreeMap<String, HostedContainer>;
@@ -46,7 +47,7 @@ impl Seen {
 }
 
 impl HostedContainer {
-    /// How the host is reached does not count.
+    /// Whether the container runs and needs no change. SSH settings are not compared.
     pub fn is_settled_as(&self, wanted: &Self) -> bool {
         self.status.status == "running" && !self.needs_recreating_as(wanted) && self.files == wanted.files
     }
@@ -70,34 +71,34 @@ impl HostedContainer {
     /// Leaves out the environment, which may hold secrets that a hash would let others guess.
     fn labels(&self, owner: &str, key: &str) -> BTreeMap<String, String> {
         let origin = stamp(json(&(key, &self.container.name, &self.container.image, &self.container.args)));
-        [(OWNER.into(), owner.into()), (LABEL.into(), origin)].into()
+        [(OWNER_LABEL.into(), owner.into()), (ORIGIN_LABEL.into(), origin)].into()
     }
 }
 
 /// Reads the containers and files back. Gives a note for each that could not be seen, and keeps it as it was.
 pub async fn refresh(hosts: &DockerHosts, fleet: &mut Fleet) -> Vec<String> {
-    let notes = fleet.iter_mut().map(async |(key, placed)| {
-        match tokio::time::timeout(REFRESH_TIMEOUT, inspect(&hosts.get(&placed.route), placed)).await {
-            Ok(Ok(seen)) => *placed = seen,
-            Ok(Err(error)) => return Some(format!("{key} on {}: {error:#}", placed.route)),
-            Err(_) => return Some(format!("{key} on {}: no answer within 10 s", placed.route)),
+    let notes = fleet.iter_mut().map(async |(key, hosted)| {
+        match tokio::time::timeout(REFRESH_TIMEOUT, inspect(&hosts.get(&hosted.route), hosted)).await {
+            Ok(Ok(seen)) => *hosted = seen,
+            Ok(Err(error)) => return Some(format!("{key} on {}: {error:#}", hosted.route)),
+            Err(_) => return Some(format!("{key} on {}: no answer within 10 s", hosted.route)),
         }
         None
     });
     join_all(notes).await.into_iter().flatten().collect()
 }
 
-async fn inspect(docker: &Docker, placed: &HostedContainer) -> Result<HostedContainer> {
-    let found = if placed.status.id.is_empty() { None } else { docker.inspect(&placed.status.id).await? };
-    let mut seen = HostedContainer { status: Seen::of(found.as_ref()), files: BTreeMap::new(), ..placed.clone() };
-    if let Some(found) = found.as_ref().filter(|found| !placed.container.is_realised_by(&found.config)) {
+async fn inspect(docker: &Docker, hosted: &HostedContainer) -> Result<HostedContainer> {
+    let found = if hosted.status.id.is_empty() { None } else { docker.inspect(&hosted.status.id).await? };
+    let mut seen = HostedContainer { status: Seen::of(found.as_ref()), files: BTreeMap::new(), ..hosted.clone() };
+    if let Some(found) = found.as_ref().filter(|found| !hosted.container.is_realised_by(&found.config)) {
         seen.container = docker.as_configured(found).await?;
     }
     if found.as_ref().is_some_and(|found| !found.restarts_itself) {
         seen.status.status = "altered".into();
     }
-    let files = docker.files(placed.helper(docker), found.as_ref());
-    for path in placed.files.keys() {
+    let files = docker.files(hosted.helper(docker), found.as_ref());
+    for path in hosted.files.keys() {
         match files.read_file(path).await {
             Err(error) if error.is::<NoImage>() => {}
             file => seen.files.extend(file?.map(|file| (path.clone(), file.text()))),
@@ -127,82 +128,104 @@ pub async fn import(hosts: &DockerHosts, route: Route, name: &str) -> Result<Hos
 
 /// The resources that made the containers which hold the wanted names, on the hosts that answer.
 pub async fn holders(hosts: &DockerHosts, wanted: &Fleet) -> Vec<String> {
-    let holders = wanted.values().map(async |placed| {
-        let found = hosts.get(&placed.route).inspect(&placed.container.name).await;
-        found.ok()??.config.labels.remove(OWNER)
+    let holders = wanted.values().map(async |hosted| {
+        let found = hosts.get(&hosted.route).inspect(&hosted.container.name).await;
+        found.ok()??.config.labels.remove(OWNER_LABEL)
     });
     join_all(holders).await.into_iter().flatten().collect()
 }
 
-/// Makes `fleet` into `wanted`. Whether or not that succeeds, `fleet` says what is true afterwards.
+/// Changes the containers in `fleet` to those in `wanted`, and returns warnings. Even after a failure, `fleet`
+/// describes what exists.
 pub async fn reconcile(hosts: &DockerHosts, owner: &str, fleet: &mut Fleet, wanted: &Fleet) -> Result<Vec<String>> {
-    for (key, placed) in fleet.iter_mut() {
-        let Some(route) = wanted.get(key).map(|wanted| &wanted.route) else { continue };
-        // Another address or port may lead to the same machine.
-        let finds_it = async {
-            let docker = hosts.get(route);
-            docker.reach().await.with_context(|| format!("cannot reach the host of {key}"))?;
-            anyhow::Ok(!placed.status.id.is_empty() && docker.inspect(&placed.status.id).await?.is_some())
-        };
-        if route.engine_id() == placed.route.engine_id() || finds_it.await? {
-            placed.route = route.clone();
-        }
-    }
-    let pending = |key: &String| !fleet.get(key).is_some_and(|placed| placed.is_settled_as(&wanted[key]));
-    let pending: Vec<_> = wanted.iter().filter(|(key, _)| pending(key)).collect();
-    all_ok(pending.iter().map(|(key, placed)| check(hosts, owner, fleet, key, placed))).await?;
+    update_routes(hosts, fleet, wanted).await?;
+    let needs_change = |key: &String| !fleet.get(key).is_some_and(|hosted| hosted.is_settled_as(&wanted[key]));
+    let pending: Vec<_> = wanted.iter().filter(|(key, _)| needs_change(key)).collect();
+    all_ok(pending.iter().map(|(key, hosted)| check_name_and_image(hosts, owner, fleet, key, hosted))).await?;
 
-    let mut notes = vec![];
-    let leaves = |(key, placed): &(&String, &HostedContainer)| {
-        wanted.get(*key).is_none_or(|new| placed.route.engine_id() != new.route.engine_id())
-    };
-    for (key, placed) in fleet.clone().iter().filter(leaves) {
-        let docker = hosts.get(&placed.route);
-        let is_away = |error: &anyhow::Error| !matches!(error.downcast_ref(), Some(HostError::Denied(_)));
-        match docker.reach().await {
-            Err(error) if is_away(&error) && !wanted.is_empty() => {
-                notes.push(format!("The container {} stays on {}: {error}.", placed.container.name, placed.route));
-            }
-            reached => {
-                reached?;
-                discard(&docker, &placed.status.id).await.with_context(|| format!("cannot remove {key}"))?;
-            }
-        }
-        fleet.remove(key);
-    }
+    let notes = remove_unwanted(hosts, fleet, wanted).await?;
     // All old containers go first, since new ones may take their names and ports.
     for (key, new) in &pending {
         if let Some(old) = fleet.get_mut(*key).filter(|old| old.needs_recreating_as(new)) {
-            discard(&hosts.get(&old.route), &old.status.id).await.with_context(|| format!("cannot replace {key}"))?;
+            stop_and_remove(&hosts.get(&old.route), &old.status.id)
+                .await
+                .with_context(|| format!("cannot replace {key}"))?;
             old.status = Seen::of(None);
         }
     }
-    for (key, placed) in pending {
-        settle(&hosts.get(&placed.route), owner, key, placed, fleet)
+    for (key, hosted) in pending {
+        create_and_start(&hosts.get(&hosted.route), owner, key, hosted, fleet)
             .await
             .with_context(|| format!("cannot run {key}"))?;
     }
     Ok(notes)
 }
 
-async fn check(hosts: &DockerHosts, owner: &str, fleet: &Fleet, key: &str, placed: &HostedContainer) -> Result<()> {
-    let docker = hosts.get(&placed.route);
+/// Takes the new SSH and Docker settings of each container that stays on the same machine.
+async fn update_routes(hosts: &DockerHosts, fleet: &mut Fleet, wanted: &Fleet) -> Result<()> {
+    for (key, hosted) in fleet.iter_mut() {
+        let Some(route) = wanted.get(key).map(|wanted| &wanted.route) else { continue };
+        // Another address or port may lead to the same machine.
+        let has_the_container = async {
+            let docker = hosts.get(route);
+            docker.reach().await.with_context(|| format!("cannot reach the host of {key}"))?;
+            anyhow::Ok(!hosted.status.id.is_empty() && docker.inspect(&hosted.status.id).await?.is_some())
+        };
+        if route.engine_id() == hosted.route.engine_id() || has_the_container.await? {
+            hosted.route = route.clone();
+        }
+    }
+    Ok(())
+}
+
+/// Removes the containers that are no longer wanted on their host. An unreachable host gives only a warning, unless
+/// the whole resource is being destroyed.
+async fn remove_unwanted(hosts: &DockerHosts, fleet: &mut Fleet, wanted: &Fleet) -> Result<Vec<String>> {
+    let mut notes = vec![];
+    let leaves_its_host = |(key, hosted): &(&String, &HostedContainer)| {
+        wanted.get(*key).is_none_or(|new| hosted.route.engine_id() != new.route.engine_id())
+    };
+    for (key, hosted) in fleet.clone().iter().filter(leaves_its_host) {
+        let docker = hosts.get(&hosted.route);
+        let is_unreachable = |error: &anyhow::Error| !matches!(error.downcast_ref(), Some(HostError::Denied(_)));
+        match docker.reach().await {
+            Err(error) if is_unreachable(&error) && !wanted.is_empty() => {
+                notes.push(format!("The container {} stays on {}: {error}.", hosted.container.name, hosted.route));
+            }
+            reached => {
+                reached?;
+                stop_and_remove(&docker, &hosted.status.id).await.with_context(|| format!("cannot remove {key}"))?;
+            }
+        }
+        fleet.remove(key);
+    }
+    Ok(notes)
+}
+
+async fn check_name_and_image(
+    hosts: &DockerHosts,
+    owner: &str,
+    fleet: &Fleet,
+    key: &str,
+    hosted: &HostedContainer,
+) -> Result<()> {
+    let docker = hosts.get(&hosted.route);
     docker.reach().await.with_context(|| format!("cannot reach the host of {key}"))?;
-    if let Some(holder) = docker.inspect(&placed.container.name).await?
-        && !fleet.values().any(|ours| ours.status.id == holder.id)
-        && !(placed.labels(owner, key).iter().all(|(name, value)| holder.config.labels.get(name) == Some(value))
-            && placed.container.is_realised_by(&holder.config))
+    if let Some(holder) = docker.inspect(&hosted.container.name).await?
+        && !fleet.values().any(|managed| managed.status.id == holder.id)
+        && !(hosted.labels(owner, key).iter().all(|(name, value)| holder.config.labels.get(name) == Some(value))
+            && hosted.container.is_realised_by(&holder.config))
     {
-        let (name, host) = (&placed.container.name, &placed.route);
+        let (name, host) = (&hosted.container.name, &hosted.route);
         let detail = format!(
-            "{key}: a container that is not ours has the name {name} on {host}. Import it, remove it, or choose another name."
+            "{key}: a container that this resource does not manage has the name {name} on {host}. Import it, remove it, or choose another name."
         );
         return Err(UserError::new("The container's name is taken", detail).into());
     }
-    docker.ensure_image(&placed.container.image, &[]).await.map(drop).with_context(|| key.to_owned())
+    docker.ensure_image(&hosted.container.image, &[]).await.map(drop).with_context(|| key.to_owned())
 }
 
-async fn discard(docker: &Docker, id: &str) -> Result<()> {
+async fn stop_and_remove(docker: &Docker, id: &str) -> Result<()> {
     if !id.is_empty() {
         docker.stop(id, GRACEFUL_STOP).await?;
         docker.remove(id).await?;
@@ -210,7 +233,13 @@ async fn discard(docker: &Docker, id: &str) -> Result<()> {
     Ok(())
 }
 
-async fn settle(docker: &Docker, resource: &str, key: &str, wanted: &HostedContainer, fleet: &mut Fleet) -> Result<()> {
+async fn create_and_start(
+    docker: &Docker,
+    resource: &str,
+    key: &str,
+    wanted: &HostedContainer,
+    fleet: &mut Fleet,
+) -> Result<()> {
     let (files, owner) = (docker.files(wanted.helper(docker), None), wanted.container.owner());
     for leftover in docker.list().await?.iter().filter(|listed| wanted.helper(docker).is_leftover(listed)) {
         docker.remove(&leftover.id).await?;
@@ -226,12 +255,12 @@ async fn settle(docker: &Docker, resource: &str, key: &str, wanted: &HostedConta
             files.write(directory, &[(name.into(), Item::File(File::private(content.as_str())))], owner).await?;
         }
     }
-    // `check` has seen to it that whatever holds the name is ours.
+    // `check_name_and_image` has made sure that any container with this name belongs to this resource.
     let id = match docker.inspect(&wanted.container.name).await? {
         Some(found) => found.id,
         None => docker.create(&Container { labels: wanted.labels(resource, key), ..wanted.container.clone() }).await?,
     };
-    let found = docker.inspect(&id).await?.context("the container vanished")?;
+    let found = docker.inspect(&id).await?.context("the container was removed right after it was created")?;
     fleet.insert(key.into(), HostedContainer { status: Seen::of(Some(&found)), ..wanted.clone() });
     if !found.restarts_itself {
         docker.keep_running(&id).await?;

@@ -35,7 +35,7 @@ struct Host {
 pub fn read(containers: &serde_json::Value) -> Result<Fleet, String> {
     let entries =
         Option::<BTreeMap<String, Entry>>::deserialize(containers).map_err(|_| "it does not describe containers")?;
-    let place = |Entry { config_files, container, host }| {
+    let to_container = |Entry { config_files, container, host }| {
         let docker = container
             .runtime
             .get("docker")
@@ -48,7 +48,7 @@ pub fn read(containers: &serde_json::Value) -> Result<Fleet, String> {
             status: container.status,
         }
     };
-    Ok(entries.into_iter().flatten().map(|(key, entry)| (key, place(entry))).collect())
+    Ok(entries.into_iter().flatten().map(|(key, entry)| (key, to_container(entry))).collect())
 }
 
 pub fn read_state(text: &str) -> Result<Fleet, String> {
@@ -68,16 +68,16 @@ pub fn host(route: &Route) -> serde_json::Value {
 }
 
 fn print(root: &str, fleet: &Fleet, with_status: bool) -> String {
-    let entry = |placed: &HostedContainer| {
+    let entry = |hosted: &HostedContainer| {
         json!({
-            "configFiles": Some(&placed.files).filter(|files| !files.is_empty()),
+            "configFiles": Some(&hosted.files).filter(|files| !files.is_empty()),
             "container": {
-                "config": placed.container,
-                "runtime": { "docker": { "host": placed.route.docker.as_deref().unwrap_or(Socket::DEFAULT) } },
-                "status": Some(&placed.status).filter(|_| with_status),
+                "config": hosted.container,
+                "runtime": { "docker": { "host": hosted.route.docker.as_deref().unwrap_or(Socket::DEFAULT) } },
+                "status": Some(&hosted.status).filter(|_| with_status),
             },
-            "host": host(&Route { ssh: placed.route.ssh.clone().map(Ssh::with_defaults), ..Route::default() }),
+            "host": host(&Route { ssh: hosted.route.ssh.clone().map(Ssh::with_defaults), ..Route::default() }),
         })
     };
-    yaml::print(&json!({ root: fleet.iter().map(|(key, placed)| (key, entry(placed))).collect::<BTreeMap<_, _>>() }))
+    yaml::print(&json!({ root: fleet.iter().map(|(key, hosted)| (key, entry(hosted))).collect::<BTreeMap<_, _>>() }))
 }

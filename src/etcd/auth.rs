@@ -30,7 +30,8 @@ impl Permission {
     }
 
     pub fn prefix(prefix: &str, access: Access) -> Self {
-        // No byte of UTF-8 is 0xff, so the last can always be raised. A zero byte stands for "from the start" and "to the end".
+        // No byte of UTF-8 is 0xff, so the last can always be raised. A zero byte stands for "from the start" and "to
+        // the end".
         match prefix.as_bytes().split_last() {
             Some((last, rest)) => Self { key: prefix.into(), range_end: [rest, &[last + 1]].concat(), access },
             None => Self { key: vec![0], range_end: vec![0], access },
@@ -51,7 +52,7 @@ impl Permission {
     }
 }
 
-/// None where etcd answers with `words`, which makes every change safe to repeat.
+/// Turns an error from etcd that has `words` into None. This makes each change idempotent.
 fn unless<T>(words: &str, outcome: Result<T, etcd_client::Error>) -> Result<Option<T>> {
     match outcome.map_err(explain) {
         Err(error) if says(&error, words) => Ok(None),
@@ -86,7 +87,7 @@ pub async fn read_role(etcd: &Client, name: &str) -> Result<Option<BTreeSet<Perm
     Ok(role.map(|role| role.permissions().iter().map(permission).collect()))
 }
 
-/// Grants before it revokes, so that a client keeps what it is to keep, as far as etcd allows.
+/// Grants before it revokes, so that clients are not briefly denied a permission that they keep.
 pub async fn write_role(etcd: &Client, name: &str, wanted: &BTreeSet<Permission>) -> Result<()> {
     let mut client = etcd.clone();
     unless("already exists", client.role_add(name).await)?;
@@ -96,7 +97,8 @@ pub async fn write_role(etcd: &Client, name: &str, wanted: &BTreeSet<Permission>
         unless("not granted", etcd.clone().role_revoke_permission(name, old.key.clone(), Some(range)).await)
     };
     for new in wanted {
-        // etcd changes in place only the first of the permissions that start at one key. For any other it adds a second.
+        // etcd changes in place only the first of the permissions that start at one key. For any other it adds a
+        // second.
         let alike = || present.iter().filter(|old| old.has_range_of(new));
         let crowded =
             alike().count() > 1 || present.union(wanted).any(|other| other.key == new.key && !other.has_range_of(new));
@@ -128,7 +130,7 @@ pub async fn read_user(etcd: &Client, name: &str) -> Result<Option<BTreeSet<Stri
     Ok(unless("not found", etcd.clone().user_get(name).await)?.map(|user| user.roles().iter().cloned().collect()))
 }
 
-/// Only a cluster with auth on can tell; any other is taken at its word.
+/// Whether the user can authenticate with the password. With auth off etcd cannot check it, and the answer is true.
 pub async fn password_holds(etcd: &Client, name: &str, password: &Secret) -> Result<bool> {
     match etcd.auth_client().authenticate(name.into(), password.0.clone()).await.map_err(explain) {
         Err(error) if says(&error, "authentication failed") => Ok(false),

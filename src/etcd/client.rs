@@ -25,16 +25,16 @@ pub struct GrpcClient {
 }
 
 impl GrpcClient {
-    /// The member must show a certificate from one of `anchors`. Its dates and names are not checked: we come to renew
-    /// expired ones, and the host that we dial from has already proved who it is.
+    /// The member must show a certificate from one of `anchors`. Its dates and names are not checked: the provider
+    /// must reach members to renew expired certificates, and SSH has already authenticated the host.
     #[boxed]
     pub async fn connect(host: &Host, url: &Url, anchors: &[Certificate], login: Option<&Identity>) -> Result<Self> {
         let anchors = anchors.to_vec();
-        let vouched = Pin::new(move |presented| {
+        let verifier = Pin::new(move |presented| {
             let chain = Chain::of(presented.iter().filter_map(|der| Certificate::from_der(der).ok()));
             chain.is_some_and(|chain| anchors.iter().any(|anchor| chain.leads_to(anchor)))
         });
-        let (connector, host, url) = (tls_connector(vouched, login, b"h2")?, host.clone(), url.clone());
+        let (connector, host, url) = (tls_connector(verifier, login, b"h2")?, host.clone(), url.clone());
         let dial = move || {
             let (connector, host, url) = (connector.clone(), host.clone(), url.clone());
             async move {
@@ -61,7 +61,8 @@ impl GrpcClient {
             .keep_alive_timeout(Duration::from_secs(10));
         let channel = etcd_client::Channel::Tonic(endpoint.connect_with_connector_lazy(connector));
         let mut client = Client::from_channel(channel, None).await?;
-        // etcd judges the client's certificate only after the handshake, so it takes a call to show that it passed.
+        // etcd checks the client's certificate only after the handshake, so it takes a call to show that it was
+        // accepted.
         match client.status().await.map_err(explain) {
             // Where this call needs the role root, etcd looks the certificate's CN up first.
             Err(error) if says(&error, "user name not found") => {

@@ -1,4 +1,4 @@
-//! Makes a fresh TLS connection to a member, to see how it takes a certificate and which one it shows.
+//! Makes a fresh TLS connection to a member, to see whether it accepts a client certificate and which one it presents.
 
 use super::Url;
 use super::client::tls_connector;
@@ -22,7 +22,8 @@ pub async fn handshake(host: &Host, url: &Url, login: &Identity) -> Result<Vec<u
     let exchange = async {
         let stream = host.tcp(&url.host, url.port).await?;
         let mut stream = connector.connect(ServerName::from(Ipv4Addr::LOCALHOST), stream).await?;
-        // etcd checks the client's certificate and address after the handshake, so only an answer shows that they passed.
+        // etcd checks the client's certificate and address after the handshake, so only an answer shows that they
+        // passed.
         stream.write_all(b"GET /version HTTP/1.1\r\nHost: etcd\r\nConnection: close\r\n\r\n").await?;
         stream.flush().await?;
         ensure!(stream.read(&mut [0; 1024]).await? > 0, "etcd closed the connection");

@@ -1,4 +1,4 @@
-//! Reads a member's log: why it died, and which lines to show a person.
+//! Reads a member's log: why it exited, and which lines to show a person.
 
 use crate::support::join;
 
@@ -43,7 +43,7 @@ const CORRUPTION: [&str; 28] = [
     "already been bootstrapped",
 ];
 
-/// With one of these, the fault may lie in the host or the network, whatever else the line says.
+/// With one of these, the cause may lie in the host or the network, whatever else the line says.
 const ENVIRONMENT: [&str; 9] = [
     "no space left",
     "permission denied",

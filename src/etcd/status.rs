@@ -4,7 +4,7 @@ use super::Version;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 
-/// How a running member turned the provider away. None of these says that it does not vote.
+/// Why a running member rejected the provider's connection. The member may still be a healthy voter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum ConnectionFailure {
     #[error("etcd answers \"permission denied\"")]

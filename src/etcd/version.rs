@@ -1,4 +1,4 @@
-//! etcd's versions, and the moves between them that it supports.
+//! etcd's versions, and the upgrades between them that it supports.
 
 use crate::support::image::ImageReference;
 use anyhow::Result;
@@ -23,16 +23,17 @@ impl Version {
         (self.0, self.1)
     }
 
-    /// Older ones add a member only while every voter is up.
+    /// Older versions add a member only while every voter is up.
     pub fn adds_despite_failures(self) -> bool {
         self >= if self.minor() == (3, 5) { Self(3, 5, 30) } else { Self(3, 6, 11) }
     }
 
+    /// Whether `snapshot restore` has `--bump-revision`.
     pub fn bumps_revisions(self) -> bool {
         self >= if self.minor() == (3, 4) { Self(3, 4, 27) } else { Self(3, 5, 10) }
     }
 
-    /// Older ones may report a watch's progress ahead of its events.
+    /// Older versions may report a watch's progress ahead of its events.
     pub fn reports_progress_in_order(self) -> bool {
         self >= if self.minor() == (3, 4) { Self(3, 4, 31) } else { Self(3, 5, 13) }
     }
@@ -47,7 +48,7 @@ impl Version {
             return Err(format!("etcd {self} has no learners, so members cannot join safely. Use 3.4 or later."));
         }
         let Some(from) = oldest.filter(|from| from.minor() != self.minor()) else { return Ok(()) };
-        let stepping_stone = match from.minor() {
+        let oldest_upgradable_patch = match from.minor() {
             (3, 5) => Self(3, 5, 32),
             (3, 6) => Self(3, 6, 11),
             _ => from,
@@ -63,8 +64,10 @@ impl Version {
                 from.0,
                 from.1 + 1
             ))
-        } else if from < stepping_stone {
-            Err(format!("etcd {from} cannot move straight to {self}. Go to {stepping_stone} or a later patch first."))
+        } else if from < oldest_upgradable_patch {
+            Err(format!(
+                "etcd {from} cannot move straight to {self}. Go to {oldest_upgradable_patch} or a later patch first."
+            ))
         } else if from.minor() == (3, 4) && auth_on {
             Err("etcd cannot roll from 3.4 to 3.5 with auth on. Apply auth_enabled = false first, and turn it on again afterwards.".into())
         } else {

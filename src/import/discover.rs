@@ -1,7 +1,7 @@
 //! From one member's host, finds the others, their containers and their files.
 
 use super::assemble::assemble;
-use super::external_managers::refuse_the_supervised;
+use super::external_managers::refuse_if_managed;
 use super::settings::Settings;
 use super::{Imported, adopt};
 use crate::cluster::Actor;
@@ -22,7 +22,7 @@ use anyhow::{Context, Result, bail, ensure};
 use std::collections::BTreeSet;
 use tokio::time::timeout;
 
-/// A host, and perhaps a container on it.
+/// Where an import starts: a host, and optionally the name of a container on it.
 pub struct Origin {
     pub route: Route,
     pub container: Option<String>,
@@ -52,12 +52,13 @@ struct Discovered {
     token_key: Option<PrivateKey>,
 }
 
+/// Asks the member at `origin` for the member list, and then finds every member's container.
 pub async fn cluster(env: &SystemEnv, origin: Origin) -> Result<Imported> {
     let hosts = env.docker_hosts(Default::default());
     let docker = hosts.get(&origin.route);
-    let mut candidates = candidates(&docker).await?;
-    candidates.retain(|found| origin.container.as_ref().is_none_or(|name| found.config.name == *name));
-    let first = match &candidates[..] {
+    let mut etcd_containers = etcd_containers(&docker).await?;
+    etcd_containers.retain(|found| origin.container.as_ref().is_none_or(|name| found.config.name == *name));
+    let first = match &etcd_containers[..] {
         [only] => examine(&docker, only).await?,
         [] => bail!("{}", no_container(&origin.route)),
         several => bail!(
@@ -66,21 +67,24 @@ pub async fn cluster(env: &SystemEnv, origin: Origin) -> Result<Imported> {
             join(several.iter().map(|found| &found.config.name), ", ")
         ),
     };
-    let (cluster_id, member_list) =
-        ask(&hosts, &first).await.with_context(|| format!("cannot ask {} for its member list", first.member.name))?;
+    let (cluster_id, member_list) = read_member_list(&hosts, &first)
+        .await
+        .with_context(|| format!("cannot ask {} for its member list", first.member.name))?;
     let all = all_ok(member_list.iter().map(async |peer| {
-        let found = find(&hosts, &first, peer).await;
+        let found = find_member(&hosts, &first, peer).await;
         found.with_context(|| format!("{} at {}", peer.label(), peer.peer_url))
     }))
     .await?;
 
-    let record = all.iter().filter_map(|one| one.record.clone()).max_by_key(Record::age);
-    // Not by the cluster's ID alone: the same data may have been taken over, and destroyed, before.
-    let containers: BTreeSet<_> = all.iter().map(|one| &one.found.id).collect();
-    let fresh = stamp(json(&(cluster_id, containers)))[..16].to_owned();
-    let incarnation = record.as_ref().map_or(fresh, |record| record.incarnation.clone());
-    let token_key = all.iter().find_map(|one| one.token_key.clone());
-    let mut spec = assemble(incarnation, all.into_iter().map(|one| (one.member, one.settings)).collect());
+    let record = all.iter().filter_map(|discovered| discovered.record.clone()).max_by_key(Record::age);
+    // etcd's cluster ID is not enough for a new incarnation: the same data may have been imported, and destroyed,
+    // before.
+    let containers: BTreeSet<_> = all.iter().map(|discovered| &discovered.found.id).collect();
+    let new_incarnation = stamp(json(&(cluster_id, containers)))[..16].to_owned();
+    let incarnation = record.as_ref().map_or(new_incarnation, |record| record.incarnation.clone());
+    let token_key = all.iter().find_map(|discovered| discovered.token_key.clone());
+    let mut spec =
+        assemble(incarnation, all.into_iter().map(|discovered| (discovered.member, discovered.settings)).collect());
     ensure!(spec.members.len() == member_list.len(), "two members have the same name. Rename one first");
     spec.defaults.pinned.token_key = token_key;
     spec.remember_hosts(hosts.host_keys());
@@ -95,11 +99,11 @@ pub async fn cluster(env: &SystemEnv, origin: Origin) -> Result<Imported> {
 
 fn no_container(route: &Route) -> String {
     format!(
-        "no such etcd container runs in Docker on {route}. Start it if it is stopped. An etcd that systemd or a kubelet runs is theirs to manage"
+        "no such etcd container runs in Docker on {route}. Start it if it is stopped. An etcd that systemd or a kubelet runs cannot be imported"
     )
 }
 
-async fn candidates(docker: &Docker) -> Result<Vec<InspectedContainer>> {
+async fn etcd_containers(docker: &Docker) -> Result<Vec<InspectedContainer>> {
     docker.reach().await?;
     let runs_etcd = |command: &str| {
         command.split_whitespace().any(|word| file_name(word.trim_matches(['\'', '"'])) == Some("etcd"))
@@ -114,14 +118,15 @@ async fn candidates(docker: &Docker) -> Result<Vec<InspectedContainer>> {
     Ok(found.await?.into_iter().flatten().collect())
 }
 
-async fn find(hosts: &DockerHosts, first: &Discovered, peer: &Peer) -> Result<Discovered> {
+/// Finds the container of one entry in etcd's member list, on the host that its peer URL names.
+async fn find_member(hosts: &DockerHosts, first: &Discovered, peer: &Peer) -> Result<Discovered> {
     ensure!(
         !peer.name.is_empty() && !peer.learner,
         "it has not finished joining. Promote or remove it with etcdctl first"
     );
     ensure!(
         !peer.peer_url.contains(','),
-        "it has several peer URLs, and we give a member one. Use `etcdctl member update` first"
+        "it has several peer URLs, and the provider supports only one. Use `etcdctl member update` first"
     );
     let url = Url::parse(&peer.peer_url).context("its peer URL has no port")?;
     let entry =
@@ -132,24 +137,24 @@ async fn find(hosts: &DockerHosts, first: &Discovered, peer: &Peer) -> Result<Di
         ssh => Route::over(Ssh { address: Some(address), ..ssh.unwrap_or_default() }),
     };
     let docker = hosts.get(&route);
-    let mut trouble = None;
-    for found in candidates(&docker).await? {
+    let mut last_error = None;
+    for found in etcd_containers(&docker).await? {
         match settings_of(&docker, &found).await {
             Ok(settings) if settings.flags.get("name").map_or("default", String::as_str) == peer.name => {
-                let mut one = examine(&docker, &found).await?;
+                let mut discovered = examine(&docker, &found).await?;
                 // The flag counts at the first start only; the member list has the URL that is in use.
-                let same_port =
-                    one.member.peer.port == url.port || !settings.flags.contains_key("initial-advertise-peer-urls");
+                let same_port = discovered.member.peer.port == url.port
+                    || !settings.flags.contains_key("initial-advertise-peer-urls");
                 if same_port {
-                    (one.member.peer.address, one.member.peer.port) = (url.host, url.port);
-                    return Ok(one);
+                    (discovered.member.peer.address, discovered.member.peer.port) = (url.host, url.port);
+                    return Ok(discovered);
                 }
             }
             Ok(_) => {}
-            Err(error) => trouble = Some(error),
+            Err(error) => last_error = Some(error),
         }
     }
-    Err(trouble.unwrap_or_else(|| anyhow::anyhow!(no_container(&route))))
+    Err(last_error.unwrap_or_else(|| anyhow::anyhow!(no_container(&route))))
 }
 
 async fn settings_of(docker: &Docker, found: &InspectedContainer) -> Result<Settings> {
@@ -162,42 +167,46 @@ async fn settings_of(docker: &Docker, found: &InspectedContainer) -> Result<Sett
     Settings::new(&container, Some(&file.text()))
 }
 
+/// Reads a container's settings, certificates and record, and describes it as a member.
 async fn examine(docker: &Docker, found: &InspectedContainer) -> Result<Discovered> {
     let (files, container) = (files(docker, found), &found.config);
-    refuse_the_supervised(&*files, found).await?;
+    refuse_if_managed(&*files, found).await?;
     let settings = settings_of(docker, found).await?;
-    let mut placed = HostedContainer {
+    let mut hosted = HostedContainer {
         route: docker.route().clone(),
         container: container.clone(),
         files: Default::default(),
         status: Seen::of(Some(found)),
     };
     for path in adopt::paths(container, &settings)?.files.into_values() {
-        if !placed.files.contains_key(&path) {
-            placed.files.extend(files.read_file(&path).await?.map(|file| (path, file.text())));
+        if !hosted.files.contains_key(&path) {
+            hosted.files.extend(files.read_file(&path).await?.map(|file| (path, file.text())));
         }
     }
-    let mut member = adopt::member(&placed, &settings, "")?;
+    let mut member = adopt::member(&hosted, &settings, "")?;
     ensure!(
         crate::cluster::config::is_name(&member.name),
         "its name {:?} cannot be a directory's. Restart it with a plain --name first",
         member.name
     );
     let config_dir = files.read_directory(&member.key().config_dir()).await?;
-    let ours = |record: &Record| {
+    let belongs_to_container = |record: &Record| {
         let recorded = record.entries.iter().any(|entry| entry.paths.container == container.name)
             && record.phase == crate::cluster::record::Phase::Live;
         container.labels.get(labels::INCARNATION).map_or(recorded, |label| *label == record.incarnation)
     };
-    let record = Record::read(&config_dir)?.filter(ours);
+    let record = Record::read(&config_dir)?.filter(belongs_to_container);
     if let Some(entry) = record.iter().flat_map(|record| &record.entries).find(|entry| entry.data() == member.data_dir)
     {
-        member = adopt::member(&placed, &settings, &entry.data_path)?;
+        member = adopt::member(&hosted, &settings, &entry.data_path)?;
     }
-    let uses_ours = settings.flags.get(flags::TOKEN).is_some_and(|token| token.contains(&member.token_path()));
-    let token_key =
-        config_dir.get("token.key").filter(|_| uses_ours).and_then(|file| PrivateKey::parse(&file.text()).ok());
-    Ok(Discovered { member: adopt::sealed(member), settings, found: found.clone(), record, token_key })
+    let uses_provider_token_key =
+        settings.flags.get(flags::TOKEN).is_some_and(|token| token.contains(&member.token_path()));
+    let token_key = config_dir
+        .get("token.key")
+        .filter(|_| uses_provider_token_key)
+        .and_then(|file| PrivateKey::parse(&file.text()).ok());
+    Ok(Discovered { member: adopt::with_current_hash(member), settings, found: found.clone(), record, token_key })
 }
 
 fn files(docker: &Docker, found: &InspectedContainer) -> Box<dyn HostFiles> {
@@ -205,7 +214,7 @@ fn files(docker: &Docker, found: &InspectedContainer) -> Box<dyn HostFiles> {
 }
 
 /// Gives the cluster's ID and its member list.
-async fn ask(network: &dyn Network, first: &Discovered) -> Result<(u64, Vec<Peer>)> {
+async fn read_member_list(network: &dyn Network, first: &Discovered) -> Result<(u64, Vec<Peer>)> {
     let member = &first.member;
     let actor = Actor::as_applied(&Spec { members: [(member.name.clone(), member.clone())].into(), ..Spec::default() });
     let inspection = Inspection { container: Some(first.found.clone()), ..Inspection::empty(&actor.entry_for(member)) };

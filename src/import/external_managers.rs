@@ -1,20 +1,20 @@
-//! Whoever else recreates a container would undo our changes, and we theirs.
+//! Refuses to import a container that a kubelet or systemd manages, because each would undo the other's changes.
 
 use crate::runtime::{HostFiles, InspectedContainer};
 use anyhow::{Result, bail, ensure};
 
-pub(super) async fn refuse_the_supervised(files: &dyn HostFiles, found: &InspectedContainer) -> Result<()> {
+pub(super) async fn refuse_if_managed(files: &dyn HostFiles, found: &InspectedContainer) -> Result<()> {
     let name = &found.config.name;
     ensure!(
         !found.config.labels.keys().any(|label| label.starts_with("io.kubernetes.")),
-        "a kubelet runs {name}, and would fight us over it. Move it out of the static pods into a plain container first"
+        "a kubelet runs {name}, and would undo the provider's changes to it. Move it out of the static pods into a plain container first"
     );
     let mut units = files.read_directory("/usr/lib/systemd/system").await?;
     units.extend(files.read_directory("/etc/systemd/system").await?);
     let unit = units.iter().find(|(path, file)| runs(path, &file.text(), name)).map(|(path, _)| path);
     match unit.or(found.config.labels.get("PODMAN_SYSTEMD_UNIT")) {
         Some(unit) => bail!(
-            "the systemd unit {unit} runs {name}, and would fight us over it. Remove the unit, leave the container running, and import again"
+            "the systemd unit {unit} runs {name}, and would undo the provider's changes to it. Remove the unit, leave the container running, and import again"
         ),
         None => Ok(()),
     }

@@ -1,4 +1,4 @@
-//! Takes over a cluster that is already running, and changes nothing on its hosts.
+//! Imports a cluster that is already running, without changing anything on its hosts.
 
 mod adopt;
 mod assemble;
@@ -21,11 +21,11 @@ use assemble::assemble;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-const REFUSED: &str = "The cluster cannot be taken over";
+const REFUSED: &str = "The cluster cannot be imported";
 
 pub struct Imported {
     pub spec: Spec,
-    /// Members that the hosts' record gives to resources of their own.
+    /// The members that, according to the hosts' record, belong to `flexkube_etcd_member` resources.
     pub apart: BTreeMap<String, Member>,
     pub record: Option<Record>,
 }
@@ -33,13 +33,13 @@ pub struct Imported {
 /// `id` is `[user@]host[:port][/container]` or `file:<directory>`.
 #[boxed]
 pub async fn import(env: &SystemEnv, id: &str) -> Result<Imported> {
-    let found = match id.trim().strip_prefix("file:") {
+    let imported = match id.trim().strip_prefix("file:") {
         Some(directory) => {
             from_directory(Path::new(directory)).map(|spec| Imported { spec, apart: BTreeMap::new(), record: None })
         }
         None => discover::cluster(env, Origin::parse(id)?).await,
     };
-    found.map_err(|error| {
+    imported.map_err(|error| {
         let is_denied = error.downcast_ref() == Some(&ConnectionFailure::PermissionDenied);
         let kind = if is_denied { ErrorKind::PermissionDenied } else { ErrorKind::Other };
         UserError::new(REFUSED, format!("{error:#}.")).of_kind(kind).into()
@@ -66,18 +66,18 @@ fn from_directory(directory: &Path) -> Result<Spec> {
 }
 
 /// From the containers that libflexkube or the Go provider recorded. Needs no host.
-/// The flags in `configured` are not inherited, since the configuration has them and may take them away.
+/// The flags in `configured` are not inherited, since the configuration has them and may remove them.
 pub fn from_fleet(fleet: &Fleet, tree: Option<&Tree>, configured: &[&str]) -> Result<Spec> {
     let mut members = vec![];
-    for (key, placed) in fleet {
-        let settings = settings::Settings::new(&placed.container, None).with_context(|| key.clone())?;
-        let mut member = adopt::member(placed, &settings, "").with_context(|| key.clone())?;
+    for (key, hosted) in fleet {
+        let settings = settings::Settings::new(&hosted.container, None).with_context(|| key.clone())?;
+        let mut member = adopt::member(hosted, &settings, "").with_context(|| key.clone())?;
         if let Some(takeover) = &mut member.takeover {
             takeover.flags.retain(|flag, _| !configured.contains(&flag.as_str()));
         }
-        members.push((adopt::sealed(member), settings));
+        members.push((adopt::with_current_hash(member), settings));
     }
-    let incarnation = stamp(crate::support::join(fleet.values().map(|placed| &placed.status.id), ","))[..16].to_owned();
+    let incarnation = stamp(crate::support::join(fleet.values().map(|hosted| &hosted.status.id), ","))[..16].to_owned();
     let mut spec = assemble(incarnation, members);
     spec.authority.learn_from(tree);
     Ok(spec)

@@ -8,7 +8,7 @@ use serde_json::Value;
 use std::collections::BTreeMap;
 
 const CONFIG_FILE: &str = "config-file";
-/// A variable may be anybody's, so only these count as etcd's settings for new members.
+/// An `ETCD_*` variable need not be one of etcd's settings, so new members inherit only these from the environment.
 const TUNING: [&str; 10] = [
     "auto-compaction-mode",
     "auto-compaction-retention",
@@ -62,7 +62,7 @@ impl Settings {
         Ok(Self { binary: binary.clone(), flags, env })
     }
 
-    /// What would suit another member too: nothing that we manage, and no path or URL.
+    /// The flags that a new member can inherit: none that the provider manages, and none with a path or a URL.
     pub fn portable(&self) -> BTreeMap<String, String> {
         let variables = self.env.iter().filter_map(|(name, value)| Some((flags::of_variable(name)?, value.clone())));
         let all = variables.filter(|(flag, _)| TUNING.contains(&flag.as_str())).chain(self.flags.clone());
@@ -70,12 +70,12 @@ impl Settings {
         all.filter(|(flag, value)| flags::reserved(flag).is_none() && !own(flag) && !value.contains('/')).collect()
     }
 
-    /// Inside the container.
+    /// The path of `--config-file`, inside the container.
     pub fn config_file(&self) -> Option<&String> {
         self.flags.get(CONFIG_FILE)
     }
 
-    /// Each member with its own peer key, so that no token works on another.
+    /// libflexkube has each member sign auth tokens with its own peer key, so a token works on one member only.
     pub fn signs_tokens_like_libflexkube(&self) -> bool {
         let own_key = self.flags.get(flags::PEER_KEY).map(|key| format!("priv-key={key},sign-method=RS512"));
         self.flags.get(flags::TOKEN).zip(own_key).is_some_and(|(token, own_key)| token.contains(&own_key))
@@ -130,7 +130,7 @@ mod tests {
     }
 
     #[test]
-    fn variables_become_flags_only_where_we_manage_them() {
+    fn variables_become_flags_only_where_the_provider_manages_them() {
         let env =
             [("ETCD_NAME", "a"), ("ETCD_VERSION", "3"), ("ETCD_INITIAL_CLUSTER", "a=x"), ("ETCD_LOG_LEVEL", "warn")];
         let (flags, env) = settings(&["etcd", "--data-dir", "/d"], &env, None);

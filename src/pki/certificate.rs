@@ -15,10 +15,10 @@ use x509_parser::extensions::{GeneralName, ParsedExtension};
 use x509_parser::parse_x509_certificate;
 use x509_parser::x509::AttributeTypeAndValue;
 
-/// In seconds, for the clock of whoever issued a certificate.
+/// How many seconds the issuer's clock may be ahead before a certificate counts as not yet valid.
 const CLOCK_SLACK: i64 = 60;
 
-/// Cheap to clone. Every inventory of a cluster checks the same few certificates again, so clones share what is known.
+/// Cheap to clone. Clones share the results of signature checks, because the same certificates are checked repeatedly.
 #[derive(Clone, Debug)]
 pub struct Certificate(Arc<Parsed>);
 
@@ -28,7 +28,7 @@ pub struct Parsed {
     pub profile: Profile,
     pub not_before: Timestamp,
     pub not_after: Timestamp,
-    /// Version 1 has no extensions, so it counts as a CA without saying so.
+    /// True for a CA, and for an X.509 version 1 certificate, which has no extension to say whether it is one.
     pub may_sign: bool,
     pub(super) subject: Vec<u8>,
     pub(super) key_id: Option<Vec<u8>>,
@@ -37,7 +37,7 @@ pub struct Parsed {
     pub(super) constraints: Constraints,
     fingerprint: String,
     signer_id: String,
-    /// Whether its signature is that of an issuer, by that one's `signer_id`.
+    /// The results of `signed_by` so far, by the issuer's `signer_id`.
     checked_signers: Mutex<BTreeMap<String, bool>>,
 }
 
@@ -126,7 +126,7 @@ impl Certificate {
         self.fingerprint.clone()
     }
 
-    /// The same for every renewal of one CA: whatever one of them signed, all of them verify.
+    /// A hash of the subject and public key. It stays the same when a CA is renewed, and so does what the CA verifies.
     pub fn signer_id(&self) -> String {
         self.signer_id.clone()
     }
@@ -175,7 +175,7 @@ impl Certificate {
     }
 }
 
-/// For the pairs of curve and hash that x509-parser lacks.
+/// Verifies the combinations of curve and hash that x509-parser lacks. The key's length tells the curve.
 fn ecdsa_verifies(certificate: &X509Certificate, key: &[u8]) -> bool {
     use aws_lc_rs::signature::{self, UnparsedPublicKey};
     let algorithm = match (certificate.signature_algorithm.algorithm.to_id_string().as_str(), key.len()) {
@@ -228,7 +228,7 @@ impl Chain {
         })
     }
 
-    /// Drops repeats.
+    /// Drops duplicates. None if there are no certificates.
     pub fn of(certificates: impl IntoIterator<Item = Certificate>) -> Option<Self> {
         let mut seen = std::collections::HashSet::new();
         let unique: Vec<_> = certificates.into_iter().filter(|one| seen.insert(one.fingerprint())).collect();

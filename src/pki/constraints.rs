@@ -6,7 +6,7 @@ use x509_parser::extensions::{GeneralName, GeneralSubtree};
 use x509_parser::parse_x509_certificate;
 
 impl Certificate {
-    /// Whether this CA's name constraints let it vouch for an IP address or a DNS name.
+    /// Whether this CA's name constraints allow it to sign for an IP address or a DNS name.
     pub fn permits_name(&self, name: &str) -> bool {
         if !self.constraints.has_name_constraints {
             return true;
@@ -34,7 +34,7 @@ impl Certificate {
 }
 
 impl Chain {
-    /// Whether the first certificate, and each of its issuers in the chain, may vouch for the name.
+    /// Whether the first certificate, and each of its issuers in the chain, may sign for the name.
     pub fn permits_name(&self, name: &str) -> bool {
         self.issuer_path().iter().all(|ca| ca.permits_name(name))
     }
@@ -47,8 +47,8 @@ impl Chain {
                 (&certificate.profile.common_name, certificate.constraints.unknown_critical_extension.as_ref()?);
             Some(format!("{name:?} has the critical extension {oid}, which etcd does not know"))
         });
-        let of_issuer = |(intermediates_below, issuer): (usize, &&Certificate)| {
-            let fault = if let Some(name) = self.first().names().find(|name| !issuer.permits_name(name)) {
+        let violation_of_issuer = |(intermediates_below, issuer): (usize, &&Certificate)| {
+            let violation = if let Some(name) = self.first().names().find(|name| !issuer.permits_name(name)) {
                 format!("has name constraints that exclude {name}")
             } else if !issuer.may_sign_certificates() {
                 "lacks the key usage keyCertSign".into()
@@ -58,9 +58,9 @@ impl Chain {
                 let usage = usages.iter().find(|usage| !issuer.allows(**usage))?;
                 format!("has an extended key usage that leaves out {}", usage.name())
             };
-            Some(format!("the CA {:?} {fault}", issuer.profile.common_name))
+            Some(format!("the CA {:?} {violation}", issuer.profile.common_name))
         };
-        unknown_extension.or_else(|| path.iter().skip(1).enumerate().find_map(of_issuer))
+        unknown_extension.or_else(|| path.iter().skip(1).enumerate().find_map(violation_of_issuer))
     }
 }
 

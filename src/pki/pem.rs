@@ -1,4 +1,4 @@
-//! PEM as people save it: any line ends, indentation, a byte-order mark, text around the blocks.
+//! Reads PEM leniently: it may have any line endings, indentation, a byte-order mark, or text around the blocks.
 
 use anyhow::Result;
 use base64::Engine;
@@ -41,7 +41,7 @@ pub enum PemError {
     BadKey,
 }
 
-/// At least one block.
+/// Returns at least one block.
 pub fn decode(text: &str) -> Result<Vec<Block>, PemError> {
     if text.len() > LARGEST {
         return Err(PemError::TooLarge);
@@ -56,7 +56,7 @@ pub fn decode(text: &str) -> Result<Vec<Block>, PemError> {
         if label.contains("ENCRYPTED") || body.contains("Proc-Type:") {
             return Err(PemError::Encrypted);
         }
-        // A literal \n is what is left of a line end that went through one quoting too many.
+        // Text that was escaped twice has a literal \n in place of each line ending.
         let body: String = body.replace("\\n", "").split_whitespace().collect();
         let der = BASE64_STANDARD.decode(body).map_err(|_| PemError::Damaged)?;
         blocks.push(Block { label: label.to_owned(), der });
@@ -68,7 +68,7 @@ pub fn decode(text: &str) -> Result<Vec<Block>, PemError> {
     }
 }
 
-/// In PEM, in OpenSSH's form or in PuTTY's, whether whole or damaged.
+/// Detects a private key in PEM, OpenSSH or PuTTY format, even a damaged one.
 pub fn holds_private_key(text: &str) -> bool {
     text.contains("PRIVATE KEY-----") || text.contains("PuTTY-User-Key-File-")
 }

@@ -1,6 +1,6 @@
 //! Decides which certificates of a tree must be issued, and issues them.
 
-use super::tree::{Order, Slot, Tree};
+use super::tree::{CertificateSpec, Slot, Tree};
 use super::{Algorithm, Certificate, Chain, Identity, PrivateKey, issue};
 use crate::support::{Secret, Timestamp, rfc3339};
 use anyhow::{Context, Result};
@@ -12,17 +12,17 @@ use std::thread;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Work {
     NewKey,
-    /// On the key that it has, since a key file and a certificate file cannot change at once.
+    /// Reuses the key, because a key file and a certificate file cannot be replaced in one atomic step.
     Sign,
 }
 
-/// The wanted tree, filled with all that can be kept, and what is left to do.
+/// The desired tree with every key and certificate that can be kept, and the work that remains.
 pub struct Renewal {
     pub tree: Tree,
     pub work: BTreeMap<Slot, Work>,
     /// Why certificates that exist are issued again.
     pub reasons: Vec<String>,
-    /// Certificates from the configuration that are near their end.
+    /// Certificates from the configuration that expire soon.
     pub expiring: Vec<(Slot, Timestamp)>,
 }
 
@@ -35,63 +35,74 @@ impl Renewal {
         Ok(plan)
     }
 
+    /// Copies into the tree what can be kept of one certificate and its key, and notes any work that it needs.
     fn decide(&mut self, slot: &Slot, wanted: &Tree, prior: &Tree, now: Timestamp) -> Result<(), String> {
-        let order = wanted.order(slot)?;
-        let mut node = wanted.slots.get(slot).cloned().unwrap_or_default();
-        if let Some(given) = &node.x509_certificate {
-            let chain = Chain::parse(given).map_err(|error| format!("The certificate {error}"))?;
-            if order.lifetime.due(chain.first(), now) {
+        let spec = wanted.order(slot)?;
+        let mut settings = wanted.slots.get(slot).cloned().unwrap_or_default();
+        if let Some(supplied) = &settings.x509_certificate {
+            let chain = Chain::parse(supplied).map_err(|error| format!("The certificate {error}"))?;
+            if spec.lifetime.due(chain.first(), now) {
                 self.expiring.push((slot.clone(), chain.first().not_after));
             }
-            self.tree.slots.insert(slot.clone(), node);
+            self.tree.slots.insert(slot.clone(), settings);
             return Ok(());
         }
-        let issuer = slot.issuer().map(|issuer| (self.work.get(&issuer), self.tree.slots[&issuer].clone()));
+
         let old = prior.slots.get(slot).cloned().unwrap_or_default();
-        let old_order = prior.order(slot).ok();
+        let (old_spec, old_chain) = (prior.order(slot).ok(), old.chain());
         let old_key = old.private_key.as_ref().and_then(|key| PrivateKey::parse(&key.0).ok());
-        let key = match &node.private_key {
-            Some(given) => Some(PrivateKey::parse(&given.0).map_err(|error| format!("The private key {error}"))?),
-            None => old_key.clone().filter(|key| {
-                key.algorithm() == Some(order.algorithm)
-                    || old_order.as_ref().is_some_and(|old| old.algorithm == order.algorithm)
-            }),
+        let algorithm_is_unedited = old_spec.as_ref().is_some_and(|old| old.algorithm == spec.algorithm);
+        let key = match &settings.private_key {
+            Some(supplied) => Some(PrivateKey::parse(&supplied.0).map_err(|error| format!("The private key {error}"))?),
+            None => old_key.clone().filter(|key| algorithm_is_unedited || key.algorithm() == Some(spec.algorithm)),
         };
         if key.is_some() && key == old_key {
-            node.private_key = node.private_key.or(old.private_key);
-            node.public_key = node.public_key.or(old.public_key);
+            settings.private_key = settings.private_key.or(old.private_key);
+            settings.public_key = settings.public_key.or(old.public_key);
         }
-        let chain = old.x509_certificate.as_ref().and_then(|text| Chain::parse(text).ok());
-        let reason = match (&key, &chain) {
-            (Some(key), Some(chain)) if chain.first().belongs_to(key) => {
-                let issuer_changed = issuer.as_ref().is_some_and(|(work, settings)| {
-                    let current = settings.x509_certificate.as_ref().and_then(|text| Chain::parse(text).ok());
-                    let renamed = |ca: &Chain| {
-                        let order = slot.issuer().and_then(|issuer| wanted.order(&issuer).ok());
-                        work.is_some() && order.is_some_and(|order| !same_subject(&order, ca.first()))
-                    };
-                    *work == Some(&Work::NewKey)
-                        || current.is_none_or(|ca| renamed(&ca) || !ca.iter().any(|ca| chain.first().signed_by(ca)))
-                });
-                let excluded = |name: &String| !wanted.issuer_permits(slot, name) && !order.profile.has_name(name);
-                let constrained = chain.first().names().find(excluded).map(|name| format!("its CA excludes {name}"));
-                reason_to_sign(chain.first(), &order, old_order.as_ref(), issuer_changed, now).or(constrained)
+
+        let is_for_key = |certificate: &&Certificate| key.as_ref().is_some_and(|key| certificate.belongs_to(key));
+        let reason = match old_chain.as_ref().map(Chain::first).filter(is_for_key) {
+            Some(current) => {
+                // It stays in the tree even if it is to be issued again, so that the renewal keeps its subject and key
+                // ID.
+                settings.x509_certificate = old.x509_certificate;
+                let issuer_changes = self.issuer_changes(slot, current, wanted);
+                let is_excluded = |name: &String| !wanted.issuer_permits(slot, name) && !spec.profile.has_name(name);
+                let excluded_name = current.names().find(is_excluded);
+                reason_to_sign(current, &spec, old_spec.as_ref(), issuer_changes, now)
+                    .or(excluded_name.map(|name| format!("its CA excludes {name}")))
             }
-            _ => Some("its key changes".to_owned()),
+            None => Some("its key changes".to_owned()),
         };
-        // A certificate that is signed again stays for now: its successor takes over its subject and key ID.
-        if key.as_ref().zip(chain.as_ref()).is_some_and(|(key, chain)| chain.first().belongs_to(key)) {
-            node.x509_certificate = old.x509_certificate;
-        }
         if let Some(reason) = reason {
-            if issuer.is_some_and(|(work, settings)| work.is_none() && settings.private_key.is_none()) {
+            if self.issuer_lacks_key(slot) {
                 return Err("It must be issued, but its CA is given without a private_key. Add that key.".into());
             }
-            self.reasons.extend(chain.map(|_| format!("{slot}: {reason}")));
+            self.reasons.extend(old_chain.map(|_| format!("{slot}: {reason}")));
             self.work.insert(slot.clone(), if key.is_some() { Work::Sign } else { Work::NewKey });
         }
-        self.tree.slots.insert(slot.clone(), node);
+        self.tree.slots.insert(slot.clone(), settings);
         Ok(())
+    }
+
+    /// Whether `certificate` would no longer verify under its CA. The CA has been decided on already.
+    fn issuer_changes(&self, slot: &Slot, certificate: &Certificate, wanted: &Tree) -> bool {
+        let Some(issuer) = slot.issuer() else { return false };
+        let Some(ca) = self.tree.slots[&issuer].chain() else { return true };
+        let gets_new_key_or_name = match self.work.get(&issuer) {
+            Some(Work::NewKey) => true,
+            Some(Work::Sign) => {
+                wanted.order(&issuer).is_ok_and(|spec| !spec.profile.has_same_subject(&ca.first().profile))
+            }
+            None => false,
+        };
+        gets_new_key_or_name || !ca.iter().any(|ca| certificate.signed_by(ca))
+    }
+
+    fn issuer_lacks_key(&self, slot: &Slot) -> bool {
+        slot.issuer()
+            .is_some_and(|issuer| !self.work.contains_key(&issuer) && self.tree.slots[&issuer].private_key.is_none())
     }
 
     /// `wanted` is the tree that was planned from.
@@ -110,9 +121,9 @@ impl Renewal {
                     self.tree.slots[&issuer].identity().with_context(|| format!("{issuer} has no usable key"))?;
                 issuers.insert(issuer, identity);
             }
-            let (order, node) = (order(slot)?, self.tree.slots.entry(slot.clone()).or_default());
-            let key = PrivateKey::parse(&node.private_key.clone().unwrap_or_default().0)?;
-            let previous = node.x509_certificate.as_ref().and_then(|text| Chain::parse(text).ok());
+            let (order, settings) = (order(slot)?, self.tree.slots.entry(slot.clone()).or_default());
+            let key = PrivateKey::parse(&settings.private_key.clone().unwrap_or_default().0)?;
+            let previous = settings.chain();
             let issuer = slot.issuer().map(|issuer| &issuers[&issuer]);
             let signed = issue(
                 &order.profile,
@@ -121,36 +132,32 @@ impl Renewal {
                 previous.as_ref().map(Chain::first),
                 (now, order.lifetime.validity),
             );
-            node.x509_certificate = Some(signed.with_context(|| format!("cannot issue {slot}"))?.pem());
-            node.public_key.get_or_insert_with(|| key.public_pem());
+            settings.x509_certificate = Some(signed.with_context(|| format!("cannot issue {slot}"))?.pem());
+            settings.public_key.get_or_insert_with(|| key.public_pem());
         }
         Ok(self.tree)
     }
 }
 
-fn same_subject(order: &Order, certificate: &Certificate) -> bool {
-    let (wanted, found) = (&order.profile, &certificate.profile);
-    wanted.common_name == found.common_name && wanted.organization == found.organization
-}
-
-/// Only a setting that was edited counts, so that a certificate from elsewhere is kept as it came.
+/// A difference from the settings counts only if the setting was edited, so that an imported certificate is kept.
 fn reason_to_sign(
-    found: &Certificate,
-    order: &Order,
-    old: Option<&Order>,
+    current: &Certificate,
+    spec: &CertificateSpec,
+    old: Option<&CertificateSpec>,
     issuer_changed: bool,
     now: Timestamp,
 ) -> Option<String> {
-    let renamed = old.is_none_or(|old| old.profile != order.profile) && found.profile != order.profile;
-    let retimed = old.is_none_or(|old| old.lifetime.validity != order.lifetime.validity) && !order.lifetime.fits(found);
+    let profile_changed = old.is_none_or(|old| old.profile != spec.profile) && current.profile != spec.profile;
+    let validity_changed =
+        old.is_none_or(|old| old.lifetime.validity != spec.lifetime.validity) && !spec.lifetime.fits(current);
     if issuer_changed {
         Some("its CA changes".into())
-    } else if renamed || retimed {
+    } else if profile_changed || validity_changed {
         Some("its settings changed".into())
-    } else if found.is_not_yet_valid(now) {
-        Some(format!("it is not valid before {}", rfc3339(found.not_before)))
+    } else if current.is_not_yet_valid(now) {
+        Some(format!("it is not valid before {}", rfc3339(current.not_before)))
     } else {
-        order.lifetime.due(found, now).then(|| format!("it ends on {}", rfc3339(found.not_after)))
+        spec.lifetime.due(current, now).then(|| format!("it expires on {}", rfc3339(current.not_after)))
     }
 }
 

@@ -1,7 +1,7 @@
 //! The Go provider's tree of certificates: its YAML shape, its roles and how settings are inherited.
 
 use super::{Algorithm, Chain, Identity, Lifetime, Profile, Usage};
-use crate::support::{Secret, duration, yaml};
+use crate::support::{Secret, Timestamp, duration, yaml};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -27,8 +27,12 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub fn expiry(&self) -> Option<crate::support::Timestamp> {
-        Some(super::Chain::parse(self.x509_certificate.as_ref()?).ok()?.first().not_after)
+    pub fn chain(&self) -> Option<Chain> {
+        Chain::parse(self.x509_certificate.as_ref()?).ok()
+    }
+
+    pub fn expiry(&self) -> Option<Timestamp> {
+        Some(self.chain()?.first().not_after)
     }
 
     pub fn identity(&self) -> Option<Identity> {
@@ -36,7 +40,8 @@ impl Settings {
     }
 }
 
-/// A place in the tree that holds settings. Issuers sort before what they sign.
+/// A position in the tree: a certificate, or a section with defaults for the certificates in it. Sections sort first,
+/// and issuers sort before the certificates that they sign.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Slot {
     Top,
@@ -142,7 +147,7 @@ pub struct Tree {
 
 /// Everything that decides what a certificate is issued as.
 #[derive(Debug, PartialEq)]
-pub struct Order {
+pub struct CertificateSpec {
     pub profile: Profile,
     pub algorithm: Algorithm,
     pub lifetime: Lifetime,
@@ -171,17 +176,18 @@ impl Tree {
         if self.servers.is_empty() { &self.peers } else { &self.servers }
     }
 
-    /// Defaults, then the sections, then the role, then the certificate's own settings.
-    pub fn order(&self, slot: &Slot) -> Result<Order, String> {
+    /// Merges a certificate's settings. From weakest to strongest they come from the built-in defaults, its sections,
+    /// its role and its own block.
+    pub fn order(&self, slot: &Slot) -> Result<CertificateSpec, String> {
         let sections: Vec<_> = slot.sections().iter().filter_map(|section| self.slots.get(section)).collect();
         let own = self.slots.get(slot);
         let mut profile = Profile { organization: "organization".into(), ..Profile::default() };
         for section in &sections {
-            lay_over(&mut profile, stated_profile(section)?);
+            override_with(&mut profile, configured_profile(section)?);
         }
-        lay_over(&mut profile, self.role(slot));
+        override_with(&mut profile, self.role(slot));
         if let Some(own) = own {
-            lay_over(&mut profile, stated_profile(own)?);
+            override_with(&mut profile, configured_profile(own)?);
         }
         let strongest_first = || own.into_iter().chain(sections.iter().rev().copied());
         let seconds = |pick: fn(&Settings) -> &Option<String>| {
@@ -193,13 +199,13 @@ impl Tree {
             _ => Algorithm::Rsa { bits: strongest_first().find_map(|settings| settings.rsa_bits).unwrap_or(2048) },
         };
         let lifetime = Lifetime::new(seconds(|s| &s.validity_duration)?, seconds(|s| &s.renew_threshold)?);
-        Ok(Order { profile, algorithm, lifetime })
+        Ok(CertificateSpec { profile, algorithm, lifetime })
     }
 
     /// Whether the name constraints of the CAs above a certificate allow a name. Only supplied CAs have any.
     pub(super) fn issuer_permits(&self, slot: &Slot, name: &str) -> bool {
         let issuers = std::iter::successors(slot.issuer(), Slot::issuer);
-        let mut chains = issuers.filter_map(|ca| Chain::parse(self.slots.get(&ca)?.x509_certificate.as_ref()?).ok());
+        let mut chains = issuers.filter_map(|ca| self.slots.get(&ca)?.chain());
         chains.all(|chain| chain.permits_name(name))
     }
 
@@ -234,7 +240,7 @@ impl Tree {
         }
     }
 
-    /// Also takes libflexkube's `state.yaml` and `config.yaml`, where the tree stands under `pki`.
+    /// Also takes libflexkube's `state.yaml` and `config.yaml`, where the tree is under `pki`.
     pub fn from_yaml(text: &str) -> Result<Self, String> {
         let document: serde_json::Value = yaml::parse(text)?;
         let root = ["/state/pki", "/pki"].iter().find_map(|at| document.pointer(at)).unwrap_or(&document);
@@ -299,7 +305,7 @@ fn read<T: serde::de::DeserializeOwned>(root: &serde_json::Value, path: &[&str])
     node.map(|node| T::deserialize(node).map_err(|_| format!("{} has the wrong type", path.join(".")))).transpose()
 }
 
-fn stated_profile(settings: &Settings) -> Result<Profile, String> {
+fn configured_profile(settings: &Settings) -> Result<Profile, String> {
     let ip = |text: &String| text.trim().parse().map_err(|_| format!("{text:?} is not an IP address."));
     Ok(Profile {
         common_name: settings.common_name.clone().unwrap_or_default(),
@@ -311,8 +317,8 @@ fn stated_profile(settings: &Settings) -> Result<Profile, String> {
     })
 }
 
-/// Each field that `over` sets replaces the one below it.
-fn lay_over(base: &mut Profile, over: Profile) {
+/// Each field that is set in `over` replaces that field in `base`.
+fn override_with(base: &mut Profile, over: Profile) {
     fn replace<T: Default + PartialEq>(below: &mut T, above: T) {
         if above != T::default() {
             *below = above;

@@ -1,4 +1,4 @@
-//! What a container is to be, in the Go provider's YAML shape, and its form in Docker's API.
+//! A container's configuration, in the Go provider's YAML shape, and its conversion to and from Docker's API.
 
 use super::path::{trim_slashes, within};
 use bollard::models as api;
@@ -88,7 +88,7 @@ impl Container {
         (user.parse().unwrap_or(0), group.parse().unwrap_or(0))
     }
 
-    /// As Docker has it, and as `user` alone may spell it.
+    /// `user[:group]`, as Docker takes it. The `user` field may already have both parts.
     fn account(&self) -> Option<String> {
         match (&self.user, &self.group) {
             (user, Some(group)) => Some(format!("{}:{group}", user.as_deref().unwrap_or("0"))),
@@ -133,7 +133,7 @@ impl Container {
 
     pub(super) fn from_api(found: &api::ContainerInspectResponse) -> Self {
         let (config, host) = (found.config.clone().unwrap_or_default(), found.host_config.clone().unwrap_or_default());
-        let stated = |text: Option<String>, defaults: &[&str]| {
+        let unless_default = |text: Option<String>, defaults: &[&str]| {
             text.filter(|text| !text.is_empty() && !defaults.contains(&&**text))
         };
         let account = config.user.unwrap_or_default();
@@ -149,13 +149,13 @@ impl Container {
             entrypoint: config.entrypoint.unwrap_or_default(),
             args: config.cmd.unwrap_or_default(),
             env: config.env.iter().flatten().filter_map(variable).collect(),
-            user: stated(Some(user.into()), &[]),
-            group: stated(Some(group.into()), &[]),
+            user: unless_default(Some(user.into()), &[]),
+            group: unless_default(Some(group.into()), &[]),
             mounts,
             ports,
-            network_mode: stated(host.network_mode, &["default"]),
-            pid_mode: stated(host.pid_mode, &[]),
-            ipc_mode: stated(host.ipc_mode, &["private", "shareable"]),
+            network_mode: unless_default(host.network_mode, &["default"]),
+            pid_mode: unless_default(host.pid_mode, &[]),
+            ipc_mode: unless_default(host.ipc_mode, &["private", "shareable"]),
             privileged: host.privileged.unwrap_or(false),
             labels: config.labels.into_iter().flatten().collect(),
             rotate_logs: host
@@ -165,9 +165,9 @@ impl Container {
         }
     }
 
-    /// Whether `found` is this container, given that Docker fills what we leave out from the image and its own defaults.
+    /// Whether `found` is this container, given that Docker fills unset fields from the image and its own defaults.
     pub fn is_realised_by(&self, found: &Self) -> bool {
-        let unset_or = |wanted: &Option<String>, found: &Option<String>, defaults: &[&str]| {
+        let unset_or_equal = |wanted: &Option<String>, found: &Option<String>, defaults: &[&str]| {
             // Docker puts the other container's ID in place of its name.
             let shares = |mode: &str| mode.starts_with("container:");
             wanted.as_deref().is_none_or(|wanted| match found.as_deref() {
@@ -177,18 +177,18 @@ impl Container {
         };
         let mounted = |mount: &Mount| {
             // Docker picks the propagation where none is asked for.
-            let unasked =
+            let without_default_propagation =
                 |other: Mount| Mount { propagation: mount.normal().propagation.and(other.propagation), ..other };
-            found.mounts.iter().any(|other| unasked(other.normal()) == mount.normal())
+            found.mounts.iter().any(|other| without_default_propagation(other.normal()) == mount.normal())
         };
         (&self.name, &self.image, self.privileged) == (&found.name, &found.image, found.privileged)
             && (self.entrypoint.is_empty() || self.entrypoint == found.entrypoint)
             && (self.args.is_empty() || self.args == found.args)
             && self.env.iter().all(|(name, value)| found.env.get(name) == Some(value))
-            && unset_or(&self.account(), &found.account(), &[])
-            && unset_or(&self.network_mode, &found.network_mode, &["default"])
-            && unset_or(&self.pid_mode, &found.pid_mode, &[])
-            && unset_or(&self.ipc_mode, &found.ipc_mode, &["private", "shareable"])
+            && unset_or_equal(&self.account(), &found.account(), &[])
+            && unset_or_equal(&self.network_mode, &found.network_mode, &["default"])
+            && unset_or_equal(&self.pid_mode, &found.pid_mode, &[])
+            && unset_or_equal(&self.ipc_mode, &found.ipc_mode, &["private", "shareable"])
             && self.mounts.iter().all(mounted)
             && found.mounts.iter().filter(|mount| mount.volume.is_none()).count() <= self.mounts.len()
             && self.ports.len() == found.ports.len()

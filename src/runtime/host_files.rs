@@ -88,7 +88,7 @@ pub enum Item {
     Directory,
 }
 
-/// The host has no image at all, so no container can be made to look at its files.
+/// The host has no image at all, so no container can be made to read its files.
 #[derive(Debug, thiserror::Error)]
 #[error("the host has no image through which to reach its files")]
 pub struct NoImage;

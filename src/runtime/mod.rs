@@ -30,13 +30,13 @@ pub const GRACEFUL_STOP: Duration = Duration::from_secs(30);
 pub trait Runtime: Send + Sync {
     fn route(&self) -> &Route;
 
-    /// The time on the host, going by its last answer.
+    /// The time on the host, according to its last response.
     fn clock(&self) -> Timestamp;
 
     /// Whether a connection to the host is open now. If not, one is tried in the background.
     fn is_connected(&self) -> bool;
 
-    /// For how long this process has been trying in vain to connect.
+    /// For how long this process has been failing to connect.
     fn unreachable_for(&self) -> Duration;
 
     /// Drops a connection that has stopped answering.

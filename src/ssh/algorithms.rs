@@ -1,4 +1,5 @@
-//! The SSH algorithms that we offer: russh's defaults, and those of a stock OpenSSH client that russh also has.
+//! The SSH algorithms that the provider offers: russh's defaults, and those of a stock OpenSSH client that russh also
+//! has.
 
 use super::host_key::Policy;
 use crate::support::join;
@@ -11,7 +12,7 @@ pub(super) fn preferred(policy: &Policy, certificates: bool) -> Preferred {
     let mut kex = [&defaults.kex[..], &elliptic].concat();
     // The Diffie-Hellman groups are far slower than the curves.
     kex.sort_by_key(|name| name.as_ref().starts_with("diffie-hellman"));
-    // A host shows only one of its keys, so ask first for a type that we can check.
+    // A host shows only one of its keys, so ask first for a type of which a key is known.
     let mut key = defaults.key.to_vec();
     key.sort_by_key(|algorithm| !policy.expects(algorithm));
     Preferred {

@@ -34,7 +34,7 @@ pub(super) enum Answer {
     Refused(MethodSet),
     /// The agent would not sign.
     Unsigned,
-    /// The host asks a question that we cannot answer, so this connection is of no more use.
+    /// The host asks a question that the provider cannot answer, so this connection is of no more use.
     Unanswerable,
     Closed,
 }
@@ -79,7 +79,7 @@ impl Credential {
             }
             Self::Key(key) => {
                 let key = PrivateKeyWithHashAlg::new(key.clone(), hash_for(handle, key.algorithm().is_rsa()).await);
-                // Signing at once saves the round trip of asking whether the key would do.
+                // Signing at once saves the round trip of asking whether the host accepts the key.
                 handle.authenticate_publickey_direct(user, key).await.into()
             }
             Self::Password(password) if methods.is_none_or(|methods| methods.contains(&MethodKind::Password)) => {

@@ -33,25 +33,25 @@ pub(super) async fn run(
         gex: GexParams::new(2048, 4096, 8192).unwrap_or_default(),
         ..client::Config::default()
     };
-    let verdict = Arc::new(OnceLock::new());
-    let handler = Handler { policy: policy.clone(), verdict: verdict.clone() };
+    let key_check = Arc::new(OnceLock::new());
+    let handler = Handler { policy: policy.clone(), key_check: key_check.clone() };
     let connected = client::connect_stream(Arc::new(config), stream, handler).await;
-    let plain_key_may_do = certificates && policy.accepts_plain_keys();
-    let (error, worth_retrying) = match (connected, verdict.get().cloned()) {
+    let plain_key_may_work = certificates && policy.accepts_plain_keys();
+    let (error, worth_retrying) = match (connected, key_check.get().cloned()) {
         (Ok(handle), Some(Ok(accepted))) => return Ok((handle, accepted)),
-        (_, Some(Err(Rejected { error, revoked }))) => (error, plain_key_may_do && !revoked),
+        (_, Some(Err(Rejected { error, revoked }))) => (error, plain_key_may_work && !revoked),
         (Ok(_), None) => (HostError::Denied(format!("{endpoint} presented no SSH host key")), false),
         (Err(russh::Error::NoCommonAlgo { kind, ours, theirs }), _) => (
             HostError::Denied(algorithms::mismatch(endpoint, &kind, &ours, &theirs)),
             !certificates && matches!(kind, AlgorithmKind::Key),
         ),
-        // russh turns these down before it asks us.
+        // russh rejects these certificates without calling `check_server_key`.
         (Err(russh::Error::UnknownKey | russh::Error::SshKey(_)), None) if certificates => (
             HostError::Denied(format!(
                 "SSH host key verification failed: the certificate of {endpoint} is not a valid host certificate, so no \
                  secret was sent. Sign the host's key with `ssh-keygen -h`"
             )),
-            plain_key_may_do,
+            plain_key_may_work,
         ),
         (Err(error), _) => (HostError::Unreachable(format!("{endpoint} does not answer SSH: {error}")), false),
     };
@@ -60,21 +60,21 @@ pub(super) async fn run(
 
 pub(super) struct Handler {
     policy: Policy,
-    verdict: Arc<OnceLock<Result<Accepted, Rejected>>>,
+    key_check: Arc<OnceLock<Result<Accepted, Rejected>>>,
 }
 
 impl client::Handler for Handler {
     type Error = russh::Error;
 
     async fn check_server_key(&mut self, presented: &PublicKeyOrCertificate) -> Result<bool, Self::Error> {
-        let verdict = match presented {
+        let key_check = match presented {
             PublicKeyOrCertificate::PublicKey { key, .. } => self.policy.check(key.key_data(), None),
             PublicKeyOrCertificate::Certificate(certificate) => {
                 self.policy.check(certificate.public_key(), Some(certificate))
             }
         };
-        let accepted = verdict.is_ok();
-        self.verdict.set(verdict).ok();
+        let accepted = key_check.is_ok();
+        self.key_check.set(key_check).ok();
         Ok(accepted)
     }
 }

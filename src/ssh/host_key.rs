@@ -17,7 +17,7 @@ pub(super) struct Policy {
     listed: Vec<KeyData>,
     authorities: Vec<KeyData>,
     revoked: Vec<KeyData>,
-    /// Set only where the settings leave room for it.
+    /// The key from an earlier connection. Set only if the settings allow trust on first use.
     first_seen: Option<String>,
     accepts_new: bool,
     /// Where the expected keys come from, in words.
@@ -28,7 +28,7 @@ pub(super) struct Policy {
 pub(super) struct Accepted {
     /// The key to remember. None where keys are not checked.
     pub key: Option<String>,
-    /// Whether the SSH settings vouch for the key, and not just its having been seen first.
+    /// False if the key is accepted only by trust on first use.
     pub by_settings: bool,
 }
 
@@ -106,7 +106,7 @@ impl Policy {
         expected.any(|key| key.algorithm() == *algorithm || key.is_rsa() && algorithm.clone().is_rsa())
     }
 
-    /// As in OpenSSH, a key whose certificate is no good may still be accepted for itself.
+    /// As in OpenSSH, a key whose certificate is invalid may still be accepted as a plain key.
     pub fn check(&self, key: &KeyData, certificate: Option<&Certificate>) -> Result<Accepted, Rejected> {
         if self.off {
             return Ok(Accepted { key: None, by_settings: true });
@@ -136,7 +136,7 @@ impl Policy {
         }
         let about_certificate = match certified {
             _ if !self.has_authorities() => String::new(),
-            Some(Err(fault)) => format!(" Its host certificate {fault}."),
+            Some(Err(problem)) => format!(" Its host certificate {problem}."),
             _ => " The host presented no certificate.".into(),
         };
         Err(rejected(

@@ -16,13 +16,13 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-/// Hosts lock out a client that keeps sending a wrong password.
+/// How long to wait after failed authentication, because hosts lock out a client that keeps sending a wrong password.
 const PAUSE_AFTER_DENIAL: Duration = Duration::from_secs(60);
 /// Fewer than the ten logins at once after which a stock sshd starts to drop them.
 const LOGINS_AT_ONCE: usize = 8;
 
-/// Whether the caller knows each key, or may trust it on first use. Otherwise only the SSH settings can vouch for the
-/// key, and unless they do, no password is sent.
+/// Whether the caller knows the key of the host and of the bastion, or may trust it on first use. If not, a password
+/// is sent only when `host_key` or `known_hosts_file` lists the key.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Trusted {
     pub host: bool,
@@ -32,7 +32,7 @@ pub(super) struct Trusted {
 #[derive(Clone)]
 pub(super) struct Failure {
     pub error: HostError,
-    /// Set if a password was withheld, since a caller who trusts other keys may still get in.
+    /// Set if a password was withheld, because a caller that trusts other keys may still authenticate.
     only_for: Option<Trusted>,
 }
 
@@ -53,14 +53,16 @@ type Attempt = Shared<BoxFuture<'static, Outcome>>;
 
 pub(super) struct Link {
     ssh: Ssh,
+    /// The host key that the state or the record has from an earlier connection.
     pub first_seen: Option<String>,
     /// The host's key at the first login. Whoever shares the connection relies on it from then on.
     pub presented: OnceLock<String>,
     pub bastion: Option<Arc<Link>>,
+    /// For a bastion, limits the concurrent logins to the hosts behind it.
     logins_behind: Semaphore,
     password_refused: AtomicBool,
     attempt: Mutex<Option<(Attempt, Instant)>>,
-    /// When we began trying, if no login has succeeded since.
+    /// When the first of the current series of failed attempts began.
     pub trying_since: Mutex<Option<Instant>>,
 }
 
@@ -87,22 +89,22 @@ impl Link {
         }
     }
 
-    /// The standing connection, or an attempt at one that runs whether or not anybody waits for it.
+    /// The open connection, or an attempt to connect, which goes on in the background even if nobody awaits it.
     pub fn attempt(self: &Arc<Self>, trusted: Trusted) -> Attempt {
         let mut current = lock(&self.attempt);
         if let Some((attempt, started)) = &*current {
-            let stands = match attempt.peek() {
+            let is_reusable = match attempt.peek() {
                 None => true,
                 Some(Ok(session)) => !session.is_closed(),
                 Some(Err(failure @ Failure { error: HostError::Denied(_), .. })) => {
                     let pausing = started.elapsed() < PAUSE_AFTER_DENIAL;
-                    // With no other way in, the password gets another chance: it may have been set on the host since.
+                    // After the pause the password is tried again, because it may have been set on the host since.
                     self.password_refused.fetch_and(pausing, Ordering::Relaxed);
                     pausing && failure.applies_to(trusted)
                 }
                 Some(Err(_)) => false,
             };
-            if stands {
+            if is_reusable {
                 return attempt.clone();
             }
         }
@@ -119,15 +121,19 @@ impl Link {
 
     /// For how long to try, and how often.
     pub fn retries(&self) -> (Duration, Duration) {
-        (span(&self.ssh.retry_timeout), span(&self.ssh.retry_interval).max(Duration::from_millis(50)))
+        (
+            parse_duration(&self.ssh.retry_timeout),
+            parse_duration(&self.ssh.retry_interval).max(Duration::from_millis(50)),
+        )
     }
 
     async fn connect(self: Arc<Self>, trusted: Trusted) -> Outcome {
-        let limit = Some(span(&self.ssh.connection_timeout))
+        let limit = Some(parse_duration(&self.ssh.connection_timeout))
             .filter(|limit| !limit.is_zero())
             .unwrap_or(Duration::from_secs(30));
-        let late = || HostError::Unreachable(format!("{} does not answer SSH within {limit:?}", self.ssh.endpoint()));
-        tokio::time::timeout(limit, self.log_in(trusted)).await.map_err(|_| late())?
+        let timed_out =
+            || HostError::Unreachable(format!("{} does not answer SSH within {limit:?}", self.ssh.endpoint()));
+        tokio::time::timeout(limit, self.log_in(trusted)).await.map_err(|_| timed_out())?
     }
 
     #[boxed]
@@ -150,7 +156,7 @@ impl Link {
                 break (handle, accepted.key);
             }
             drop(permit);
-            // A key that was new a moment ago is the first seen now.
+            // The next connection must present the key that this one did.
             opened = self.open(bastion.as_deref(), &Policy::new(&self.ssh, accepted.key.as_ref())?).await?;
         };
         *lock(&self.trying_since) = None;
@@ -164,8 +170,8 @@ impl Link {
         Ok(Arc::new(LoggedIn { handle, keys, ssh: self.ssh.without_secrets() }) as Arc<dyn Session>)
     }
 
-    /// Asks for a host certificate where a CA is known. A second connection serves the host that has nothing but
-    /// certificates, and the one whose certificate is no good but whose plain key is known.
+    /// Asks for a host certificate if a CA is known, and otherwise for a plain key. If that fails, it may connect again
+    /// and ask for the other: a host may have only certificates, or an invalid certificate and a known plain key.
     async fn open(&self, bastion: Option<&dyn Session>, policy: &Policy) -> Result<Opened<'_>, HostError> {
         let (endpoint, mut certificates, mut earlier) = (self.ssh.endpoint(), policy.has_authorities(), None);
         loop {
@@ -177,7 +183,7 @@ impl Link {
             match (handshake::run(stream, &endpoint, policy, certificates).await, earlier) {
                 (Ok((handle, accepted)), _) => return Ok(Opened { handle, accepted, permit }),
                 (Err(failed), None) if failed.worth_retrying => earlier = Some(failed.error),
-                // What was wrong with the certificate says more.
+                // The earlier error, about the certificate, is the more useful one.
                 (Err(handshake::Failed { error: HostError::Denied(_), .. }), Some(error)) if !certificates => {
                     return Err(error);
                 }
@@ -189,16 +195,18 @@ impl Link {
 
     async fn dial(&self, bastion: Option<&dyn Session>) -> Result<Box<dyn Stream>, HostError> {
         let (host, port) = (self.ssh.host(), self.ssh.port.unwrap_or(22));
-        let silent =
+        let unreachable =
             |cause: String| HostError::Unreachable(format!("{} does not answer SSH: {cause}", self.ssh.endpoint()));
         match bastion.zip(self.bastion.as_ref()) {
             Some((session, link)) => session.tcp(host, port).await.map_err(|error| match error {
-                HostError::Closed(_) => silent(format!("the bastion {} cannot connect to it", link.ssh.endpoint())),
+                HostError::Closed(_) => {
+                    unreachable(format!("the bastion {} cannot connect to it", link.ssh.endpoint()))
+                }
                 other => other,
             }),
             None => match tokio::net::TcpStream::connect((host, port)).await {
                 Ok(stream) => Ok(Box::new(Prompt::new(stream))),
-                Err(error) => Err(silent(error.to_string())),
+                Err(error) => Err(unreachable(error.to_string())),
             },
         }
     }
@@ -212,6 +220,6 @@ struct Opened<'a> {
     permit: Option<SemaphorePermit<'a>>,
 }
 
-fn span(setting: &Option<String>) -> Duration {
+fn parse_duration(setting: &Option<String>) -> Duration {
     setting.as_deref().and_then(|text| duration::parse(text).ok()).unwrap_or_default()
 }

@@ -23,7 +23,7 @@ pub(super) struct Login<'a> {
     /// Asked only once the configured credentials have failed.
     agent: Option<Agent>,
     agent_asked: bool,
-    key_locked: bool,
+    key_needs_passphrase: bool,
     pub password_withheld: bool,
     /// Outlives this login, because hosts lock out a client that keeps sending a wrong password.
     password_refused: &'a AtomicBool,
@@ -47,13 +47,13 @@ impl<'a> Login<'a> {
             refused: vec![],
             agent: None,
             agent_asked: false,
-            key_locked: false,
+            key_needs_passphrase: false,
             password_withheld: ssh.password.is_some() && !may_send_password,
             password_refused,
         };
         if let Some(text) = ssh.private_key.clone() {
             let passphrase = ssh.private_key_passphrase.clone();
-            // Unlocking is slow by design.
+            // Decrypting a key is slow by design.
             let parsed = tokio::task::spawn_blocking(move || parse_private_key(&text.0, passphrase.as_ref())).await;
             match parsed.unwrap_or(Err(KeyError::Damaged)).map(Arc::new) {
                 Ok(key) => {
@@ -61,7 +61,7 @@ impl<'a> Login<'a> {
                         login.certificate.clone().map(|own| Credential::Certificate(key.clone(), own.into()));
                     login.untried.extend(certified.into_iter().chain([Credential::Key(key)]));
                 }
-                Err(KeyError::Locked) => login.key_locked = true,
+                Err(KeyError::Locked) => login.key_needs_passphrase = true,
                 Err(error) => return Err(failed(ssh, error)),
             }
         }
@@ -72,8 +72,8 @@ impl<'a> Login<'a> {
         Ok(login)
     }
 
-    /// Gives the connection back once it is logged in, or None to go on over a new one. Each None follows a refusal,
-    /// so that comes to an end.
+    /// Returns the connection once it is authenticated, or None if the caller must open a new one and call again.
+    /// Each None uses up at least one credential, so the caller's loop ends.
     #[boxed]
     pub async fn continue_on(&mut self, mut handle: Handle<Handler>) -> Result<Option<Handle<Handler>>, HostError> {
         let (mut methods, mut partly_accepted, refused_before) = (None, vec![], self.refused.len());
@@ -106,7 +106,7 @@ impl<'a> Login<'a> {
                         _ => {
                             let endpoint = self.ssh.endpoint();
                             return Err(HostError::Unreachable(format!(
-                                "{endpoint} closed the SSH connection during the login"
+                                "{endpoint} closed the SSH connection during authentication"
                             )));
                         }
                     },
@@ -128,7 +128,7 @@ impl<'a> Login<'a> {
             self.ask_agent().await;
         }
         let index = self.untried.iter().position(allowed)?;
-        // A password goes by one of two methods, so the host must say first which it allows.
+        // A password is sent by `password` or by `keyboard-interactive`, so first ask which the host allows.
         let must_ask = methods.is_none() && matches!(self.untried[index], Credential::Password(_));
         Some(if must_ask { Credential::None } else { self.untried.remove(index) })
     }
@@ -172,7 +172,7 @@ impl<'a> Login<'a> {
                     .into(),
             );
         }
-        if self.key_locked {
+        if self.key_needs_passphrase {
             causes.push(KeyError::Locked.to_string());
         }
         if partly_accepted {
@@ -190,8 +190,7 @@ impl<'a> Login<'a> {
         }
         if causes.is_empty() {
             causes.push(
-                "There is nothing to log in with. Set private_key or password in an ssh block, or start an SSH agent"
-                    .into(),
+                "No credentials were found. Set private_key or password in an ssh block, or start an SSH agent".into(),
             );
         }
         failed(self.ssh, causes.join(". "))

@@ -1,4 +1,4 @@
-//! Byte streams to a host's sockets and ports: direct, or through one SSH connection a host.
+//! Byte streams to a host's sockets and ports: direct, or through one SSH connection for each host.
 
 mod algorithms;
 mod credential;
@@ -35,7 +35,7 @@ use tokio::time::Instant;
 
 /// The key that each `address:port` presented when it was first seen.
 pub type HostKeys = BTreeMap<String, String>;
-/// Comes before the name of a bastion's key.
+/// The prefix of a bastion's entry in `HostKeys`.
 const BASTION: &str = "bastion ";
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -43,10 +43,10 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum HostError {
-    /// May pass: the host is down, or the network is.
+    /// The host or the network is down, so a later attempt may succeed.
     #[error("{0}")]
     Unreachable(String),
-    /// Lasts until somebody changes a setting: a wrong key, login or permission.
+    /// Authentication, host key verification or a permission failed. Retrying is useless until a setting changes.
     #[error("{0}")]
     Denied(String),
     /// The host is there, but nothing listens on the port.
@@ -70,7 +70,7 @@ impl Hosts {
         Host { route: route.clone(), hosts: self.clone() }
     }
 
-    /// Those that were known, and those met since.
+    /// The keys that were known at the start, and those that were seen since.
     pub fn keys(&self) -> HostKeys {
         lock(&self.keys).clone()
     }
@@ -105,7 +105,7 @@ impl Host {
         }
     }
 
-    /// For how long this process has been trying in vain to log in.
+    /// For how long this process has been failing to connect.
     pub fn unreachable_for(&self) -> Duration {
         self.link().and_then(|(link, _)| *lock(&link.trying_since)).map_or(Duration::ZERO, |since| since.elapsed())
     }
@@ -114,7 +114,7 @@ impl Host {
         self.link().map_or(Duration::ZERO, |(link, _)| link.retries().0)
     }
 
-    /// Whether a connection stands right now. If not, one is tried in the background.
+    /// Whether a connection is open now. If not, one is tried in the background.
     pub fn is_connected(&self) -> bool {
         self.check_settings_are_known().is_ok()
             && self.link().is_none_or(|(link, trusted)| link.attempt(trusted).peek().is_some_and(Result::is_ok))
@@ -135,7 +135,7 @@ impl Host {
         Some(self.hosts.pool.link(ssh, &self.hosts.keys_for(&self.route), self.route.recorded_keys.is_none()))
     }
 
-    /// None for this machine.
+    /// None if the host is the machine that the provider runs on.
     async fn session(&self) -> Result<Option<Arc<dyn Session>>, HostError> {
         self.check_settings_are_known()?;
         while let Some((link, trusted)) = self.link() {
@@ -171,7 +171,7 @@ impl Host {
             None => match UnixStream::connect(path).await {
                 Ok(stream) => Ok(Box::new(stream)),
                 Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => Err(HostError::Denied(format!(
-                    "this user may not open {path}. Add the user to the docker group, and log in again"
+                    "permission denied on {path}. Add the user to the docker group, and log in again"
                 ))),
                 Err(error) => Err(HostError::Unreachable(format!(
                     "cannot open {path}: {error}. Start Docker, or set DOCKER_HOST"

@@ -1,4 +1,5 @@
-//! Shares SSH connections within the process, among those who log in alike and expect the same host key.
+//! Shares SSH connections within the process, among callers that have the same SSH settings and expect the same host
+//! key.
 
 use super::link::{Link, Trusted};
 use super::{BASTION, HostError, HostKeys, Ssh};
@@ -25,7 +26,8 @@ impl Pool {
         self.unknown_defaults.set(arguments).ok();
     }
 
-    /// Unknown is not unset: without its port, bastion or host key, a login might go to another machine.
+    /// Fails if `ssh` would inherit a value that is unknown until the apply. Treating a port, bastion or host key as
+    /// unset could send the credentials to another machine.
     pub fn check_known(&self, ssh: &Ssh) -> Result<(), HostError> {
         let is_needed = |argument: &&String| match argument.as_str() {
             "address" | "connection_timeout" | "retry_timeout" | "retry_interval" => false,

@@ -1,4 +1,4 @@
-//! Reads the private keys that OpenSSH reads, locked or not.
+//! Reads the private keys that OpenSSH reads, encrypted or not.
 
 use crate::pki::pem;
 use crate::support::{Secret, tidy_lines};
@@ -12,9 +12,9 @@ use russh::keys::{PrivateKey, decode_secret_key};
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum KeyError {
-    #[error("private_key is locked. Set private_key_passphrase, or load the key into an SSH agent")]
+    #[error("private_key is encrypted. Set private_key_passphrase, or load the key into an SSH agent")]
     Locked,
-    #[error("private_key_passphrase does not unlock private_key. Check the passphrase")]
+    #[error("private_key_passphrase does not decrypt private_key. Check the passphrase")]
     WrongPassphrase,
     #[error(
         "private_key is encrypted with a cipher that is not supported. Rewrite it with `ssh-keygen -p -f <file>`, or \

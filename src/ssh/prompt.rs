@@ -1,4 +1,4 @@
-//! A TCP stream that acknowledges at once.
+//! A TCP stream that turns off delayed acknowledgements.
 //!
 //! sshd leaves Nagle's algorithm on for a connection with no terminal, so the second packet of an answer waits until
 //! the first is acknowledged. Linux would delay that by 40 ms, and goes back to doing so after every exchange.

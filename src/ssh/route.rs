@@ -13,7 +13,7 @@ pub enum HostKeyCheck {
     Off,
 }
 
-/// What is left out is inherited, and in the end defaulted.
+/// An `ssh` block. Unset fields are inherited from the enclosing blocks, and then get defaults.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Ssh {
@@ -81,7 +81,7 @@ impl Ssh {
         }
     }
 
-    /// A bastion logs in like the hosts behind it, unless it says otherwise.
+    /// The settings for the bastion. It inherits the host's, including the credentials unless it has its own.
     pub(super) fn jump(&self) -> Option<Self> {
         let own = self.bastion.as_deref()?.clone();
         let inherited = Self { address: None, port: None, host_key: None, bastion: None, ..self.clone() };
@@ -114,7 +114,7 @@ impl Ssh {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Route {
-    /// None for this machine.
+    /// None if the host is the machine that the provider runs on.
     pub ssh: Option<Ssh>,
     /// Where Docker listens, as the host sees it.
     pub docker: Option<String>,

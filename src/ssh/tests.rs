@@ -146,7 +146,7 @@ async fn a_withheld_password_does_not_keep_a_configured_route_out() {
 }
 
 #[tokio::test]
-async fn a_login_by_key_does_not_vouch_for_a_recorded_host() {
+async fn a_login_by_key_does_not_make_a_recorded_host_trusted() {
     let server = Server::start().await;
     let host = hosts(HostKeys::new()).get(&recorded(server.ssh(), HostKeys::new()));
     lock(&server.seen).accepts_keys = true;

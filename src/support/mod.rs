@@ -7,7 +7,7 @@ pub mod tls;
 pub mod yaml;
 
 /// Boxes an `async fn`'s future. The compiler's proof that a future is `Send` doubles with each level of unboxed
-/// calls below it, so one of these stands every few levels. Without them this crate takes minutes to compile.
+/// calls below it, so every few levels one function is boxed. Without them this crate takes minutes to compile.
 pub use async_recursion::async_recursion as boxed;
 
 use anyhow::Result;
@@ -18,7 +18,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc3339;
 
-/// A failure that a user can act on: a short fixed summary, then the subject, the cause and the way out.
+/// A failure that a user can act on: a short fixed summary, and a detail that says what failed, why, and what to do.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{detail}")]
 pub struct UserError {
@@ -27,14 +27,14 @@ pub struct UserError {
     pub kind: ErrorKind,
 }
 
-/// For the few callers that handle some errors apart, so that none goes by an error's words.
+/// Lets callers treat some errors specially without matching on their text.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ErrorKind {
-    /// Another run is at work on the cluster, or has been since this one's state was written.
+    /// Another run is changing the cluster, or has changed it since this run's state was written.
     Superseded,
     /// The cluster has no quorum, or the change would cost it.
     Quorum,
-    /// etcd has auth on, and denies the certificates at hand.
+    /// etcd has auth on, and denies permission to every certificate that the provider has.
     PermissionDenied,
     Other,
 }
@@ -99,17 +99,18 @@ pub fn random_id() -> String {
     hex::encode(random_bytes::<8>())
 }
 
-/// JSON of our own types, whose keys are all strings.
+/// Only for the provider's own types, whose map keys are all strings, so that serialising cannot fail.
 pub fn json(value: &impl Serialize) -> String {
-    serde_json::to_string(value).expect("our types serialise to JSON")
+    serde_json::to_string(value).expect("the provider's types serialise to JSON")
 }
 
-/// Locks even after a panic elsewhere, which has already become a diagnostic.
+/// Ignores poisoning, because the panic that caused it has already been reported as a diagnostic.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Gives the first error only once all have ended, so that none is dropped before it has cleaned up.
+/// Runs futures concurrently. Unlike `try_join_all`, it waits for all of them before it returns the first error, so
+/// that none is dropped before it has cleaned up.
 pub async fn all_ok<T, E>(work: impl IntoIterator<Item = impl Future<Output = Result<T, E>>>) -> Result<Vec<T>, E> {
     futures::future::join_all(work).await.into_iter().collect()
 }
@@ -156,7 +157,7 @@ pub fn decode_text(bytes: &[u8]) -> String {
     }
 }
 
-/// Text as an editor may have saved it, with plain lines and nothing around them.
+/// Removes a byte-order mark, blank lines, carriage returns and the whitespace around each line.
 pub fn tidy_lines(text: &str) -> String {
     join(text.trim_start_matches('\u{feff}').split(['\r', '\n']).map(str::trim).filter(|line| !line.is_empty()), "\n")
 }

@@ -1,5 +1,6 @@
 //! A note in Terraform's working directory that a resource was created, but may not be in the state yet.
-//! The hosts alone cannot tell a run that was killed at that moment from a second workspace, which must be refused.
+//! If Terraform is killed before it saves the state, the next apply finds a cluster that no state has. The note tells
+//! that case from a cluster that belongs to another workspace, which must be refused.
 
 use super::{json, stamp};
 use serde::{Deserialize, Serialize};
@@ -16,7 +17,7 @@ pub trait PendingCreates: Send + Sync {
     /// Whether any process in any workspace of this directory wrote a note.
     fn exists(&self, id: &str) -> bool;
 
-    /// For a resource that has been seen in a state.
+    /// Deletes the note. Call this once the resource has been seen in a state.
     fn forget(&self, id: &str);
 }
 
@@ -52,7 +53,7 @@ impl WorkingDirectory {
 }
 
 impl PendingCreates for WorkingDirectory {
-    /// Without a note the next apply asks for an import, so a directory that cannot be written loses nothing.
+    /// Failures are ignored. Without the note, the worst case is that the next apply asks for an import.
     fn write(&self, id: &str, revision: i64) {
         std::fs::create_dir_all(data_dir()).and_then(|()| std::fs::write(path(id), json(&self.note(revision)))).ok();
     }

@@ -1,4 +1,4 @@
-//! TLS where a rule of our own, and not the web's, says which certificates are good.
+//! TLS in which a function decides which certificates are accepted, in place of the usual checks of CA and host name.
 
 use anyhow::Result;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
@@ -25,7 +25,7 @@ impl Pin {
         Self { rule: Box::new(rule), algorithms: provider().signature_verification_algorithms }
     }
 
-    fn judge(&self, leaf: &CertificateDer, rest: &[CertificateDer]) -> Result<(), Error> {
+    fn check(&self, leaf: &CertificateDer, rest: &[CertificateDer]) -> Result<(), Error> {
         let chain: Vec<&[u8]> = [&leaf[..]].into_iter().chain(rest.iter().map(|der| &der[..])).collect();
         if (self.rule)(&chain) { Ok(()) } else { Err(CertificateError::UnknownIssuer.into()) }
     }
@@ -72,7 +72,7 @@ impl ServerCertVerifier for Pin {
         _: &[u8],
         _: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        self.judge(leaf, rest).map(|()| ServerCertVerified::assertion())
+        self.check(leaf, rest).map(|()| ServerCertVerified::assertion())
     }
 
     check_handshake_signatures!();
@@ -89,7 +89,7 @@ impl ClientCertVerifier for Pin {
         rest: &[CertificateDer],
         _: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
-        self.judge(leaf, rest).map(|()| ClientCertVerified::assertion())
+        self.check(leaf, rest).map(|()| ClientCertVerified::assertion())
     }
 
     check_handshake_signatures!();

@@ -1,4 +1,4 @@
-//! YAML with limits.
+//! Reads YAML with limits on its size and depth, and writes it as the Go provider does.
 
 use anyhow::Result;
 use serde::Serialize;
@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 
 pub const LARGEST: usize = 16 << 20;
 
-/// Errors give the place but never quote the text, which holds keys.
+/// Errors give the line and column, but never quote the text, because it holds private keys.
 pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T, String> {
     if text.len() > LARGEST {
         return Err("it is larger than the limit of 16 MiB".into());
@@ -28,7 +28,7 @@ pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T, String> {
 
 /// Keys come sorted and empty values are left out, as in the Go provider's output.
 pub fn print(value: &impl Serialize) -> String {
-    let mut tree = serde_json::to_value(value).expect("our types serialise to JSON");
+    let mut tree = serde_json::to_value(value).expect("the provider's types serialise to JSON");
     drop_nulls(&mut tree);
     serde_saphyr::to_string(&tree).expect("JSON values serialise to YAML")
 }

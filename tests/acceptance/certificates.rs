@@ -77,7 +77,7 @@ fn leaves_are_renewed_with_no_restart() {
     let issued_by = std::time::SystemTime::now();
     eventually("the certificates to age", || issued_by.elapsed().unwrap().as_secs() >= 2);
     let due = "renew_threshold = \"8759h59m59s\"";
-    tf.set(&config(due, due)).has_changes().says(&["etcd.peerCertificates.m1: it ends on"]).never_says("etcd.ca:");
+    tf.set(&config(due, due)).has_changes().says(&["etcd.peerCertificates.m1: it expires on"]).never_says("etcd.ca:");
     tf.apply_only();
     assert!(served(2, "serial") != serial && own_leaf() != own);
     tf.set(&config("", "")).apply();

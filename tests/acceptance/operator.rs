@@ -22,7 +22,7 @@ fn commands_say_what_the_state_lacks() {
     let lab = Lab::new(1);
     let tf = lab.terraform();
     tf.set(&with_the_key_in_the_provider(&[1])).apply_only();
-    Said::of(&mut tf.cli("status")).exits(1).says(&["nothing to log in with"]);
+    Said::of(&mut tf.cli("status")).exits(1).says(&["No credentials were found"]);
     Said::of(&mut tf.cli("supervise --cluster typo")).exits(1).says(&["has no cluster \"typo\""]);
     let mut mixed = tf.state();
     let of_go = json!({ "type": "flexkube_etcd_cluster", "name": "go", "instances": [{ "attributes": {} }] });
@@ -89,7 +89,7 @@ fn a_watch_follows_a_changing_cluster() {
             && read(lab.file("watch")).contains("Reconnecting")
     );
     tf.etcdctl(1, &format!("compact {last}"));
-    Said::of(&mut tf.cli("watch --revision 2 load/")).exits(1).says(&["compaction overtook the watch"]);
+    Said::of(&mut tf.cli("watch --revision 2 load/")).exits(1).says(&["the watch fell behind a compaction"]);
 
     // A watch that has had no event has still kept up, and is not overtaken when it must reconnect.
     drop(watch);

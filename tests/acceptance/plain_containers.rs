@@ -27,7 +27,7 @@ fn containers_keep_the_go_providers_meaning() {
     lab.on(5, "rm /etc/flexkube/alpha/note.txt; docker stop side-alpha");
     lab.docker(6, "rm -f side-beta");
     lab.docker(6, &format!("create --name side-beta {}", image(2)));
-    tf.refuses(&["a container that is not ours has the name side-beta"]);
+    tf.refuses(&["a container that this resource does not manage has the name side-beta"]);
     lab.docker(6, "rm side-beta");
     tf.apply();
     eventually("both to run", || {
@@ -67,7 +67,7 @@ fn containers_belong_to_one_resource_and_one_docker() {
     };
     tf.set(&config(1)).apply_only();
     let runs = lab.runs(&[1]);
-    lab.workspace("second").set(&config(1)).refuses(&["a container that is not ours"]);
+    lab.workspace("second").set(&config(1)).refuses(&["a container that this resource does not manage"]);
     // As if killed before the state was saved.
     std::fs::remove_file(tf.directory.join("terraform.tfstate")).unwrap();
     tf.apply();

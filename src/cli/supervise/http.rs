@@ -22,7 +22,7 @@ pub async fn serve(listener: TcpListener, metrics: Arc<Metrics>) {
                 "/metrics" => (StatusCode::OK, OPEN_METRICS, metrics.text()),
                 "/readyz" if metrics.is_ready() => (StatusCode::OK, "text/plain", "ready\n".into()),
                 "/readyz" => {
-                    (StatusCode::SERVICE_UNAVAILABLE, "text/plain", "not every cluster has been looked at yet\n".into())
+                    (StatusCode::SERVICE_UNAVAILABLE, "text/plain", "not every cluster has been checked yet\n".into())
                 }
                 _ => (StatusCode::NOT_FOUND, "text/plain", "try /metrics or /readyz\n".into()),
             };

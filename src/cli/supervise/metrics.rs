@@ -1,4 +1,4 @@
-//! The supervisor's metrics. They are made from its current knowledge at each scrape, so none outlives its subject.
+//! The supervisor's metrics. They are built anew at each scrape, so those of a removed cluster or member disappear.
 
 use crate::cluster::observer::report::Report;
 use crate::support::{Timestamp, lock, now};
@@ -135,7 +135,7 @@ impl Metrics {
             each(w, |member| Some((member.status == "healthy").into()))
         });
         gauge("member_db_size_bytes", "The size of the member's database", &|w| each(w, |member| member.db_size_bytes));
-        gauge("certificate_expiry_timestamp_seconds", "When the first of the member's certificates ends", &|w| {
+        gauge("certificate_expiry_timestamp_seconds", "When the first of the member's certificates expires", &|w| {
             each(w, |member| member.certificates_end)
         });
 

@@ -1,11 +1,12 @@
-//! `supervise`: keeps one tender running for each cluster in the state, and rereads the state as it goes.
+//! `supervise`: runs one `ClusterSupervisor` for each cluster in the state, and rereads the state at intervals.
 
 mod http;
 mod metrics;
 mod reconcile;
 
 use super::snapshot::S3Options;
-use super::state::Source;
+use super::state::{Cluster, Source};
+use crate::env::Env;
 use crate::support::{duration, stamp};
 use anyhow::{Context, Result};
 use metrics::Metrics;
@@ -25,7 +26,7 @@ pub struct Options {
     /// Where to serve /metrics and /readyz. A port alone means loopback
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:9379")]
     listen: String,
-    /// How often to look at each cluster, and to reread the state
+    /// How often to check each cluster, and to reread the state
     #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = duration::parse_positive)]
     interval: Duration,
     /// Take snapshots into this directory or s3:// prefix
@@ -42,73 +43,43 @@ pub struct Options {
     /// Defragment a member whose database is mostly free
     #[arg(long)]
     defragment: bool,
-    /// The least free space that is worth it
+    /// The least free space for which a member is defragmented
     #[arg(long, value_name = "MIB", default_value = "100", requires = "defragment")]
     defragment_above: u32,
 }
 
-struct Running {
-    version: String,
-    stop: CancellationToken,
-    task: JoinHandle<()>,
-}
-
 pub async fn run(options: Options, stop: &CancellationToken) -> Result<()> {
-    let ours = tracing_subscriber::filter::Targets::new().with_target(env!("CARGO_CRATE_NAME"), tracing::Level::INFO);
-    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
-    tracing::subscriber::set_global_default(tracing_subscriber::registry().with(lines).with(ours))?;
-    let duties = SupervisorSettings {
+    log_to_stderr()?;
+    let settings = SupervisorSettings {
         interval: options.interval,
-        snapshots: options.snapshot_to.as_deref().map(|place| options.s3.locate(place)).transpose()?,
+        snapshots: options.snapshot_to.as_deref().map(|location| options.s3.locate(location)).transpose()?,
         snapshot_interval: options.snapshot_interval,
         keep: options.snapshot_keep.map(NonZeroUsize::get),
         defragment_above: options.defragment.then_some(i64::from(options.defragment_above) << 20),
     };
     let (source, env, metrics) = (&options.source, options.source.env()?, Arc::new(Metrics::default()));
-    let address = match options.listen.trim_start_matches(':').parse::<u16>() {
-        Ok(port) => format!("127.0.0.1:{port}"),
-        Err(_) => options.listen.clone(),
-    };
-    let listener =
-        tokio::net::TcpListener::bind(&address).await.with_context(|| format!("cannot listen on {address}"))?;
-    tracing::info!("serving /metrics and /readyz on {}", listener.local_addr()?);
-    tokio::spawn(http::serve(listener, metrics.clone()));
+    start_http_server(&options.listen, metrics.clone()).await?;
 
-    let (mut running, mut last_read) = (BTreeMap::<String, Running>::new(), None);
+    let mut supervisors = Supervisors { env, settings, metrics: metrics.clone(), running: BTreeMap::new() };
+    let mut last_digest = None;
     while let Some(state) = stop.run_until_cancelled(source.fetch()).await {
+        let is_first_read = last_digest.is_none();
         let digest = state.as_ref().ok().map(stamp);
-        match state.and_then(|state| if digest == last_read { Ok(None) } else { source.clusters(&state).map(Some) }) {
+        let changed_clusters =
+            state.and_then(|state| if digest == last_digest { Ok(None) } else { source.clusters(&state).map(Some) });
+        match changed_clusters {
             Ok(None) => {}
             Ok(Some(clusters)) => {
-                if last_read.is_none() {
-                    source.check_the_choice(&clusters)?;
+                if is_first_read {
+                    source.ensure_chosen_cluster_exists(&clusters)?;
                 }
-                let outdated: Vec<_> = running
-                    .extract_if(.., |address, old| clusters.get(address).is_none_or(|new| new.version() != old.version))
-                    .collect();
-                outdated.iter().for_each(|(_, old)| old.stop.cancel());
-                let mut changed = vec![];
-                for (address, old) in outdated {
-                    old.task.await.ok();
-                    metrics.forget(&address, clusters.contains_key(&address));
-                    changed.push(address);
-                }
-                for (address, cluster) in clusters {
-                    running.entry(address.clone()).or_insert_with(|| {
-                        tracing::info!("{address}: watching");
-                        metrics.watch(&address, changed.contains(&address));
-                        let (version, stop) = (cluster.version(), stop.child_token());
-                        let task = tokio::spawn(
-                            ClusterSupervisor::new(&env, cluster, duties.clone(), metrics.clone(), stop.clone()).run(),
-                        );
-                        Running { version, stop, task }
-                    });
-                }
+                supervisors.update(clusters, stop).await;
                 metrics.state_was_read();
-                last_read = digest;
+                last_digest = digest;
             }
-            Err(error) if last_read.is_none() => return Err(error),
-            // Terraform may be writing it. The hosts' generation guards against acting on the old one.
+            Err(error) if is_first_read => return Err(error),
+            // Terraform may be writing the state. Going on with the old one is safe, because a supervisor repairs
+            // nothing once the hosts' record shows a newer apply.
             Err(error) => {
                 tracing::warn!("keeping the last state: {error:#}");
                 metrics.state_read_failures.inc();
@@ -119,7 +90,68 @@ pub async fn run(options: Options, stop: &CancellationToken) -> Result<()> {
         }
         stop.run_until_cancelled(tokio::time::sleep(options.interval)).await;
     }
-    futures::future::join_all(running.into_values().map(|supervisor| supervisor.task)).await;
+    futures::future::join_all(supervisors.running.into_values().map(|supervisor| supervisor.task)).await;
     tracing::info!("stopped");
     Ok(())
+}
+
+fn log_to_stderr() -> Result<()> {
+    let this_crate =
+        tracing_subscriber::filter::Targets::new().with_target(env!("CARGO_CRATE_NAME"), tracing::Level::INFO);
+    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    Ok(tracing::subscriber::set_global_default(tracing_subscriber::registry().with(lines).with(this_crate))?)
+}
+
+async fn start_http_server(listen: &str, metrics: Arc<Metrics>) -> Result<()> {
+    let address = match listen.trim_start_matches(':').parse::<u16>() {
+        Ok(port) => format!("127.0.0.1:{port}"),
+        Err(_) => listen.to_owned(),
+    };
+    let listener =
+        tokio::net::TcpListener::bind(&address).await.with_context(|| format!("cannot listen on {address}"))?;
+    tracing::info!("serving /metrics and /readyz on {}", listener.local_addr()?);
+    tokio::spawn(http::serve(listener, metrics));
+    Ok(())
+}
+
+struct Supervisors {
+    env: Arc<dyn Env>,
+    settings: SupervisorSettings,
+    metrics: Arc<Metrics>,
+    /// By the address of the cluster's resource.
+    running: BTreeMap<String, Running>,
+}
+
+struct Running {
+    /// The `Cluster::version` that the supervisor was started with.
+    version: String,
+    stop: CancellationToken,
+    task: JoinHandle<()>,
+}
+
+impl Supervisors {
+    /// Stops the supervisors of clusters that changed or left the state, and starts one for each cluster without one.
+    async fn update(&mut self, clusters: BTreeMap<String, Cluster>, stop: &CancellationToken) {
+        let is_outdated =
+            |address: &String, old: &mut Running| clusters.get(address).is_none_or(|new| new.version() != old.version);
+        let outdated: Vec<_> = self.running.extract_if(.., is_outdated).collect();
+        outdated.iter().for_each(|(_, old)| old.stop.cancel());
+        let mut changed = vec![];
+        for (address, old) in outdated {
+            old.task.await.ok();
+            self.metrics.forget(&address, clusters.contains_key(&address));
+            changed.push(address);
+        }
+        for (address, cluster) in clusters {
+            if self.running.contains_key(&address) {
+                continue;
+            }
+            tracing::info!("{address}: watching");
+            self.metrics.watch(&address, changed.contains(&address));
+            let (version, stop) = (cluster.version(), stop.child_token());
+            let supervisor =
+                ClusterSupervisor::new(&self.env, cluster, self.settings.clone(), self.metrics.clone(), stop.clone());
+            self.running.insert(address, Running { version, stop, task: tokio::spawn(supervisor.run()) });
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! Looks after one cluster: observes it, repairs what an apply would, and does the optional chores.
+//! Supervises one cluster: observes it, repairs what an apply would, and optionally defragments it and takes snapshots.
 
 use super::metrics::Metrics;
 use crate::backup::{SnapshotSet, StorageLocation};
@@ -19,8 +19,8 @@ use std::time::Duration;
 use tokio::time::{Instant, MissedTickBehavior};
 use tokio_util::sync::CancellationToken;
 
-/// Reading every certificate file costs the hosts far more than the rest of a look.
-const FILES_EVERY: Duration = Duration::from_secs(30);
+/// Certificate files are reread less often than the rest, because reading them is most of the load on the hosts.
+const REREAD_FILES_INTERVAL: Duration = Duration::from_secs(30);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(300);
 const REPAIR_LIMIT: Duration = Duration::from_secs(3600);
 
@@ -39,8 +39,8 @@ pub struct SupervisorSettings {
 struct Backoff {
     failures: u32,
     until: Option<Instant>,
-    /// The members that have been unwell since the failures began.
-    unwell: BTreeSet<String>,
+    /// The members that have been unhealthy since the failures began.
+    unhealthy: BTreeSet<String>,
 }
 
 impl Backoff {
@@ -48,9 +48,9 @@ impl Backoff {
         self.until.is_none_or(|until| until <= Instant::now())
     }
 
-    /// A new fault does not wait out the pause that an old one has earned.
-    fn notice_unwell(&mut self, member: &str) {
-        if self.unwell.insert(member.into()) {
+    /// Ends the pause if another member has become unhealthy, so that its repair is not delayed by earlier failures.
+    fn notice_unhealthy(&mut self, member: &str) {
+        if self.unhealthy.insert(member.into()) {
             self.until = None;
         }
     }
@@ -64,9 +64,9 @@ impl Backoff {
 
 pub struct ClusterSupervisor {
     address: String,
-    /// The cluster's own first, then those of its member resources.
+    /// One for the cluster's resource, then one for each of its member resources.
     observers: Vec<(Arc<Observer>, Mode)>,
-    duties: SupervisorSettings,
+    settings: SupervisorSettings,
     metrics: Arc<Metrics>,
     stop: CancellationToken,
 }
@@ -75,7 +75,7 @@ impl ClusterSupervisor {
     pub fn new(
         env: &Arc<dyn Env>,
         cluster: Cluster,
-        duties: SupervisorSettings,
+        settings: SupervisorSettings,
         metrics: Arc<Metrics>,
         stop: CancellationToken,
     ) -> Self {
@@ -89,21 +89,21 @@ impl ClusterSupervisor {
                 )
             })
             .collect();
-        Self { address: cluster.address, observers, duties, metrics, stop }
+        Self { address: cluster.address, observers, settings, metrics, stop }
     }
 
-    /// A long snapshot does not hold up a repair.
+    /// Repairs and snapshots run concurrently, so that a long snapshot does not delay a repair.
     pub async fn run(self) {
         tokio::join!(self.watch(), self.back_up());
     }
 
     async fn watch(&self) {
-        let mut ticks = tokio::time::interval(self.duties.interval);
+        let mut ticks = tokio::time::interval(self.settings.interval);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut backoffs: Vec<_> = self.observers.iter().map(|_| (Backoff::default(), None)).collect();
         let (mut defragmenting, mut files_read) = (Backoff::default(), Instant::now());
         while self.stop.run_until_cancelled(ticks.tick()).await.is_some() {
-            let reread = files_read.elapsed() >= FILES_EVERY;
+            let reread = files_read.elapsed() >= REREAD_FILES_INTERVAL;
             if reread {
                 files_read = Instant::now();
             }
@@ -114,13 +114,16 @@ impl ClusterSupervisor {
                 } else {
                     observer.cache.forget_data()
                 }
-                match self.round(observer, *mode, (index == 0).then_some(&mut defragmenting), backoff, reported).await {
+                match self
+                    .check_and_repair(observer, *mode, (index == 0).then_some(&mut defragmenting), backoff, reported)
+                    .await
+                {
                     Err(_) if self.stop.is_cancelled() => return,
                     Err(error) if UserError::kind_of(&error) == ErrorKind::Superseded => {
-                        tracing::info!("{}: standing down: {error:#}", self.address);
+                        tracing::info!("{}: not repairing: {error:#}", self.address);
                     }
                     Err(error) => {
-                        let pause = backoff.fail(self.duties.interval);
+                        let pause = backoff.fail(self.settings.interval);
                         tracing::error!("{}: repair failed, next try in {pause:?}: {error:#}", self.address);
                         self.metrics.repaired(&self.address, false, backoff.failures == 1);
                     }
@@ -131,41 +134,42 @@ impl ClusterSupervisor {
         }
     }
 
-    /// Only the cluster's own round has chores.
-    async fn round(
+    /// Observes and repairs the members of one resource. `defragment_backoff` is given for the cluster's own resource
+    /// only, which also reports the metrics. `reported` is the last reason for not repairing that was logged.
+    async fn check_and_repair(
         &self,
         observer: &Arc<Observer>,
         mode: Mode,
-        chores: Option<&mut Backoff>,
+        defragment_backoff: Option<&mut Backoff>,
         backoff: &mut Backoff,
         reported: &mut Option<&'static str>,
     ) -> Result<()> {
         let Some(inventory) = self.stop.run_until_cancelled(observer.take_inventory(None)).await.transpose()? else {
             return Ok(());
         };
-        let yields = mode.reason_to_yield(&inventory, &observer.actor);
-        if chores.is_some() {
-            self.metrics.observed(&self.address, &Report::new(&inventory), yields.is_some());
+        let reason_not_to_repair = mode.reason_to_yield(&inventory, &observer.actor);
+        if defragment_backoff.is_some() {
+            self.metrics.observed(&self.address, &Report::new(&inventory), reason_not_to_repair.is_some());
         }
-        if let Some(reason) = yields.filter(|_| std::mem::replace(reported, yields) != yields) {
-            tracing::warn!("{}: standing down: {reason}", self.address);
-        }
-        if yields.is_some() {
+        let was_reported = std::mem::replace(reported, reason_not_to_repair) == reason_not_to_repair;
+        if let Some(reason) = reason_not_to_repair {
+            if !was_reported {
+                tracing::warn!("{}: not repairing: {reason}", self.address);
+            }
             return Ok(());
         }
-        *reported = None;
-        let unwell = inventory
+        let unhealthy = inventory
             .observation
             .observed_members
             .iter()
             .filter(|member| !member.runs() || inventory.observation.status_at(member).is_none());
-        unwell.for_each(|observed| backoff.notice_unwell(&observed.key.name));
+        unhealthy.for_each(|observed| backoff.notice_unhealthy(&observed.key.name));
         let mut reconciler = Reconciler::with_observer(observer.clone(), mode, &self.stop);
         match plan(&DesiredState::of(&observer.actor, now()), &inventory.observation, &History::default()) {
             Decision::Done => {
                 *backoff = Backoff::default();
-                if let Some(chores) = chores.filter(|chores| chores.is_over()) {
-                    self.defragment(&mut reconciler, &inventory, chores).await;
+                if let Some(defragment_backoff) = defragment_backoff.filter(|backoff| backoff.is_over()) {
+                    self.defragment(&mut reconciler, &inventory, defragment_backoff).await;
                 }
             }
             _ if backoff.is_over() => {
@@ -186,22 +190,23 @@ impl ClusterSupervisor {
     async fn defragment(&self, reconciler: &mut Reconciler, inventory: &Inventory, backoff: &mut Backoff) {
         let due =
             |least: &i64| crate::cluster::planner::defragment::next_member(&inventory.observation, *least).is_some();
-        let Some(least) = self.duties.defragment_above.filter(due) else { return };
+        let Some(least) = self.settings.defragment_above.filter(due) else { return };
         match defragment(reconciler, least).await {
             Ok(()) => {
                 *backoff = Backoff::default();
                 self.metrics.defragmented(&self.address);
             }
             Err(error) => {
-                let pause = backoff.fail(self.duties.interval);
+                let pause = backoff.fail(self.settings.interval);
                 tracing::error!("{}: defragmenting failed, next try in {pause:?}: {error:#}", self.address);
             }
         }
     }
 
-    /// The age counts from the newest snapshot that is there, so a restart does not take one too many.
+    /// The age counts from the newest snapshot that is there, so that restarting the supervisor does not cause an extra
+    /// snapshot.
     async fn back_up(&self) {
-        let (Some(location), (observer, _)) = (self.duties.snapshots.clone(), &self.observers[0]) else { return };
+        let (Some(location), (observer, _)) = (self.settings.snapshots.clone(), &self.observers[0]) else { return };
         let snapshots = SnapshotSet { location, incarnation: observer.actor.spec.incarnation.clone() };
         let mut newest: Option<Timestamp> =
             self.stop.run_until_cancelled(snapshots.newest()).await.and_then(Result::ok).flatten();
@@ -210,7 +215,7 @@ impl ClusterSupervisor {
             self.metrics.set_snapshot_time(&self.address, newest);
             let age =
                 newest.map_or(Duration::MAX, |newest| Duration::from_secs((now() - newest).max(0).unsigned_abs()));
-            let due = (Instant::now() + self.duties.snapshot_interval.saturating_sub(age))
+            let due = (Instant::now() + self.settings.snapshot_interval.saturating_sub(age))
                 .max(backoff.until.unwrap_or(Instant::now()));
             if self.stop.run_until_cancelled(tokio::time::sleep_until(due)).await.is_none() {
                 return;
@@ -224,7 +229,7 @@ impl ClusterSupervisor {
                 let taken = snapshots.add(&source.client()?, &self.stop, |_, _| {}).await?;
                 tracing::info!("{}: saved {}", self.address, taken.location);
                 newest = Some(taken.taken_at);
-                let Some(keep) = self.duties.keep else { return Ok(()) };
+                let Some(keep) = self.settings.keep else { return Ok(()) };
                 self.stop.run_until_cancelled(snapshots.prune(&taken, keep)).await.unwrap_or(Ok(()))
             };
             let outcome = take.await;
@@ -232,14 +237,14 @@ impl ClusterSupervisor {
             match outcome {
                 Ok(()) => {
                     backoff = Backoff {
-                        until: Some(Instant::now() + self.duties.snapshot_interval.min(Duration::from_secs(1))),
+                        until: Some(Instant::now() + self.settings.snapshot_interval.min(Duration::from_secs(1))),
                         ..Backoff::default()
                     }
                 }
                 Err(error) => tracing::error!(
                     "{}: snapshot failed, next try in {:?}: {error:#}",
                     self.address,
-                    backoff.fail(self.duties.interval)
+                    backoff.fail(self.settings.interval)
                 ),
             }
         }
@@ -251,13 +256,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_new_fault_ends_the_pause() {
+    fn only_a_newly_unhealthy_member_ends_the_pause() {
         let mut backoff = Backoff::default();
-        backoff.notice_unwell("m3");
+        backoff.notice_unhealthy("m3");
         backoff.fail(LONGEST_BACKOFF);
-        backoff.notice_unwell("m3");
+        backoff.notice_unhealthy("m3");
         assert!(!backoff.is_over());
-        backoff.notice_unwell("m2");
+        backoff.notice_unhealthy("m2");
         assert!(backoff.is_over());
     }
 }

@@ -71,7 +71,7 @@ impl Authority {
     /// There is no cluster-wide CA if every member has a `ca_certificate` of its own.
     fn choose_ca(&mut self, config: &ClusterConfig, prior: Option<&Self>) {
         let (given, tree) = (&config.certificates, config.certificates.tree.as_ref());
-        let ca_in_tree = || Chain::parse(tree?.slots.get(&Slot::EtcdCa)?.x509_certificate.as_ref()?).ok();
+        let ca_in_tree = || tree?.slots.get(&Slot::EtcdCa)?.chain();
         if let Some(ca) = config.shared.ca.clone().or_else(ca_in_tree) {
             let key = given.ca_key.clone().or_else(|| Some(identity_in(tree, Slot::EtcdCa)?.key));
             self.signer = key.and_then(|key| Identity::new(ca.clone(), key));

@@ -1,5 +1,6 @@
 //! What a member's `data_dir` holds. It may hold several copies of etcd's data, so a marker beside them says which is
-//! current. The record says the same, but lies on another disk, and is lost when a host gets a new system.
+//! current. The record says the same, but lies on another disk, and is lost when a host's operating system is
+//! reinstalled.
 
 use super::{Entry, PROVIDER_DIR, Record};
 use crate::cluster::config::is_name;
@@ -72,7 +73,7 @@ pub enum Contents {
 /// What a member that is to start empty finds in its `data_dir`.
 #[derive(Default)]
 pub struct ExistingData {
-    /// Of `data_dir` itself.
+    /// What `data_dir` itself holds.
     pub top: Contents,
     /// Every directory that holds data, or may.
     pub directories: Vec<String>,

@@ -1,4 +1,4 @@
-//! The file by which one run tells all earlier ones to stop.
+//! The fencing token: a file on each host by which one run tells all earlier ones to stop.
 
 use super::nonce;
 use crate::runtime::{File, Item};
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
 /// Names the run that may change the cluster. It is not part of the record, so that an earlier run's slow write of the
-/// record cannot take it back.
+/// record cannot overwrite it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Fence {
     pub generation: u64,
@@ -26,11 +26,10 @@ impl Fence {
         Self { generation, actor: nonce(), incarnation: incarnation.into(), lease_index }
     }
 
-    /// Whether the actor that wrote `ours` must stop on seeing this fence. Where two cannot be ordered, both stop.
-    pub fn supersedes(&self, ours: &Self) -> bool {
-        let had_the_lease_earlier = self.lease_index.zip(ours.lease_index).is_some_and(|(theirs, ours)| theirs < ours);
-        self.generation > ours.generation
-            || self.generation == ours.generation && self != ours && !had_the_lease_earlier
+    /// Whether the actor that wrote `own` must stop on seeing this fence. Where two cannot be ordered, both stop.
+    pub fn supersedes(&self, own: &Self) -> bool {
+        let had_the_lease_earlier = self.lease_index.zip(own.lease_index).is_some_and(|(other, own)| other < own);
+        self.generation > own.generation || self.generation == own.generation && self != own && !had_the_lease_earlier
     }
 
     pub fn read(config_dir: &BTreeMap<String, File>) -> Option<Self> {

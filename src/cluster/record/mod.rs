@@ -36,17 +36,19 @@ pub struct Record {
     pub serial: u64,
     /// The generation of the cluster's last apply. A supervisor's repairs leave it alone.
     pub applied: u64,
-    /// The same for each member resource, by name. It outlives the member, so that a stale state cannot bring that back.
+    /// The same for each member resource, by name. It outlives the member, so that a stale state cannot bring that
+    /// back.
     #[serde(rename = "applied_apart")]
     pub applied_by_members: BTreeMap<String, u64>,
     pub phase: Phase,
     pub cluster_id: Option<u64>,
     pub entries: Vec<Entry>,
     pub next_index: u32,
-    /// The data path that a restore is filling. Nothing uses it until `restoring` takes it over.
+    /// The data path that a restore is filling. No member uses it until `restoring` is set.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub staging: Option<String>,
     pub restoring: Option<Restoring>,
+    /// The IDs of the restores that have been done.
     pub restored: BTreeSet<String>,
     /// It was created from a snapshot, so until that create has finished, its data is only a copy.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -68,7 +70,7 @@ pub enum Owner {
     Member(String),
 }
 
-/// A member that we own, from before it is added until after it is cleaned up.
+/// A member that the provider manages. The entry exists from before the member is added until after it is cleaned up.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
     #[serde(rename = "seat")]
@@ -77,14 +79,14 @@ pub struct Entry {
     pub client_url: String,
     pub paths: Paths,
     pub owner: Owner,
-    /// The directory in use, below the seat's `data_dir`: empty, or `/flexkube/<n>`.
+    /// The directory in use, below the member's `data_dir`: empty, or `/flexkube/<n>`.
     pub data_path: String,
-    /// Other data lay in its `data_dir` when it joined, so only its own directory may be purged.
+    /// Other data was in its `data_dir` when it joined, so only its own directory may be purged.
     #[serde(rename = "lodger", default, skip_serializing_if = "std::ops::Not::not")]
     pub shares_data_dir: bool,
     /// A member resource has not finished adding it, and may never be applied again, so any actor may clean it up.
     pub joining: bool,
-    /// As last seen, for actors that cannot reach its host.
+    /// This and `peer_certificate` are as last seen, for actors that cannot reach the member's host.
     pub trust: Option<TrustBundle>,
     #[serde(rename = "badge")]
     pub peer_certificate: Option<PeerCertificate>,
@@ -177,7 +179,7 @@ impl Record {
         (self.generation, self.serial)
     }
 
-    /// The old members have stopped, and no apply has seen the restored ones through yet.
+    /// The old members have stopped, and no apply has confirmed yet that the restored ones are healthy.
     pub fn is_just_restored(&self) -> bool {
         self.cluster_id.is_none() && !self.restored.is_empty()
     }
@@ -194,13 +196,14 @@ impl Record {
         }
     }
 
-    /// A data path that nothing has had, here or in any earlier cluster.
+    /// A data path that no member of this cluster or of an earlier one has used.
     pub fn fresh_path(&self) -> String {
         format!("/{PROVIDER_DIR}/{}-{}", self.generation, hex::encode(random_bytes::<3>()))
     }
 }
 
-/// As a time, it lies in the past.
+/// A random number that is also used as a file's modification time, so it is nonzero and small enough to be in the
+/// past.
 fn nonce() -> u32 {
     u32::from_le_bytes(random_bytes()) >> 2 | 1
 }

@@ -86,7 +86,7 @@ impl HostFiles for DockerFiles {
     }
 
     async fn empty(&self, parent: &str, names: &[&str], keep: &[(String, Item)]) -> Result<()> {
-        // The API cannot delete, but a file that is put over a directory takes all of it along.
+        // The API cannot delete, but extracting a file over a directory removes that directory and its contents.
         let replace =
             |name: &&str| [(name.to_string(), Item::File(File::private(""))), (name.to_string(), Item::Directory)];
         ensure!(names.iter().all(|name| !matches!(*name, "" | "." | "..")), "refusing to empty {parent} itself");
@@ -133,7 +133,7 @@ impl HostFiles for DockerFiles {
 }
 
 impl DockerFiles {
-    /// What a failed write left may be part of a key, and may be what now fills the disk.
+    /// Empties the temporary files of a failed write. They may hold part of a private key, or be what fills the disk.
     async fn clean_up_after(&self, written: Result<()>, directory: &str, clean_up: Vec<u8>) -> Result<()> {
         if written.as_ref().is_err_and(|error| !error.is::<HostError>()) {
             self.upload(directory, clean_up, false).await.ok();
@@ -175,7 +175,7 @@ impl DockerFiles {
                 .find_map(|mount| Some(format!("{}{}", mount.target, within(path, &mount.source)?)))
         {
             match self.unless_unreadable(&found.id, action(found.id.clone(), inside)).await {
-                // This happens when any of the container's mounts has lost its source.
+                // The container is unusable if any of its mounts has lost its source, so fall back to a helper.
                 Err(error) if !error.is::<HostError>() => {}
                 outcome => return outcome,
             }
@@ -220,7 +220,7 @@ impl DockerFiles {
         sent.map_err(|error| self.docker.explain(error))
     }
 
-    /// Of Docker's two ways to bind, `Mounts` refuses a missing source and `Binds` makes it.
+    /// Reads use Docker's `Mounts`, which refuses a missing source. Writes use `Binds`, which creates it.
     #[boxed]
     async fn open_helper(&self, mounts: Vec<Mount>, purpose: Purpose) -> Result<Option<HelperContainer>> {
         let mut helper = Container { entrypoint: vec!["/never-started".into()], ..self.helper.container() };

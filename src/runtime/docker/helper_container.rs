@@ -1,4 +1,4 @@
-//! A helper container that is removed also when its user is cancelled, as a supervisor's look or a slow one may be.
+//! A helper container that is removed even if the future that uses it is dropped, as on a timeout or at shutdown.
 
 use super::Docker;
 use crate::runtime::Runtime;
@@ -12,7 +12,8 @@ pub(super) struct HelperContainer {
 }
 
 impl HelperContainer {
-    /// Docker goes on with a request that is dropped, so a task of its own waits for the answer.
+    /// Docker creates the container even if the request is dropped. A separate task therefore awaits the ID, so that
+    /// `Drop` can remove the container.
     pub async fn open(docker: &Docker, name: &str, body: ContainerCreateBody) -> Result<Self> {
         let (docker, name) = (docker.clone(), name.to_owned());
         let create = async move { Ok(Self { id: docker.create_from(&name, body).await?, docker, removed: false }) };

@@ -1,4 +1,4 @@
-//! The calls that we make to one host's Docker.
+//! The `Runtime` for Docker and Podman: API calls to one host's daemon.
 
 mod archive;
 mod error;
@@ -34,7 +34,7 @@ use transport::Transport;
 
 /// Callers set their own deadlines; this one only bounds an upload of many gigabytes.
 const LONGEST_REQUEST_SECONDS: u64 = 6 * 3600;
-const DOCKER_START: std::time::Duration = std::time::Duration::from_secs(10);
+const DAEMON_START_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(10);
 
 /// One `Docker` for each route, so that connections to it are reused.
 pub struct DockerHosts {
@@ -102,12 +102,14 @@ impl Docker {
                 DaemonError { host: self.host.route.to_string(), message: message.trim().into() }.into()
             }
             Error::HyperResponseError { err } => {
-                HostError::Unreachable(format!("Docker on {} broke off: {err}", self.host.route)).into()
+                HostError::Unreachable(format!("the connection to Docker on {} was lost: {err}", self.host.route))
+                    .into()
             }
             other => anyhow!("Docker on {} failed: {other}", self.host.route),
         }
     }
 
+    /// Turns a 404 into None.
     fn optional<T>(&self, outcome: Result<T, Error>) -> Result<Option<T>> {
         match outcome {
             Err(Error::DockerResponseServerError { status_code: 404, .. }) => Ok(None),
@@ -129,7 +131,7 @@ impl Docker {
         lines.try_collect().await.map_err(|error| self.explain(error))
     }
 
-    /// Has Docker start it again whenever it dies.
+    /// Sets the restart policy `unless-stopped`.
     pub async fn keep_running(&self, id: &str) -> Result<()> {
         let policy =
             api::RestartPolicy { name: Some(api::RestartPolicyNameEnum::UNLESS_STOPPED), ..Default::default() };
@@ -143,7 +145,7 @@ impl Docker {
         self.optional(self.api.get_container_archive_info(id, Some(options)).await)
     }
 
-    /// The container without what its image put there.
+    /// The container without the variables, entrypoint and command that come from its image.
     pub async fn as_configured(&self, found: &InspectedContainer) -> Result<Container> {
         let image = self
             .optional(self.api.inspect_image(&found.image_id).await)?
@@ -208,14 +210,14 @@ impl Runtime for Docker {
 
     async fn reach(&self) -> Result<()> {
         self.host.reach().await?;
-        let deadline = tokio::time::Instant::now() + self.host.time_limit().min(DOCKER_START);
+        let deadline = tokio::time::Instant::now() + self.host.time_limit().min(DAEMON_START_TIMEOUT);
         loop {
-            let pinged = tokio::time::timeout(DOCKER_START, self.transport.version()).await;
+            let pinged = tokio::time::timeout(DAEMON_START_TIMEOUT, self.transport.version()).await;
             match pinged.unwrap_or_else(|_| {
                 Err(HostError::Unreachable(format!("Docker on {} does not answer", self.host.route)))
             }) {
                 Err(HostError::Unreachable(_)) if tokio::time::Instant::now() < deadline => {
-                    tokio::time::sleep(DOCKER_START / 20).await
+                    tokio::time::sleep(DAEMON_START_TIMEOUT / 20).await
                 }
                 outcome => return Ok(outcome.map(drop)?),
             }
@@ -266,7 +268,7 @@ impl Runtime for Docker {
             ),
             removes_itself: host.auto_remove.unwrap_or(false),
         };
-        // Docker also answers to a prefix of an ID, which a short name can happen to be.
+        // Docker also matches a prefix of an ID, and a short name can be one by chance.
         Ok(Some(found).filter(|found| found.config.name == container || container.len() >= 12))
     }
 
@@ -359,7 +361,7 @@ impl Runtime for Docker {
                 format!("Cannot pull {image}. {cause}\nCheck image and version, and registry_auth if it is private.");
             UserError::new("The image cannot be pulled", detail)
         })?;
-        id().await?.ok_or_else(|| anyhow!("{image} was pulled, and is gone again"))
+        id().await?.ok_or_else(|| anyhow!("the image {image} was removed right after it was pulled"))
     }
 
     async fn run(&self, container: &Container) -> Result<Finished> {

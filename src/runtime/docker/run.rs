@@ -16,8 +16,8 @@ impl Docker {
             }
             started => started?,
         }
-        let cut_short = || HostError::Unreachable(format!("Docker on {} stopped a program early", self.host.route));
-        let exit_code = match self.api.wait_container(id, None).next().await.ok_or_else(cut_short)? {
+        let interrupted = || HostError::Unreachable(format!("Docker on {} stopped a program early", self.host.route));
+        let exit_code = match self.api.wait_container(id, None).next().await.ok_or_else(interrupted)? {
             Ok(exit) => exit.status_code,
             Err(Error::DockerContainerWaitError { code, .. }) => code,
             Err(error) => return Err(self.explain(error)),
@@ -26,7 +26,7 @@ impl Docker {
         // A signal adds 128 to the exit code, except that Go programs as process 1 may exit with 2 and say nothing.
         let was_killed = exit_code > 128 || exit_code != 0 && output.trim().is_empty();
         if was_killed && !cannot_execute(&output) {
-            return Err(cut_short().into());
+            return Err(interrupted().into());
         }
         Ok(Finished { succeeded: exit_code == 0, output })
     }

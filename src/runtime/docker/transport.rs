@@ -53,7 +53,7 @@ pub struct Transport {
     /// Connections that are idle, or will be once their response has been read.
     connections: Mutex<Vec<SendRequest<Body>>>,
     version: OnceCell<String>,
-    /// How many seconds the host's clock is ahead of ours.
+    /// How many seconds the host's clock is ahead of the local clock.
     clock_offset: AtomicI64,
 }
 
@@ -65,8 +65,8 @@ impl Transport {
     pub async fn send(&self, mut request: BollardRequest) -> Result<Response<Incoming>, HostError> {
         let version = self.version().await?;
         let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
-        // bollard means to put its version first, but loses it on the way.
-        *request.uri_mut() = format!("/v{version}{path}").parse().map_err(|error| self.broken(&error))?;
+        // With a custom transport, bollard leaves the API version out of the path.
+        *request.uri_mut() = format!("/v{version}{path}").parse().map_err(|error| self.unreachable(&error))?;
         let (call, started) = (format!("{} {}", request.method(), request.uri().path()), Instant::now());
         let response = self.exchange(request).await;
         tracing::trace!("{}: {call} took {:.0?}", self.host.route, started.elapsed());
@@ -78,12 +78,12 @@ impl Transport {
         self.version.get_or_try_init(|| self.negotiate()).await
     }
 
-    /// The time on the host, going by its last answer.
+    /// The time on the host, according to its last response.
     pub fn clock(&self) -> Timestamp {
         now() + self.clock_offset.load(Ordering::Relaxed)
     }
 
-    fn note_the_clock(&self, response: &Response<Incoming>) {
+    fn update_clock_offset(&self, response: &Response<Incoming>) {
         let date = response.headers().get(http::header::DATE).and_then(|header| header.to_str().ok());
         if let Some(date) = date.and_then(|text| OffsetDateTime::parse(text, &Rfc2822).ok()) {
             let offset = date.unix_timestamp() - now();
@@ -94,13 +94,14 @@ impl Transport {
     async fn negotiate(&self) -> Result<String, HostError> {
         let ping = Request::get("/_ping")
             .body(bollard::body_full(bytes::Bytes::new()))
-            .map_err(|error| self.broken(&error))?;
+            .map_err(|error| self.unreachable(&error))?;
         let response = self.exchange(ping).await?;
         let stated = response.headers().get("api-version").and_then(|header| header.to_str().ok()?.split_once('.'));
-        let theirs = stated.and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()));
+        let daemon_version = stated.and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()));
         http_body_util::BodyExt::collect(response.into_body()).await.ok();
-        let ours = (bollard::API_DEFAULT_VERSION.major_version, bollard::API_DEFAULT_VERSION.minor_version);
-        let (major, minor) = theirs.ok_or_else(|| self.broken(&"it gives no API version"))?.min(ours);
+        let client_version = (bollard::API_DEFAULT_VERSION.major_version, bollard::API_DEFAULT_VERSION.minor_version);
+        let (major, minor) =
+            daemon_version.ok_or_else(|| self.unreachable(&"it gives no API version"))?.min(client_version);
         Ok(format!("{major}.{minor}"))
     }
 
@@ -115,13 +116,13 @@ impl Transport {
             Some(connection) => connection,
             None => {
                 let (sender, driver) =
-                    http1::handshake(TokioIo::new(self.dial().await?)).await.map_err(|e| self.broken(&e))?;
+                    http1::handshake(TokioIo::new(self.dial().await?)).await.map_err(|e| self.unreachable(&e))?;
                 tokio::spawn(driver);
                 sender
             }
         };
-        let response = connection.send_request(request).await.map_err(|error| self.broken(&error))?;
-        self.note_the_clock(&response);
+        let response = connection.send_request(request).await.map_err(|error| self.unreachable(&error))?;
+        self.update_clock_offset(&response);
         lock(&self.connections).push(connection);
         Ok(response)
     }
@@ -136,7 +137,7 @@ impl Transport {
         }
     }
 
-    fn broken(&self, cause: &dyn std::fmt::Display) -> HostError {
+    fn unreachable(&self, cause: &dyn std::fmt::Display) -> HostError {
         HostError::Unreachable(format!("Docker on {} does not answer: {cause}", self.host.route))
     }
 
