@@ -1,13 +1,13 @@
-//! Holds everything that is stored in states and on hosts to the files in `tests/fixtures/format-*/golden/`.
+//! Checks everything that is stored in states and on hosts against the files in `tests/fixtures/format-*/golden/`.
 //!
-//! A field may be added. If one of these tests fails, mend the code and leave the file as it is: clusters that exist
+//! A field may be added. If one of these tests fails, fix the code and leave the file as it is: clusters that exist
 //! have stored exactly that.
 
 use crate::cluster::config::{Bootstrap, Spec, StartOptions};
 use crate::cluster::planner::DesiredMember;
 use crate::cluster::record::data_dir::Marker;
 use crate::cluster::record::{Fence, Record};
-use crate::plugin::Provider;
+use crate::plugin::{Diagnostics, Dynamic, Provider};
 use crate::resources::Flexkube;
 use crate::runtime::{File, Helper, Item};
 use crate::support::pending_create::{PendingCreates, WorkingDirectory};
@@ -16,14 +16,13 @@ use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
-use tf_provider::Diagnostics;
-use tf_provider::value::ValueAny;
 
 fn golden(name: &str) -> Value {
     golden_of_format(1, name)
 }
 
-/// With a fresh key and certificate in place of `@key@` and `@cert@`, since no private key is committed.
+/// Reads a golden file, with a fresh key and certificate in place of `@key@` and `@cert@`, because no private key
+/// is committed.
 fn golden_of_format(format: u8, name: &str) -> Value {
     static PAIR: LazyLock<[String; 2]> = LazyLock::new(|| {
         let pair = rcgen::generate_simple_self_signed(["etcd.example".to_owned()]).unwrap();
@@ -109,37 +108,37 @@ fn access_keeps_its_fields() {
     assert_keeps(&golden("access"), &parse(&written), "access");
 }
 
-/// The plan of a destroy reads the private state and hands it back, and it needs no host.
-async fn assert_keeps_private_state(resource_type: &str, golden: Value) {
+/// A plan with no configuration parses the private state and writes it again, and it needs no host.
+fn assert_keeps_private_state(resource_type: &str, golden: Value) {
     let resources = Flexkube::default().resources();
-    let plan = async |prior| {
+    let plan = |prior| {
         let mut diagnostics = Diagnostics::default();
-        resources[resource_type].plan(&mut diagnostics, prior, ValueAny::Null, ValueAny::Null).await.unwrap().0
+        resources[resource_type].plan(&mut diagnostics, prior, &Dynamic::Null, Dynamic::Null).unwrap().0
     };
-    let mut prior = plan(Default::default()).await;
+    let mut prior = plan(Default::default());
     prior.private = golden.to_string().into();
-    assert_keeps(&golden, &parse(&plan(prior).await.private), resource_type);
+    assert_keeps(&golden, &parse(&plan(prior).private), resource_type);
 }
 
-#[tokio::test]
-async fn a_clusters_private_state_keeps_its_fields() {
-    assert_keeps_private_state("flexkube_etcd_cluster", golden("private-cluster")).await;
+#[test]
+fn a_clusters_private_state_keeps_its_fields() {
+    assert_keeps_private_state("flexkube_etcd_cluster", golden("private-cluster"));
 }
 
-#[tokio::test]
-async fn a_members_private_state_keeps_its_fields() {
-    assert_keeps_private_state("flexkube_etcd_member", golden("private-member")).await;
-    assert_keeps_private_state("flexkube_etcd_member", golden_of_format(2, "private-member")).await;
+#[test]
+fn a_members_private_state_keeps_its_fields() {
+    assert_keeps_private_state("flexkube_etcd_member", golden("private-member"));
+    assert_keeps_private_state("flexkube_etcd_member", golden_of_format(2, "private-member"));
 }
 
-#[tokio::test]
-async fn a_snapshots_private_state_keeps_its_fields() {
-    assert_keeps_private_state("flexkube_etcd_snapshot", golden("private-snapshot")).await;
+#[test]
+fn a_snapshots_private_state_keeps_its_fields() {
+    assert_keeps_private_state("flexkube_etcd_snapshot", golden("private-snapshot"));
 }
 
-#[tokio::test]
-async fn a_pkis_private_state_keeps_its_fields() {
-    assert_keeps_private_state("flexkube_pki", golden("private-pki")).await;
+#[test]
+fn a_pkis_private_state_keeps_its_fields() {
+    assert_keeps_private_state("flexkube_pki", golden("private-pki"));
 }
 
 /// The labels hold the hashes of a member's settings and of its identity. A change to the first would restart every
@@ -165,7 +164,7 @@ fn a_members_labels_keep_their_names_and_hashes() {
     }
 }
 
-/// A new container may get other flags, so this hash is held for a given container and not in `labels.json`.
+/// A new container may get other flags, so this hash is checked for a fixed container and not in `labels.json`.
 #[test]
 fn the_hash_of_an_existing_container_stays() {
     let mut container = golden("access")["members"]["m2"]["takeover"]["container"].take();
@@ -185,7 +184,7 @@ fn the_hash_of_certificate_files_stays() {
     );
 }
 
-/// A later run removes the helper containers of a killed one by these.
+/// A later run finds the helper containers of a killed run by these labels, and removes them.
 #[test]
 fn a_helper_containers_labels_keep_their_names() {
     let labels = Helper { owner: "etcd-m1".into(), image: "etcd".into(), process: "1".into() }.container().labels;
@@ -194,8 +193,8 @@ fn a_helper_containers_labels_keep_their_names() {
 }
 
 #[test]
-fn the_create_receipt_keeps_its_name_and_fields() {
-    // A receipt lies in the working directory, which all tests share. So this test runs itself again in another.
+fn the_pending_create_file_keeps_its_name_and_fields() {
+    // The file lies in the working directory, which all tests share. So this test runs itself again in another one.
     if std::env::var_os("IN_OWN_DIRECTORY").is_none() {
         let (directory, test) = (tempfile::tempdir().unwrap(), std::thread::current().name().unwrap().to_owned());
         let mut again = std::process::Command::new(std::env::current_exe().unwrap());

@@ -1,146 +1,162 @@
-//! Puts resources of different types behind one interface, and picks create, update or destroy for each request.
+//! Puts resources with different models behind one interface, and picks create, update or destroy for each request.
 
+use super::diagnostics::{AttributePath, Diagnostics};
+use super::dynamic::Dynamic;
+use super::resource::{DataSource, Refreshed, Resource};
+use super::schema::Block;
+use super::typed::Typed;
 use super::wire::fill_unknowns;
 use async_trait::async_trait;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tf_provider::schema::Block;
-use tf_provider::value::ValueAny;
-use tf_provider::{AttributePath, DataSource, Diagnostics, Resource};
 
-/// What `tf-provider` does not let a resource do.
-pub trait Upgrade {
-    /// `stored` is as an earlier release wrote it, or the Go provider, with whatever keys those had.
-    fn upgrade_state(&self, _: &mut Diagnostics, stored: ValueAny) -> ValueAny {
-        stored
-    }
-
-    /// Terraform has just planned an update with this configuration, and now plans it again as a replacement.
-    fn begin_replacement(&self, _config: &ValueAny) {}
-}
-
+/// A state or a plan, with its private state.
 #[derive(Clone, Default)]
 pub struct Instance {
-    pub state: ValueAny,
+    pub state: Dynamic,
     pub private: Vec<u8>,
 }
 
+impl Instance {
+    fn new(state: impl Typed, private: &impl Serialize) -> Self {
+        Self { state: state.into_dynamic(), private: encode_private(private) }
+    }
+}
+
+/// A `Resource` whose model is hidden.
 #[async_trait]
-pub trait ServedResource: Upgrade + Send + Sync {
-    fn block(&self) -> Block;
-    async fn check(&self, diags: &mut Diagnostics, config: ValueAny);
-    async fn refresh(&self, diags: &mut Diagnostics, current: Instance) -> Option<Instance>;
-    async fn plan(
+pub trait DynResource: Send + Sync {
+    fn schema(&self) -> Block;
+    fn validate(&self, diags: &mut Diagnostics, config: Dynamic);
+    fn upgrade_state(&self, diags: &mut Diagnostics, stored: Dynamic) -> Option<Dynamic>;
+    async fn read(&self, diags: &mut Diagnostics, current: Instance) -> Option<Instance>;
+    /// Returns the plan, and the attributes that force a replacement.
+    fn plan(
         &self,
         diags: &mut Diagnostics,
         prior: Instance,
-        proposed: ValueAny,
-        config: ValueAny,
+        proposed: &Dynamic,
+        config: Dynamic,
     ) -> Option<(Instance, Vec<AttributePath>)>;
-    async fn apply(
-        &self,
-        diags: &mut Diagnostics,
-        prior: ValueAny,
-        planned: Instance,
-        config: ValueAny,
-    ) -> Option<Instance>;
-    async fn adopt(&self, diags: &mut Diagnostics, id: String) -> Option<Instance>;
+    async fn apply(&self, diags: &mut Diagnostics, prior: Dynamic, planned: Instance) -> Option<Instance>;
+    async fn import(&self, diags: &mut Diagnostics, id: &str) -> Option<Instance>;
 }
 
 #[async_trait]
-impl<R, P> ServedResource for R
-where
-    R: Resource<State<'static> = ValueAny, PrivateState<'static> = P, ProviderMetaState<'static> = ()> + Upgrade,
-    P: serde::Serialize + DeserializeOwned + Default + Send + 'static,
-{
-    fn block(&self) -> Block {
-        self.schema(&mut Diagnostics::default()).map(|schema| schema.block).unwrap_or_default()
+impl<R: Resource> DynResource for R {
+    fn schema(&self) -> Block {
+        Resource::schema(self)
     }
 
-    async fn check(&self, diags: &mut Diagnostics, config: ValueAny) {
-        self.validate(diags, config).await;
+    fn validate(&self, diags: &mut Diagnostics, config: Dynamic) {
+        if let Some(config) = from_dynamic(diags, config) {
+            Resource::validate(self, diags, &config);
+        }
     }
 
-    async fn refresh(&self, diags: &mut Diagnostics, current: Instance) -> Option<Instance> {
-        self.read(diags, current.state, open(&current.private), ()).await.map(close)
+    fn upgrade_state(&self, diags: &mut Diagnostics, stored: Dynamic) -> Option<Dynamic> {
+        let Some(stored) = nullable(diags, stored)? else { return Some(Dynamic::Null) };
+        Some(Resource::upgrade_state(self, diags, stored).into_dynamic())
     }
 
-    async fn plan(
+    async fn read(&self, diags: &mut Diagnostics, current: Instance) -> Option<Instance> {
+        let state = from_dynamic(diags, current.state)?;
+        match Resource::read(self, diags, state, decode_private(&current.private)).await? {
+            Refreshed::Exists(state, private) => Some(Instance::new(state, &private)),
+            Refreshed::Gone => Some(Instance::default()),
+        }
+    }
+
+    fn plan(
         &self,
         diags: &mut Diagnostics,
         prior: Instance,
-        proposed: ValueAny,
-        config: ValueAny,
+        proposed: &Dynamic,
+        config: Dynamic,
     ) -> Option<(Instance, Vec<AttributePath>)> {
-        let private = open(&prior.private);
-        let (state, private, replaces) = match (prior.state, proposed) {
-            (prior, ValueAny::Null) => (ValueAny::Null, self.plan_destroy(diags, prior, private, ()).await?, vec![]),
-            // A create has private data only as the second half of a replacement. What is planned here is what the
-            // first half gets, so the old object's is handed back.
-            (ValueAny::Null, proposed) if !prior.private.is_empty() => {
+        let private: R::Private = decode_private(&prior.private);
+        let prior_state = nullable(diags, prior.state)?;
+        if *proposed == Dynamic::Null {
+            if let Some(prior_state) = prior_state {
+                self.plan_destroy(diags, &prior_state)?;
+            }
+            return Some((Instance { state: Dynamic::Null, private: encode_private(&private) }, vec![]));
+        }
+        let config = from_dynamic(diags, config)?;
+        let Some(prior_state) = prior_state else {
+            // A create has private state only when it is part of a replacement. Terraform passes the planned private
+            // state to the destroy of the old object, so the plan returns it unchanged.
+            if !prior.private.is_empty() {
                 self.begin_replacement(&config);
-                (self.plan_create(diags, proposed, config, ()).await?.0, private, vec![])
             }
-            (ValueAny::Null, proposed) => {
-                self.plan_create(diags, proposed, config, ()).await.map(|(state, private)| (state, private, vec![]))?
-            }
-            (prior, proposed) => self.plan_update(diags, prior, proposed, config, private, ()).await?,
+            return Some((Instance::new(self.plan_create(diags, config)?, &private), vec![]));
         };
-        Some((close((state, private)), replaces))
+        let requires_replace = self.requires_replace(&prior_state, &config);
+        Some((Instance::new(self.plan_update(diags, prior_state, config, &private)?, &private), requires_replace))
     }
 
-    async fn apply(
-        &self,
-        diags: &mut Diagnostics,
-        prior: ValueAny,
-        planned: Instance,
-        config: ValueAny,
-    ) -> Option<Instance> {
-        let private = open(&planned.private);
-        let (state, private) = match (prior, planned.state.clone()) {
-            (prior, ValueAny::Null) => {
-                return self.destroy(diags, prior, private, ()).await.map(|()| Instance::default());
-            }
-            // A state beside an error would taint the resource, and have it destroyed next time.
-            (ValueAny::Null, planned) => {
-                self.create(diags, planned, config, P::default(), ()).await.filter(|_| diags.errors.is_empty())?
-            }
-            (prior, planned) => self.update(diags, prior, planned, config, private, ()).await?,
+    async fn apply(&self, diags: &mut Diagnostics, prior: Dynamic, planned: Instance) -> Option<Instance> {
+        let private = decode_private(&planned.private);
+        let (state, private) = match (nullable(diags, prior)?, nullable(diags, planned.state.clone())?) {
+            (None, None) => return Some(Instance::default()),
+            (Some(prior), None) => return self.destroy(diags, prior, private).await.map(|()| Instance::default()),
+            // Terraform taints a resource whose create returns both a state and an error, and destroys it next time.
+            (None, Some(planned)) => self.create(diags, planned).await.filter(|_| diags.errors.is_empty())?,
+            (Some(prior), Some(planned)) => self.update(diags, prior, planned, private).await?,
         };
-        Some(close((if diags.errors.is_empty() { fill_unknowns(planned.state, state) } else { state }, private)))
+        let mut applied = Instance::new(state, &private);
+        if diags.errors.is_empty() {
+            applied.state = fill_unknowns(planned.state, applied.state);
+        }
+        Some(applied)
     }
 
-    async fn adopt(&self, diags: &mut Diagnostics, id: String) -> Option<Instance> {
-        self.import(diags, id).await.map(close)
+    async fn import(&self, diags: &mut Diagnostics, id: &str) -> Option<Instance> {
+        let (state, private) = Resource::import(self, diags, id).await?;
+        Some(Instance::new(state, &private))
     }
 }
 
-/// The Go provider's private data is of no use to us, and counts as none.
-fn open<P: DeserializeOwned + Default>(private: &[u8]) -> P {
+/// A `DataSource` whose model is hidden.
+#[async_trait]
+pub trait DynDataSource: Send + Sync {
+    fn schema(&self) -> Block;
+    fn validate(&self, diags: &mut Diagnostics, config: Dynamic);
+    async fn read(&self, diags: &mut Diagnostics, config: Dynamic) -> Option<Dynamic>;
+}
+
+#[async_trait]
+impl<D: DataSource> DynDataSource for D {
+    fn schema(&self) -> Block {
+        DataSource::schema(self)
+    }
+
+    fn validate(&self, diags: &mut Diagnostics, config: Dynamic) {
+        if let Some(config) = from_dynamic(diags, config) {
+            DataSource::validate(self, diags, &config);
+        }
+    }
+
+    async fn read(&self, diags: &mut Diagnostics, config: Dynamic) -> Option<Dynamic> {
+        let config = from_dynamic(diags, config)?;
+        Some(DataSource::read(self, diags, config).await?.into_dynamic())
+    }
+}
+
+pub fn from_dynamic<T: Typed>(diags: &mut Diagnostics, value: Dynamic) -> Option<T> {
+    T::from_dynamic(value).map_err(|error| diags.error("A value does not match the schema", error)).ok()
+}
+
+/// Like `from_dynamic`, for a state or a plan. It is null, and so `Some(None)`, where the resource does not exist.
+fn nullable<T: Typed>(diags: &mut Diagnostics, value: Dynamic) -> Option<Option<T>> {
+    if value == Dynamic::Null { Some(None) } else { from_dynamic(diags, value).map(Some) }
+}
+
+/// Private state that cannot be parsed, such as the Go provider's, counts as none.
+fn decode_private<P: DeserializeOwned + Default>(private: &[u8]) -> P {
     serde_json::from_slice(private).unwrap_or_default()
 }
 
-fn close((state, private): (ValueAny, impl serde::Serialize)) -> Instance {
-    Instance { state, private: crate::support::json(&private).into() }
-}
-
-#[async_trait]
-pub trait ServedDataSource: Send + Sync {
-    fn block(&self) -> Block;
-    async fn check(&self, diags: &mut Diagnostics, config: ValueAny);
-    async fn fetch(&self, diags: &mut Diagnostics, config: ValueAny) -> Option<ValueAny>;
-}
-
-#[async_trait]
-impl<D: DataSource<State<'static> = ValueAny, ProviderMetaState<'static> = ()>> ServedDataSource for D {
-    fn block(&self) -> Block {
-        self.schema(&mut Diagnostics::default()).map(|schema| schema.block).unwrap_or_default()
-    }
-
-    async fn check(&self, diags: &mut Diagnostics, config: ValueAny) {
-        self.validate(diags, config).await;
-    }
-
-    async fn fetch(&self, diags: &mut Diagnostics, config: ValueAny) -> Option<ValueAny> {
-        self.read(diags, config, ()).await
-    }
+fn encode_private(private: &impl Serialize) -> Vec<u8> {
+    crate::support::json(private).into()
 }

@@ -1,4 +1,4 @@
-//! Logs as Terraform reads them: JSON lines on stderr, when `TF_LOG` asks.
+//! Writes logs as JSON lines on stderr, where Terraform reads them, if `TF_LOG` or `TF_LOG_PROVIDER` is set.
 
 use std::io::Write;
 use time::macros::format_description;
@@ -14,7 +14,7 @@ pub fn install() {
         return;
     };
     if !setting.eq_ignore_ascii_case("off") {
-        // Ours alone: the libraries' own logs quote what they send, secrets included.
+        // Only this crate's events are logged, because libraries log what they send, secrets included.
         let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), setting.parse().unwrap_or(Level::TRACE));
         tracing::subscriber::set_global_default(tracing_subscriber::registry().with(JsonLines.with_filter(ours))).ok();
     }

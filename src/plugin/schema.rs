@@ -1,59 +1,54 @@
-//! Schemas on the wire. Every block is a list block, as in the Go provider.
+//! The schema of a provider, a resource or a data source. Descriptions are Markdown.
 
-use super::proto;
-use serde_json::json;
-use tf_provider::schema::{AttributeConstraint, AttributeType, Block, NestedBlock};
+use std::collections::BTreeMap;
 
-pub fn nested(block: &NestedBlock) -> &Block {
-    use NestedBlock::{Group, List, Map, Optional, Set, Single};
-    let (Single(inner) | List(inner) | Set(inner) | Map(inner) | Group(inner) | Optional(inner)) = block;
-    inner
+#[derive(Clone, Default, PartialEq)]
+pub struct Block {
+    pub description: String,
+    pub attributes: BTreeMap<&'static str, Attribute>,
+    pub blocks: BTreeMap<&'static str, NestedBlock>,
 }
 
-/// The version stays 0, the Go provider's, so that a state can go back to it.
-pub fn encode(block: &Block) -> proto::Schema {
-    proto::Schema { version: 0, block: Some(encode_block(block)) }
+/// Every nested block is a list, as in the Go provider.
+#[derive(Clone, PartialEq)]
+pub struct NestedBlock {
+    pub block: Block,
+    pub at_most_one: bool,
 }
 
-fn encode_block(block: &Block) -> proto::Block {
-    let markdown = proto::StringKind::Markdown.into();
-    let attributes = block.attributes.iter().map(|(name, attribute)| proto::Attribute {
-        name: name.clone(),
-        r#type: constraint(&attribute.attr_type).to_string().into(),
-        description: attribute.description.content.clone(),
-        description_kind: markdown,
-        required: attribute.constraint == AttributeConstraint::Required,
-        optional: matches!(attribute.constraint, AttributeConstraint::Optional | AttributeConstraint::OptionalComputed),
-        computed: matches!(attribute.constraint, AttributeConstraint::Computed | AttributeConstraint::OptionalComputed),
-        sensitive: attribute.sensitive,
-    });
-    let blocks = block.blocks.iter().map(|(name, inner)| proto::NestedBlock {
-        type_name: name.clone(),
-        block: Some(encode_block(nested(inner))),
-        nesting: proto::nested_block::Nesting::List.into(),
-        max_items: matches!(inner, NestedBlock::Optional(_)).into(),
-    });
-    proto::Block {
-        attributes: attributes.collect(),
-        block_types: blocks.collect(),
-        description: block.description.content.clone(),
-        description_kind: markdown,
+#[derive(Clone, PartialEq)]
+pub struct Attribute {
+    pub kind: Type,
+    pub description: String,
+    pub mode: Mode,
+    pub sensitive: bool,
+}
+
+/// Who sets an attribute.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    Required,
+    Optional,
+    /// An argument that is also declared as computed.
+    OptionalComputed,
+    Computed,
+    /// An output that is also declared as optional. The resource must refuse a configuration that sets it.
+    ComputedOptional,
+}
+
+impl Attribute {
+    /// Whether only the provider sets this attribute.
+    pub fn is_output(&self) -> bool {
+        matches!(self.mode, Mode::Computed | Mode::ComputedOptional)
     }
 }
 
-fn constraint(kind: &AttributeType) -> serde_json::Value {
-    match kind {
-        AttributeType::String => json!("string"),
-        AttributeType::Number => json!("number"),
-        AttributeType::Bool => json!("bool"),
-        AttributeType::List(item) => json!(["list", constraint(item)]),
-        AttributeType::Map(item) => json!(["map", constraint(item)]),
-        AttributeType::Object(fields) => {
-            json!([
-                "object",
-                fields.iter().map(|(name, field)| (name.clone(), constraint(field))).collect::<serde_json::Map<_, _>>()
-            ])
-        }
-        _ => json!("dynamic"),
-    }
+#[derive(Clone, PartialEq)]
+pub enum Type {
+    String,
+    Number,
+    Bool,
+    List(Box<Self>),
+    Map(Box<Self>),
+    Object(BTreeMap<&'static str, Self>),
 }

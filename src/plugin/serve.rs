@@ -1,9 +1,10 @@
-//! go-plugin's handshake, and a Unix socket that admits only the Terraform that started us.
+//! Performs go-plugin's handshake, and listens on a Unix socket that admits only the Terraform that started us.
 
+use super::log;
 use super::proto::grpc_controller_server::GrpcControllerServer;
 use super::proto::provider_server::ProviderServer;
+use super::provider::Provider;
 use super::service::{Controller, Service};
-use super::{Provider, log};
 use crate::pki::pem;
 use crate::support::tls::{self, Pin};
 use anyhow::{Context, Result};
@@ -21,9 +22,9 @@ use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 
 const COOKIE: &str = "d602bf8f470bc67ca7faa0386276bbdd4330efaf76d1a219cb4d6991ca9872b2";
-/// As Go providers allow.
+/// Go providers have the same limit.
 const LARGEST_MESSAGE: usize = 256 << 20;
-/// A socket's path may have 104 bytes on macOS, and ours adds about 30 to this.
+/// On macOS a socket's path is limited to 104 bytes, and our part of it takes about 30.
 const LONGEST_TEMP_DIR: usize = 70;
 
 pub fn started_by_terraform() -> bool {
@@ -32,7 +33,7 @@ pub fn started_by_terraform() -> bool {
 
 pub async fn serve(provider: impl Provider) -> Result<()> {
     log::install();
-    // Ctrl-C reaches the whole process group. Terraform follows it with Stop, which is what we obey.
+    // Ctrl-C reaches the whole process group. The provider ignores it, and waits for Terraform's Stop call.
     let _ignored = signal(SignalKind::interrupt())?;
     let parent = std::os::unix::process::parent_id();
     let make_in = |directory| tempfile::Builder::new().prefix("flexkube").tempdir_in(directory);
@@ -62,21 +63,22 @@ pub async fn serve(provider: impl Provider) -> Result<()> {
         let server = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
         server.serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes.clone())).await.ok();
     });
-    // Terraform hangs up once it has its answer. If it was killed, nobody would ever tell us to exit.
+    // A Terraform that was killed never calls Shutdown, so the provider also exits when its parent is gone.
     let orphaned = async {
         while std::os::unix::process::parent_id() == parent {
             tokio::time::sleep(Duration::from_millis(200)).await;
         }
     };
-    let asked = async {
+    let shut_down = async {
         shutdown.cancelled().await;
+        // The pause lets the reply to Shutdown reach Terraform.
         tokio::time::sleep(Duration::from_millis(2)).await;
     };
-    tokio::select! { () = serving => {}, () = orphaned => {}, () = asked => {} }
+    tokio::select! { () = serving => {}, () = orphaned => {}, () = shut_down => {} }
     Ok(())
 }
 
-/// The acceptor, and our certificate as the handshake line has it.
+/// Returns the acceptor, and our certificate encoded for the handshake line.
 fn mutual_tls(client: &str) -> Result<(TlsAcceptor, String)> {
     let client = pem::decode(client).context("PLUGIN_CLIENT_CERT")?.swap_remove(0).der;
     let ours = rcgen::generate_simple_self_signed(["localhost".to_owned()])?;

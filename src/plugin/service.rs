@@ -1,17 +1,16 @@
-//! The gRPC service. Every failure is a diagnostic, a panic too, and never a gRPC status.
+//! The gRPC service. It reports every failure, even a panic, as a diagnostic and never as a gRPC status.
 
-use super::dispatch::Instance;
+use super::diagnostics::Diagnostics;
+use super::dispatch::{DynDataSource, DynResource, Instance, from_dynamic};
+use super::proto;
 use super::proto::grpc_controller_server::GrpcController;
+use super::provider::Provider;
+use super::schema::Block;
 use super::wire::{self, decode, encode};
-use super::{Provider, ServedDataSource, ServedResource, proto, schema};
-use anyhow::Result;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use std::collections::BTreeMap;
 use std::panic::AssertUnwindSafe;
-use tf_provider::schema::Block;
-use tf_provider::value::ValueAny;
-use tf_provider::{Diagnostic, Diagnostics};
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
 
@@ -19,14 +18,14 @@ type Reply<T> = Result<Response<T>, Status>;
 
 pub struct Service<P> {
     provider: P,
-    resources: BTreeMap<&'static str, (Box<dyn ServedResource>, Block)>,
-    data_sources: BTreeMap<&'static str, (Box<dyn ServedDataSource>, Block)>,
+    resources: BTreeMap<&'static str, (Box<dyn DynResource>, Block)>,
+    data_sources: BTreeMap<&'static str, (Box<dyn DynDataSource>, Block)>,
 }
 
 impl<P: Provider> Service<P> {
     pub fn new(provider: P) -> Self {
-        let resources = provider.resources().into_iter().map(|(name, served)| (name, served.block(), served));
-        let data_sources = provider.data_sources().into_iter().map(|(name, served)| (name, served.block(), served));
+        let resources = provider.resources().into_iter().map(|(name, served)| (name, served.schema(), served));
+        let data_sources = provider.data_sources().into_iter().map(|(name, served)| (name, served.schema(), served));
         Self {
             resources: resources.map(|(name, block, served)| (name, (served, block))).collect(),
             data_sources: data_sources.map(|(name, block, served)| (name, (served, block))).collect(),
@@ -39,13 +38,13 @@ fn find<'a, T>(types: &'a BTreeMap<&str, T>, name: &str) -> Result<&'a T, String
     types.get(name).ok_or_else(|| format!("This provider has no type {name}."))
 }
 
-/// Runs a call, and gives what it returned with its diagnostics.
+/// Runs a call, and returns its result with its diagnostics. An `Err` or a panic becomes one error diagnostic.
 async fn guarded<'a, T: Default>(
     call: impl FnOnce(Diagnostics) -> BoxFuture<'a, Result<(T, Diagnostics), String>>,
 ) -> (T, Vec<proto::Diagnostic>) {
     let (summary, detail) = match AssertUnwindSafe(call(Diagnostics::default())).catch_unwind().await {
         Ok(Ok((value, diags))) => return (value, wire::diagnostics(diags)),
-        Ok(Err(cause)) => ("The request cannot be served", cause),
+        Ok(Err(cause)) => ("The provider cannot handle Terraform's request", cause),
         Err(panic) => {
             let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
             (
@@ -54,8 +53,9 @@ async fn guarded<'a, T: Default>(
             )
         }
     };
-    let error = Diagnostic { summary: summary.into(), detail: detail.into(), attribute: Default::default() };
-    (T::default(), wire::diagnostics(Diagnostics { errors: vec![error], warnings: vec![] }))
+    let mut diags = Diagnostics::default();
+    diags.error(summary, detail);
+    (T::default(), wire::diagnostics(diags))
 }
 
 macro_rules! guard {
@@ -68,16 +68,16 @@ macro_rules! guard {
 impl<P: Provider> proto::provider_server::Provider for Service<P> {
     async fn get_schema(&self, _: Request<proto::Nothing>) -> Reply<proto::Schemas> {
         Ok(Response::new(proto::Schemas {
-            provider: Some(schema::encode(&self.provider.schema())),
+            provider: Some(wire::schema(&self.provider.schema())),
             resource_schemas: self
                 .resources
                 .iter()
-                .map(|(name, (_, block))| (name.to_string(), schema::encode(block)))
+                .map(|(name, (_, block))| (name.to_string(), wire::schema(block)))
                 .collect(),
             data_source_schemas: self
                 .data_sources
                 .iter()
-                .map(|(name, (_, block))| (name.to_string(), schema::encode(block)))
+                .map(|(name, (_, block))| (name.to_string(), wire::schema(block)))
                 .collect(),
             server_capabilities: Some(proto::schemas::Capabilities {
                 plan_destroy: true,
@@ -89,25 +89,38 @@ impl<P: Provider> proto::provider_server::Provider for Service<P> {
     async fn prepare_provider_config(&self, request: Request<proto::ProviderConfig>) -> Reply<proto::PreparedConfig> {
         let config = request.into_inner().config;
         let prepared_config = config.clone();
-        let ((), diagnostics) = guard!(diags => self.provider.validate(&mut diags, &decode(config)?));
+        let ((), diagnostics) = guard!(diags => {
+            if let Some(config) = from_dynamic(&mut diags, decode(config)?) {
+                self.provider.validate(&mut diags, &config);
+            }
+        });
         Ok(Response::new(proto::PreparedConfig { prepared_config, diagnostics }))
     }
 
     async fn configure(&self, request: Request<proto::ConfigureRequest>) -> Reply<proto::Findings> {
-        let ((), diagnostics) =
-            guard!(diags => self.provider.configure(&mut diags, &decode(request.into_inner().config)?));
+        let ((), diagnostics) = guard!(diags => {
+            if let Some(config) = from_dynamic(&mut diags, decode(request.into_inner().config)?) {
+                self.provider.configure(&mut diags, &config);
+            }
+        });
         Ok(Response::new(proto::Findings { diagnostics }))
     }
 
     async fn validate_resource_type_config(&self, request: Request<proto::TypedConfig>) -> Reply<proto::Findings> {
         let request = request.into_inner();
-        let ((), diagnostics) = guard!(diags => find(&self.resources, &request.type_name)?.0.check(&mut diags, decode(request.config)?).await);
+        let ((), diagnostics) = guard!(diags => {
+            let (resource, _) = find(&self.resources, &request.type_name)?;
+            resource.validate(&mut diags, decode(request.config)?);
+        });
         Ok(Response::new(proto::Findings { diagnostics }))
     }
 
     async fn validate_data_source_config(&self, request: Request<proto::TypedConfig>) -> Reply<proto::Findings> {
         let request = request.into_inner();
-        let ((), diagnostics) = guard!(diags => find(&self.data_sources, &request.type_name)?.0.check(&mut diags, decode(request.config)?).await);
+        let ((), diagnostics) = guard!(diags => {
+            let (source, _) = find(&self.data_sources, &request.type_name)?;
+            source.validate(&mut diags, decode(request.config)?);
+        });
         Ok(Response::new(proto::Findings { diagnostics }))
     }
 
@@ -118,7 +131,8 @@ impl<P: Provider> proto::provider_server::Provider for Service<P> {
             if request.version > 0 {
                 return Err("A newer release wrote this state. Upgrade the provider.".into());
             }
-            encode(resource.upgrade_state(&mut diags, wire::decode_json(&request.raw_state.unwrap_or_default().json)?), block)
+            let stored = wire::decode_json(&request.raw_state.unwrap_or_default().json)?;
+            resource.upgrade_state(&mut diags, stored).and_then(|state| encode(state, block))
         });
         Ok(Response::new(proto::StateResponse { state, diagnostics }))
     }
@@ -129,7 +143,7 @@ impl<P: Provider> proto::provider_server::Provider for Service<P> {
         let (read, diagnostics) = guard!(diags => {
             let (resource, block) = find(&self.resources, &request.type_name)?;
             let current = Instance { state: decode(request.current_state)?, private: request.private };
-            resource.refresh(&mut diags, current).await.map(|new| (encode(new.state, block), new.private))
+            resource.read(&mut diags, current).await.map(|new| (encode(new.state, block), new.private))
         });
         let (new_state, private) = read.unwrap_or(unchanged);
         Ok(Response::new(proto::ReadResponse { new_state, diagnostics, private }))
@@ -140,7 +154,8 @@ impl<P: Provider> proto::provider_server::Provider for Service<P> {
         let (response, diagnostics) = guard!(diags => {
             let (resource, block) = find(&self.resources, &request.type_name)?;
             let prior = Instance { state: decode(request.prior_state)?, private: request.prior_private };
-            let plan = resource.plan(&mut diags, prior, decode(request.proposed_new_state)?, decode(request.config)?).await;
+            let (proposed, config) = (decode(request.proposed_new_state)?, decode(request.config)?);
+            let plan = resource.plan(&mut diags, prior, &proposed, config);
             let (planned, replaces) = plan.unwrap_or_default();
             proto::PlanResponse {
                 planned_state: encode(planned.state, block),
@@ -158,7 +173,7 @@ impl<P: Provider> proto::provider_server::Provider for Service<P> {
         let (applied, diagnostics) = guard!(diags => {
             let (resource, block) = find(&self.resources, &request.type_name)?;
             let planned = Instance { state: decode(request.planned_state)?, private: request.planned_private };
-            let applied = resource.apply(&mut diags, decode(request.prior_state)?, planned, decode(request.config)?).await;
+            let applied = resource.apply(&mut diags, decode(request.prior_state)?, planned).await;
             applied.map(|new| (encode(new.state, block), new.private))
         });
         let (new_state, private) = applied.unwrap_or(unchanged);
@@ -169,8 +184,12 @@ impl<P: Provider> proto::provider_server::Provider for Service<P> {
         let proto::ImportRequest { type_name, id } = request.into_inner();
         let (imported, diagnostics) = guard!(diags => {
             let (resource, block) = find(&self.resources, &type_name)?;
-            let imported = resource.adopt(&mut diags, id).await;
-            imported.map(|new| proto::import_response::Imported { state: encode(new.state, block), private: new.private, type_name })
+            let imported = resource.import(&mut diags, &id).await;
+            imported.map(|new| proto::import_response::Imported {
+                state: encode(new.state, block),
+                private: new.private,
+                type_name,
+            })
         });
         Ok(Response::new(proto::ImportResponse { imported_resources: imported.into_iter().collect(), diagnostics }))
     }
@@ -179,7 +198,7 @@ impl<P: Provider> proto::provider_server::Provider for Service<P> {
         let request = request.into_inner();
         let (state, diagnostics) = guard!(diags => {
             let (source, block) = find(&self.data_sources, &request.type_name)?;
-            encode(source.fetch(&mut diags, decode(request.config)?).await.unwrap_or(ValueAny::Null), block)
+            encode(source.read(&mut diags, decode(request.config)?).await.unwrap_or_default(), block)
         });
         Ok(Response::new(proto::StateResponse { state, diagnostics }))
     }

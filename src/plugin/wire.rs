@@ -1,135 +1,112 @@
-//! Values and diagnostics on the wire.
+//! Converts values, schemas and diagnostics to and from the protocol's messages.
 
+use super::diagnostics::{AttributePath, Diagnostic, Diagnostics, Step};
+use super::dynamic::Dynamic;
 use super::proto;
 use super::proto::attribute_path::step::Selector;
 use super::proto::diagnostic::Severity;
-use super::schema::nested;
-use anyhow::Result;
+use super::schema::{Block, Mode, Type};
 use rmpv::Value as Packed;
-use tf_provider::schema::{AttributeType, Block};
-use tf_provider::value::ValueAny;
-use tf_provider::{AttributePath, AttributePathStep, Diagnostic, Diagnostics};
+use serde_json::json;
 
-pub fn decode(value: Option<proto::DynamicValue>) -> Result<ValueAny, String> {
+pub fn decode(value: Option<proto::DynamicValue>) -> Result<Dynamic, String> {
     match value.unwrap_or_default() {
         value if !value.msgpack.is_empty() => {
             rmpv::decode::read_value(&mut &value.msgpack[..]).map(unpack).map_err(|error| error.to_string())
         }
         value if !value.json.is_empty() => decode_json(&value.json),
-        _ => Ok(ValueAny::Null),
+        _ => Ok(Dynamic::Null),
     }
 }
 
-pub fn decode_json(json: &[u8]) -> Result<ValueAny, String> {
-    fn convert(value: serde_json::Value) -> ValueAny {
+pub fn decode_json(json: &[u8]) -> Result<Dynamic, String> {
+    fn convert(value: serde_json::Value) -> Dynamic {
         use serde_json::Value as Json;
         match value {
-            Json::Null => ValueAny::Null,
-            Json::Bool(flag) => ValueAny::Bool(flag),
+            Json::Null => Dynamic::Null,
+            Json::Bool(flag) => Dynamic::Bool(flag),
             Json::Number(number) => {
-                number.as_i64().map_or_else(|| ValueAny::String(number.to_string()), ValueAny::Number)
+                number.as_i64().map_or_else(|| Dynamic::String(number.to_string()), Dynamic::Integer)
             }
-            Json::String(text) => ValueAny::String(text),
-            Json::Array(items) => ValueAny::List(items.into_iter().map(convert).collect()),
+            Json::String(text) => Dynamic::String(text),
+            Json::Array(items) => Dynamic::List(items.into_iter().map(convert).collect()),
             Json::Object(fields) => {
-                ValueAny::Map(fields.into_iter().map(|(name, field)| (name, convert(field))).collect())
+                Dynamic::Map(fields.into_iter().map(|(name, field)| (name, convert(field))).collect())
             }
         }
     }
     serde_json::from_slice(json).map(convert).map_err(|error| error.to_string())
 }
 
-/// A number that is no 64-bit integer stays text, which Terraform reads back, and which its attribute can refuse.
-fn unpack(value: Packed) -> ValueAny {
+/// Terraform encodes an unknown value as a msgpack extension.
+fn unpack(value: Packed) -> Dynamic {
     match value {
-        Packed::Nil => ValueAny::Null,
-        Packed::Ext(..) => ValueAny::Unknown,
-        Packed::Boolean(flag) => ValueAny::Bool(flag),
-        Packed::String(text) => ValueAny::String(String::from_utf8_lossy(text.as_bytes()).into_owned()),
-        Packed::Binary(bytes) => ValueAny::String(String::from_utf8_lossy(&bytes).into_owned()),
-        Packed::Array(items) => ValueAny::List(items.into_iter().map(unpack).collect()),
-        Packed::Map(fields) => ValueAny::Map(
+        Packed::Nil => Dynamic::Null,
+        Packed::Ext(..) => Dynamic::Unknown,
+        Packed::Boolean(flag) => Dynamic::Bool(flag),
+        Packed::String(text) => Dynamic::String(String::from_utf8_lossy(text.as_bytes()).into_owned()),
+        Packed::Binary(bytes) => Dynamic::String(String::from_utf8_lossy(&bytes).into_owned()),
+        Packed::Array(items) => Dynamic::List(items.into_iter().map(unpack).collect()),
+        Packed::Map(fields) => Dynamic::Map(
             fields.into_iter().map(|(name, field)| (name.as_str().unwrap_or_default().into(), unpack(field))).collect(),
         ),
-        number => number.as_i64().map_or_else(|| ValueAny::String(number.to_string()), ValueAny::Number),
+        number => number.as_i64().map_or_else(|| Dynamic::String(number.to_string()), Dynamic::Integer),
     }
 }
 
-pub fn encode(value: ValueAny, block: &Block) -> Option<proto::DynamicValue> {
-    fn pack(value: ValueAny) -> Packed {
+pub fn encode(value: Dynamic, block: &Block) -> Option<proto::DynamicValue> {
+    fn pack(value: Dynamic) -> Packed {
         match value {
-            ValueAny::Null => Packed::Nil,
-            ValueAny::Unknown => Packed::Ext(0, vec![0]),
-            ValueAny::Bool(flag) => flag.into(),
-            ValueAny::Number(number) => number.into(),
-            ValueAny::String(text) => text.into(),
-            ValueAny::List(items) => Packed::Array(items.into_iter().map(pack).collect()),
-            ValueAny::Map(fields) => {
+            Dynamic::Null => Packed::Nil,
+            Dynamic::Unknown => Packed::Ext(0, vec![0]),
+            Dynamic::Bool(flag) => flag.into(),
+            Dynamic::Integer(number) => number.into(),
+            Dynamic::String(text) => text.into(),
+            Dynamic::List(items) => Packed::Array(items.into_iter().map(pack).collect()),
+            Dynamic::Map(fields) => {
                 Packed::Map(fields.into_iter().map(|(name, field)| (name.into(), pack(field))).collect())
             }
         }
     }
     let mut msgpack = vec![];
-    rmpv::encode::write_value(&mut msgpack, &pack(conform(value, block))).ok()?;
+    rmpv::encode::write_value(&mut msgpack, &pack(with_empty_blocks(value, block))).ok()?;
     Some(proto::DynamicValue { msgpack, json: vec![] })
 }
 
-/// Gives an object exactly its schema's keys: a missing attribute is null, and a missing block an empty list.
-pub fn conform(value: ValueAny, block: &Block) -> ValueAny {
-    let ValueAny::Map(mut given) = value else { return value };
-    let mut fields = std::collections::BTreeMap::new();
-    for (name, attribute) in &block.attributes {
-        fields.insert(name.clone(), conform_to_type(given.remove(name).unwrap_or_default(), &attribute.attr_type));
-    }
-    for (name, inner) in &block.blocks {
-        let items = match given.remove(name) {
-            Some(ValueAny::Unknown) => ValueAny::Unknown,
-            Some(ValueAny::List(items)) => {
-                ValueAny::List(items.into_iter().map(|item| conform(item, nested(inner))).collect())
+/// Terraform requires an empty list, and not null, where there are no blocks of a type.
+fn with_empty_blocks(value: Dynamic, block: &Block) -> Dynamic {
+    let Dynamic::Map(mut fields) = value else { return value };
+    for (name, nested) in &block.blocks {
+        let blocks = match fields.remove(*name) {
+            Some(Dynamic::Unknown) => Dynamic::Unknown,
+            Some(Dynamic::List(items)) => {
+                Dynamic::List(items.into_iter().map(|item| with_empty_blocks(item, &nested.block)).collect())
             }
-            _ => ValueAny::List(vec![]),
+            _ => Dynamic::List(vec![]),
         };
-        fields.insert(name.clone(), items);
+        fields.insert(name.to_string(), blocks);
     }
-    ValueAny::Map(fields)
-}
-
-fn conform_to_type(value: ValueAny, kind: &AttributeType) -> ValueAny {
-    match (value, kind) {
-        (ValueAny::List(items), AttributeType::List(kind)) => {
-            ValueAny::List(items.into_iter().map(|item| conform_to_type(item, kind)).collect())
-        }
-        (ValueAny::Map(entries), AttributeType::Map(kind)) => {
-            ValueAny::Map(entries.into_iter().map(|(key, entry)| (key, conform_to_type(entry, kind))).collect())
-        }
-        (ValueAny::Map(mut given), AttributeType::Object(kinds)) => ValueAny::Map(
-            kinds
-                .iter()
-                .map(|(name, kind)| (name.clone(), conform_to_type(given.remove(name).unwrap_or_default(), kind)))
-                .collect(),
-        ),
-        (value, _) => value,
-    }
+    Dynamic::Map(fields)
 }
 
 /// An apply must return every known planned value as it was planned. The next refresh corrects what has moved on.
-pub fn fill_unknowns(planned: ValueAny, applied: ValueAny) -> ValueAny {
+pub fn fill_unknowns(planned: Dynamic, applied: Dynamic) -> Dynamic {
     match (planned, applied) {
-        (ValueAny::Unknown, ValueAny::Unknown) => ValueAny::Null,
-        (ValueAny::Unknown, applied) => applied,
-        (ValueAny::List(planned), applied) => {
-            let mut applied = if let ValueAny::List(items) = applied { items } else { vec![] }.into_iter();
-            ValueAny::List(
+        (Dynamic::Unknown, Dynamic::Unknown) => Dynamic::Null,
+        (Dynamic::Unknown, applied) => applied,
+        (Dynamic::List(planned), applied) => {
+            let mut applied = if let Dynamic::List(items) = applied { items } else { vec![] }.into_iter();
+            Dynamic::List(
                 planned.into_iter().map(|item| fill_unknowns(item, applied.next().unwrap_or_default())).collect(),
             )
         }
-        (ValueAny::Map(planned), applied) => {
-            let mut applied = if let ValueAny::Map(fields) = applied { fields } else { Default::default() };
+        (Dynamic::Map(planned), applied) => {
+            let mut applied = if let Dynamic::Map(fields) = applied { fields } else { Default::default() };
             let fill = |(name, field): (String, _)| {
                 let field = fill_unknowns(field, applied.remove(&name).unwrap_or_default());
                 (name, field)
             };
-            ValueAny::Map(planned.into_iter().map(fill).collect())
+            Dynamic::Map(planned.into_iter().map(fill).collect())
         }
         (known, _) => known,
     }
@@ -137,32 +114,67 @@ pub fn fill_unknowns(planned: ValueAny, applied: ValueAny) -> ValueAny {
 
 pub fn path(path: AttributePath) -> proto::AttributePath {
     let selector = |step| match step {
-        AttributePathStep::Attribute(name) => Selector::AttributeName(String::from(name)),
-        AttributePathStep::Key(key) => Selector::ElementKeyString(String::from(key)),
-        AttributePathStep::Index(index) => Selector::ElementKeyInt(index),
+        Step::Attribute(name) => Selector::AttributeName(name.into()),
+        Step::Key(key) => Selector::ElementKeyString(key),
+        Step::Index(index) => Selector::ElementKeyInt(index as i64),
     };
-    proto::AttributePath {
-        steps: path
-            .steps
-            .into_iter()
-            .map(|step| proto::attribute_path::Step { selector: Some(selector(step)) })
-            .collect(),
-    }
+    let steps = path.0.into_iter().map(|step| proto::attribute_path::Step { selector: Some(selector(step)) });
+    proto::AttributePath { steps: steps.collect() }
 }
 
 pub fn diagnostics(diags: Diagnostics) -> Vec<proto::Diagnostic> {
-    let convert = |severity: Severity| {
-        move |found: Diagnostic| proto::Diagnostic {
-            severity: severity.into(),
-            summary: found.summary.into(),
-            detail: found.detail.into(),
-            attribute: Some(path(found.attribute)).filter(|path| !path.steps.is_empty()),
-        }
+    let convert = |severity: Severity, diagnostic: Diagnostic| proto::Diagnostic {
+        severity: severity.into(),
+        summary: diagnostic.summary,
+        detail: diagnostic.detail,
+        attribute: (!diagnostic.path.is_empty()).then(|| path(diagnostic.path)),
     };
-    diags
-        .errors
-        .into_iter()
-        .map(convert(Severity::Error))
-        .chain(diags.warnings.into_iter().map(convert(Severity::Warning)))
-        .collect()
+    let errors = diags.errors.into_iter().map(|error| convert(Severity::Error, error));
+    let warnings = diags.warnings.into_iter().map(|warning| convert(Severity::Warning, warning));
+    errors.chain(warnings).collect()
+}
+
+/// The version stays 0, as in the Go provider, so that a user can go back to that provider with the same state.
+pub fn schema(block: &Block) -> proto::Schema {
+    proto::Schema { version: 0, block: Some(schema_block(block)) }
+}
+
+fn schema_block(block: &Block) -> proto::Block {
+    let markdown = proto::StringKind::Markdown.into();
+    let attributes = block.attributes.iter().map(|(name, attribute)| proto::Attribute {
+        name: name.to_string(),
+        r#type: type_constraint(&attribute.kind).to_string().into(),
+        description: attribute.description.clone(),
+        description_kind: markdown,
+        required: attribute.mode == Mode::Required,
+        optional: !matches!(attribute.mode, Mode::Required | Mode::Computed),
+        computed: !matches!(attribute.mode, Mode::Required | Mode::Optional),
+        sensitive: attribute.sensitive,
+    });
+    let blocks = block.blocks.iter().map(|(name, nested)| proto::NestedBlock {
+        type_name: name.to_string(),
+        block: Some(schema_block(&nested.block)),
+        nesting: proto::nested_block::Nesting::List.into(),
+        max_items: nested.at_most_one.into(),
+    });
+    proto::Block {
+        attributes: attributes.collect(),
+        block_types: blocks.collect(),
+        description: block.description.clone(),
+        description_kind: markdown,
+    }
+}
+
+fn type_constraint(kind: &Type) -> serde_json::Value {
+    match kind {
+        Type::String => json!("string"),
+        Type::Number => json!("number"),
+        Type::Bool => json!("bool"),
+        Type::List(item) => json!(["list", type_constraint(item)]),
+        Type::Map(item) => json!(["map", type_constraint(item)]),
+        Type::Object(attributes) => {
+            let attributes = attributes.iter().map(|(name, kind)| (name.to_string(), type_constraint(kind)));
+            json!(["object", attributes.collect::<serde_json::Map<_, _>>()])
+        }
+    }
 }

@@ -1,10 +1,10 @@
-//! Makes the reference docs from the schemas and `examples/`, and fails when they are stale. `UPDATE_EXPECT=1` rewrites them.
+//! Makes the reference docs from the schemas and `examples/`, and fails if the committed ones differ.
+//! `UPDATE_EXPECT=1` rewrites them.
 
-use super::Flexkube;
-use crate::plugin::{Provider, nested};
-use std::collections::BTreeMap;
+use super::provider::Flexkube;
+use crate::plugin::Provider;
+use crate::plugin::schema::{Block, Mode, Type};
 use std::path::Path;
-use tf_provider::schema::{AttributeConstraint, AttributeType, Block, NestedBlock};
 
 const PROJECT: &str = env!("CARGO_MANIFEST_DIR");
 
@@ -14,9 +14,9 @@ fn the_reference_is_current() {
     let check =
         |path: String, page: String| expect_test::expect_file![format!("{PROJECT}/docs/{path}.md")].assert_eq(&page);
     let mut links = String::new();
-    let resources = provider.resources().into_iter().map(|(name, served)| ("resource", name, served.block()));
-    for (kind, name, block) in
-        resources.chain(provider.data_sources().into_iter().map(|(name, served)| ("data-source", name, served.block())))
+    let resources = provider.resources().into_iter().map(|(name, served)| ("resource", name, served.schema()));
+    for (kind, name, block) in resources
+        .chain(provider.data_sources().into_iter().map(|(name, served)| ("data-source", name, served.schema())))
     {
         let path = format!("{kind}s/{}", name.trim_start_matches("flexkube_"));
         links += &format!("- [`{name}`]({path}.md){}\n", if kind == "resource" { "" } else { " (data source)" });
@@ -34,7 +34,7 @@ fn page(title: &str, block: &Block, example: &str) -> String {
     let mut page = format!(
         "---\npage_title: \"{title}\"\n---\n\n<!-- Made from the schema and examples/ by `UPDATE_EXPECT=1 cargo test`. -->\n\n"
     );
-    page += &format!("# {title}\n\n{}\n\n```terraform\n{code}```\n\n## Arguments\n\n", block.description.content);
+    page += &format!("# {title}\n\n{}\n\n```terraform\n{code}```\n\n## Arguments\n\n", block.description);
     let mut queue = std::collections::VecDeque::from([(String::new(), block)]);
     // Blocks of one shape, such as a certificate's, are described once.
     let mut described: Vec<(String, &Block)> = vec![];
@@ -43,20 +43,20 @@ fn page(title: &str, block: &Block, example: &str) -> String {
             page += &format!("\n### `{path}`\n\n");
         }
         page += &attributes(block, false);
-        for (name, inner) in block.blocks.iter().collect::<BTreeMap<_, _>>() {
-            let (own, content) = (format!("{path}.{name}").trim_start_matches('.').to_owned(), nested(inner));
-            let twin = described
+        for (name, inner) in &block.blocks {
+            let (own, content) = (format!("{path}.{name}").trim_start_matches('.').to_owned(), &inner.block);
+            let same_shape = described
                 .iter()
                 .find(|(_, other)| (&other.attributes, &other.blocks) == (&content.attributes, &content.blocks));
             let empty = content.attributes.is_empty() && content.blocks.is_empty();
-            let count = if matches!(inner, NestedBlock::List(_)) { "blocks" } else { "block" };
+            let count = if inner.at_most_one { "block" } else { "blocks" };
             let link = if empty {
                 count.into()
             } else {
-                format!("[{count}](#{})", twin.map_or(&own, |(path, _)| path).replace('.', ""))
+                format!("[{count}](#{})", same_shape.map_or(&own, |(path, _)| path).replace('.', ""))
             };
-            page += &format!("- `{name}` ({link}) {}\n", content.description.content);
-            if twin.is_none() && !empty {
+            page += &format!("- `{name}` ({link}) {}\n", content.description);
+            if same_shape.is_none() && !empty {
                 described.push((own.clone(), content));
                 queue.push_back((own, content));
             }
@@ -73,32 +73,25 @@ fn page(title: &str, block: &Block, example: &str) -> String {
 }
 
 fn attributes(block: &Block, outputs: bool) -> String {
-    let mut listed: Vec<_> = block
-        .attributes
-        .iter()
-        .filter(|(name, attribute)| super::schema::is_output(name, attribute) == outputs)
-        .collect();
-    listed.sort_by_key(|(name, attribute)| (attribute.constraint != AttributeConstraint::Required, *name));
+    let mut listed: Vec<_> =
+        block.attributes.iter().filter(|(_, attribute)| attribute.is_output() == outputs).collect();
+    listed.sort_by_key(|(name, attribute)| (attribute.mode != Mode::Required, *name));
     let mut lines = String::new();
     for (name, attribute) in listed {
-        let required = if attribute.constraint == AttributeConstraint::Required { ", required" } else { "" };
+        let required = if attribute.mode == Mode::Required { ", required" } else { "" };
         let sensitive = if attribute.sensitive { ", sensitive" } else { "" };
-        lines += &format!(
-            "- `{name}` ({}{required}{sensitive}) {}\n",
-            kind(&attribute.attr_type),
-            attribute.description.content
-        );
+        lines += &format!("- `{name}` ({}{required}{sensitive}) {}\n", kind(&attribute.kind), attribute.description);
     }
     lines
 }
 
-fn kind(attribute: &AttributeType) -> String {
+fn kind(attribute: &Type) -> String {
     match attribute {
-        AttributeType::String => "string".into(),
-        AttributeType::Number => "number".into(),
-        AttributeType::Bool => "bool".into(),
-        AttributeType::List(item) => format!("list of {}", kind(item)),
-        AttributeType::Map(item) => format!("map of {}", kind(item)),
-        _ => "object".into(),
+        Type::String => "string".into(),
+        Type::Number => "number".into(),
+        Type::Bool => "bool".into(),
+        Type::List(item) => format!("list of {}", kind(item)),
+        Type::Map(item) => format!("map of {}", kind(item)),
+        Type::Object(_) => "object".into(),
     }
 }

@@ -1,92 +1,77 @@
-//! A cluster's computed attributes: as they are, and as they are planned.
+//! Computes a cluster's outputs from its `Spec` and from an inventory of its hosts.
 
-use super::config::Known;
-use super::layout::BLOCK;
+use super::model::{ClientCredentials, ClusterOutputs, KeyPair};
 use crate::cluster::config::{Member, Spec, StartOptions, flags};
-use crate::cluster::observer::report::{MemberReport, Report};
+use crate::cluster::observer::report::Report;
 use crate::cluster::planner::inventory::Inventory;
-use crate::compat::fleet::{Fleet, HostedContainer, Seen};
+use crate::compat::fleet::{HostedContainer, Seen};
 use crate::compat::libflexkube;
 use crate::pki::{Chain, Identity};
-use crate::resources::container_state;
-use crate::resources::value::{self, Edit, UNKNOWN, list, map, object};
+use crate::resources::common::member_status::MemberStatus;
 use crate::runtime::{Container, within};
 use crate::support::yaml;
 use serde_json::json;
-use tf_provider::value::ValueAny;
 
-pub fn member_value(member: &MemberReport) -> ValueAny {
-    object! {
-        id: member.id.clone(),
-        host: &member.host,
-        client_url: member.client_url.clone(),
-        peer_url: &member.peer_url,
-        version: member.version.clone(),
-        status: member.status,
-        adopted: member.adopted,
+impl ClusterOutputs {
+    /// Sets `endpoints`, `access` and the clients' certificates. While a new CA waits for member resources to be
+    /// applied, clients must also trust the old CA, which only `inventory` still has.
+    pub fn set_from_spec(&mut self, spec: &Spec, inventory: Option<&Inventory>) {
+        let members_bundles = spec.members.values().filter_map(|member| member.trusted.clone());
+        let bundles: Vec<_> = members_bundles.chain(spec.authority.bundle(None)).collect();
+        let current_cas = || bundles.iter().flat_map(Chain::iter);
+        let old_cas = inventory.into_iter().flat_map(|inventory| inventory.signers_beyond(current_cas()));
+        let ca_certificate = Chain::of(current_cas().chain(old_cas).cloned()).map(|bundle| bundle.pem()).into();
+        let root = spec.authority.root.as_ref().map(key_pair).unwrap_or_default();
+        self.endpoints = spec.endpoints().into_iter().collect();
+        self.client_credentials = ClientCredentials { ca_certificate, root }.into();
+        self.client_certificates =
+            spec.authority.clients.iter().map(|(name, client)| (name, key_pair(client))).collect();
+        self.access = spec.to_access().into();
     }
-}
 
-/// What follows from the spec. While a new CA waits for other resources, clients need the old one from `inventory` too.
-pub fn of_spec(spec: &Spec, inventory: Option<&Inventory>) -> ValueAny {
-    let pair = |identity: Option<&Identity>| object! { certificate: identity.map(|own| own.chain.pem()), key: identity.map(|own| own.key.pem()) };
-    let trusted = spec
-        .members
-        .values()
-        .filter_map(|member| member.trusted.clone())
-        .chain(spec.authority.bundle(None))
-        .collect::<Vec<_>>();
-    let cas = || trusted.iter().flat_map(Chain::iter);
-    let outgoing = inventory.into_iter().flat_map(|inventory| inventory.signers_beyond(cas()));
-    let ca_certificate = Chain::of(cas().chain(outgoing).cloned()).map(|bundle| bundle.pem());
-    object! {
-        endpoints: list(spec.endpoints()),
-        client_credentials: pair(spec.authority.root.as_ref()).with(object! { ca_certificate: ca_certificate }),
-        client_certificates: map(spec.authority.clients.iter().map(|(name, identity)| (name, pair(Some(identity))))),
-        access: spec.to_access(),
-    }
-}
+    /// Sets `cluster_id`, `members` and the `state` outputs. What `inventory` lacks is taken from `prior`.
+    pub fn set_from_inventory(&mut self, spec: &Spec, inventory: Option<&Inventory>, prior: &Self) {
+        let report = inventory.map(Report::new);
+        let status = |member: &Member| member_status(member, report.as_ref(), prior.members.get(&member.name));
+        self.members = spec.members.values().map(|member| (&member.name, status(member))).collect();
+        self.cluster_id = report.and_then(|report| report.cluster_id).or(prior.cluster_id.known().cloned()).into();
 
-/// What a look at the hosts adds. Where that has nothing to say, `prior` stands; `order` gives the order of `state`.
-pub fn of_inventory(spec: &Spec, inventory: Option<&Inventory>, prior: &ValueAny, order: &ValueAny) -> ValueAny {
-    let report = inventory.map(Report::new);
-    let members = spec.members.values().map(|member| {
-        let seen = report
-            .iter()
-            .flat_map(|report| &report.members)
-            .find(|seen| seen.name == member.name && seen.peer_url == member.peer.url());
-        let mut value =
-            seen.map_or(object! { status: "missing", adopted: false }, member_value).with(addresses(member));
-        for name in
-            ["id", "version"].into_iter().filter(|name| *value.field(name) == ValueAny::Null).collect::<Vec<_>>()
-        {
-            value.set(name, prior.field("members").field(&member.name).field(name));
-        }
-        (&member.name, value)
-    });
-    let known =
-        prior.field("state_yaml").as_text().and_then(|text| libflexkube::read_state(text).ok()).unwrap_or_default();
-    let container = |member: &Member| {
-        let unseen = || {
-            known
-                .get(&member.name)
-                .cloned()
-                .unwrap_or_else(|| HostedContainer { status: Seen::of(None), ..wanted(spec, member) })
+        let stored = prior.containers.stored_containers().unwrap_or_default();
+        let container = |member: &Member| {
+            let observed = inventory.and_then(|inventory| observed_container(spec, member, inventory));
+            let missing = || HostedContainer { status: Seen::of(None), ..desired_container(spec, member) };
+            (member.name.clone(), observed.or_else(|| stored.get(&member.name).cloned()).unwrap_or_else(missing))
         };
-        (member.name.clone(), inventory.and_then(|inventory| found(spec, member, inventory)).unwrap_or_else(unseen))
+        self.containers.set_containers(&spec.members.values().map(container).collect());
+    }
+}
+
+fn key_pair(identity: &Identity) -> KeyPair {
+    KeyPair { certificate: identity.chain.pem().into(), key: identity.key.pem().into() }
+}
+
+fn member_status(member: &Member, report: Option<&Report>, prior: Option<&MemberStatus>) -> MemberStatus {
+    let mut reports = report.into_iter().flat_map(|report| &report.members);
+    let observed = match reports.find(|report| report.name == member.name && report.peer_url == member.peer.url()) {
+        Some(report) => MemberStatus::of(report),
+        None => MemberStatus { status: "missing".into(), adopted: false.into(), ..MemberStatus::default() },
     };
-    let cluster_id =
-        report.as_ref().and_then(|report| report.cluster_id.as_deref()).or(prior.field("cluster_id").as_text());
-    container_state::outputs(&spec.members.values().map(container).collect(), order)
-        .with(object! { members: map(members), cluster_id: cluster_id })
+    let prior = prior.cloned().unwrap_or_default();
+    let (id, version) = (observed.id.known_or(prior.id), observed.version.known_or(prior.version));
+    with_addresses(MemberStatus { id, version, ..observed }, member)
 }
 
-fn addresses(member: &Member) -> ValueAny {
-    object! { host: member.route.address(), client_url: member.server.url(), peer_url: member.peer.url() }
+pub fn with_addresses(status: MemberStatus, member: &Member) -> MemberStatus {
+    MemberStatus {
+        host: member.route.address().into(),
+        client_url: member.server.url().into(),
+        peer_url: member.peer.url().into(),
+        ..status
+    }
 }
 
-/// A member's container as `state` shows it: without what differs from one start to the next.
-fn wanted(spec: &Spec, member: &Member) -> HostedContainer {
+/// The container that a member should have, without the flags and mounts that differ from one start to the next.
+pub fn desired_container(spec: &Spec, member: &Member) -> HostedContainer {
     let mut container = member.outline(&spec.defaults.pinned, &member.trust(0));
     container.mounts = container.mounts.iter().map(|mount| mount.normal()).collect();
     container.mounts.sort();
@@ -98,136 +83,46 @@ fn wanted(spec: &Spec, member: &Member) -> HostedContainer {
     HostedContainer { route: member.route.clone(), container, files, status: Seen::default() }
 }
 
-fn found(spec: &Spec, member: &Member, inventory: &Inventory) -> Option<HostedContainer> {
+/// The container that a member has, in the same form as `desired_container`. `None` if its host was not inspected.
+fn observed_container(spec: &Spec, member: &Member, inventory: &Inventory) -> Option<HostedContainer> {
     let inspection = inventory.inspections.get(&member.key())?;
     let entry = &inspection.entry;
-    let mut placed = wanted(spec, member);
-    placed.status = Seen::of(inspection.container.as_ref());
-    placed.files = entry
-        .paths
-        .files
-        .values()
-        .filter_map(|path| Some((path.clone(), inspection.files.by_path.get(path)?.text())))
-        .collect();
-    if let Some(found) = &inspection.container {
-        let mut all = flags::parse(&found.config.args);
-        all.retain(|flag, _| !flags::BOOTSTRAP.contains(&flag.as_str()));
-        all.entry("data-dir".into())
+    let mut hosted = desired_container(spec, member);
+    hosted.status = Seen::of(inspection.container.as_ref());
+    let read_file = |path: &String| Some((path.clone(), inspection.files.by_path.get(path)?.text()));
+    hosted.files = entry.paths.files.values().filter_map(read_file).collect();
+    if let Some(actual) = inspection.container.as_ref().map(|container| &container.config) {
+        let mut args = flags::parse(&actual.args);
+        args.retain(|flag, _| !flags::BOOTSTRAP.contains(&flag.as_str()));
+        args.entry("data-dir".into())
             .and_modify(|path| *path = path.strip_suffix(&entry.data_path).unwrap_or(path).to_owned());
-        let mounts = found
-            .config
-            .mounts
-            .iter()
-            .filter(|mount| within(&mount.target, StartOptions::GUARD).is_none())
-            .cloned()
-            .collect();
-        placed.container =
-            Container { image: found.config.image.clone(), args: flags::print(&all), mounts, ..placed.container };
+        let mounts = actual.mounts.iter().filter(|mount| within(&mount.target, StartOptions::GUARD).is_none());
+        hosted.container = Container {
+            image: actual.image.clone(),
+            args: flags::print(&args),
+            mounts: mounts.cloned().collect(),
+            ..hosted.container
+        };
     }
-    Some(placed)
+    Some(hosted)
 }
 
 pub fn config_yaml(spec: &Spec, pki_yaml: Option<&str>) -> String {
-    let member = |member: &Member| {
-        let host = libflexkube::host(&member.route);
-        json!({ "name": member.name, "image": member.image, "peerAddress": member.peer.address, "serverAddress": member.server.address, "host": host })
+    let describe = |member: &Member| {
+        json!({
+            "name": member.name,
+            "image": member.image,
+            "peerAddress": member.peer.address,
+            "serverAddress": member.server.address,
+            "host": libflexkube::host(&member.route),
+        })
     };
+    let members: serde_json::Map<_, _> =
+        spec.members.iter().map(|(name, member)| (name.clone(), describe(member))).collect();
     yaml::print(&json!({
         "image": spec.defaults.image,
-        "members": spec.members.iter().map(|(name, one)| (name.clone(), member(one))).collect::<serde_json::Map<_, _>>(),
+        "members": members,
         "pki": pki_yaml.and_then(|text| yaml::parse::<serde_json::Value>(text).ok()),
         "ssh": spec.defaults.ssh,
     }))
-}
-
-/// What is certain about an apply's outcome. The hosts may have moved on since the refresh, so nothing seen there is.
-pub struct Expected<'a> {
-    pub spec: &'a Spec,
-    pub old: Option<&'a Spec>,
-    pub known: Known,
-    /// New members' ports are picked during the apply.
-    pub ports_open: bool,
-    pub same_data: bool,
-    /// The members that keep their containers, as far as can be seen.
-    pub undisturbed: &'a dyn Fn(&Member) -> bool,
-}
-
-impl Expected<'_> {
-    pub fn outputs(&self, prior: &ValueAny) -> ValueAny {
-        let (spec, mut planned) = (self.spec, value::outputs(&BLOCK, |_| UNKNOWN));
-        let keep = |planned: &mut ValueAny, name: &str| {
-            planned.set(name, Some(prior.field(name).clone()).filter(|old| *old != ValueAny::Null).unwrap_or(UNKNOWN))
-        };
-        keep(&mut planned, "id");
-        if self.same_data {
-            keep(&mut planned, "cluster_id");
-        }
-        if self.known == Known::Little {
-            return planned;
-        }
-        let (certain, derived) = (self.known == Known::All && self.old.is_some(), of_spec(spec, None));
-        for name in ["client_credentials", "client_certificates", "access"]
-            .into_iter()
-            .filter(|name| certain && derived.field(name) == prior.field(name))
-        {
-            keep(&mut planned, name);
-        }
-        let member = |member: &Member| {
-            let is_new = self.old.is_none_or(|old| !old.members.contains_key(&member.name));
-            let urls = if self.ports_open && is_new {
-                object! { client_url: UNKNOWN, peer_url: UNKNOWN }
-            } else {
-                object! {}
-            };
-            let before = prior.field("members").field(&member.name);
-            let stays = |name, holds: bool| {
-                if holds && *before.field(name) != ValueAny::Null { before.field(name).clone() } else { UNKNOWN }
-            };
-            let version =
-                stays("version", (self.undisturbed)(member) && before.field("status").as_text() == Some("healthy"));
-            let adopted = if member.takeover.is_none() {
-                ValueAny::Bool(false)
-            } else {
-                stays("adopted", *before.field("adopted") == ValueAny::Bool(false))
-            };
-            addresses(member)
-                .with(urls)
-                .with(object! { id: UNKNOWN, version: version, status: UNKNOWN, adopted: adopted })
-        };
-        planned.set("members", map(spec.members.iter().map(|(name, one)| (name, member(one)))));
-        if !self.ports_open {
-            planned.set("endpoints", derived.field("endpoints"));
-        }
-        if self.old.is_some() {
-            let known = prior
-                .field("state_yaml")
-                .as_text()
-                .and_then(|text| libflexkube::read_state(text).ok())
-                .unwrap_or_default();
-            let container = |member: &Member| {
-                let mut placed = wanted(spec, member);
-                if let Some(old) = known.get(&member.name).filter(|_| (self.undisturbed)(member)) {
-                    placed.container = old.container.clone();
-                }
-                (member.name.clone(), placed)
-            };
-            let fleet: Fleet = spec.members.values().map(container).collect();
-            planned.set("state", container_state::planned(&fleet, prior.field("state"), false));
-        }
-        planned
-    }
-}
-
-/// The arguments of a member that was imported, with defaults left out.
-pub fn member_arguments(member: &Member, cluster_image: &str) -> ValueAny {
-    object! {
-        name: &member.name,
-        peer_address: &member.peer.address,
-        server_address: &member.server.address,
-        client_port: Some(member.server.port).filter(|port| *port != Spec::CLIENT_PORT),
-        peer_port: Some(member.peer.port).filter(|port| *port != Spec::PEER_PORT),
-        data_dir: Some(&member.data_dir).filter(|path| **path != crate::cluster::config::default_data_dir(&member.name)),
-        image: Some(&member.image).filter(|image| *image != cluster_image),
-        host: crate::resources::ssh::imported_host(&member.route),
-    }
 }

@@ -1,40 +1,41 @@
-//! Which clusters pick their own ports, and how their new members step aside for other clusters.
+//! Decides which clusters pick their own ports, and finds free ports for the new members of those.
 
 use crate::cluster::config::input::ClusterConfig;
 use crate::cluster::config::placement::Hints;
 use crate::cluster::config::{Member, Spec};
 use crate::cluster::reconciler::ports::{ports_of_others, reserve_ports};
-use crate::resources::Flexkube;
+use crate::resources::common::context::Context;
 
-/// Clusters by size that have names of their own are taken to share their hosts.
-pub fn picks_its_ports(parsed: &ClusterConfig) -> bool {
-    let named = parsed.name.as_ref().is_some_and(|name| name != Spec::DEFAULT_NAME);
-    named && parsed.sizing.is_some() && parsed.shared.client_port.is_none() && parsed.shared.peer_port.is_none()
+/// A cluster with `size` and a name of its own may share its hosts with others, so it picks its ports unless they are set.
+pub fn picks_its_ports(config: &ClusterConfig) -> bool {
+    let named = config.name.as_ref().is_some_and(|name| name != Spec::DEFAULT_NAME);
+    named && config.sizing.is_some() && config.shared.client_port.is_none() && config.shared.peer_port.is_none()
 }
 
-/// The new members of a cluster that picks its ports, whose hosts may have other clusters on them.
-pub fn joiners_to_fit_in<'a>(parsed: &ClusterConfig, spec: &'a Spec, old: &Spec) -> Vec<&'a Member> {
-    let grows = picks_its_ports(parsed) && !old.members.is_empty();
+/// The new members of an existing cluster that picks its ports.
+pub fn members_needing_ports<'a>(config: &ClusterConfig, spec: &'a Spec, old: &Spec) -> Vec<&'a Member> {
+    let grows = picks_its_ports(config) && !old.members.is_empty();
     spec.members.values().filter(|member| grows && !old.members.contains_key(&member.name)).collect()
 }
 
 /// Resolves `spec` again until its new members have ports that no other cluster has, on the hosts or in this apply.
-pub async fn fit_in(
-    provider: &Flexkube,
-    (parsed, old): (&ClusterConfig, &Spec),
+pub async fn pick_free_ports(
+    context: &Context,
+    config: &ClusterConfig,
+    old: &Spec,
     mut spec: Spec,
     hints: &Hints,
     mut resolve: impl FnMut(&Hints) -> Option<Spec>,
 ) -> Option<Spec> {
-    let joiners = joiners_to_fit_in(parsed, &spec, old);
-    let found = provider.stop.run_until_cancelled(ports_of_others(&*provider.env, &spec, &joiners)).await;
+    let new_members = members_needing_ports(config, &spec, old);
+    let found = context.stop.run_until_cancelled(ports_of_others(&*context.env, &spec, &new_members)).await;
     let (mut in_use, mut hints) = (found.unwrap_or_default(), hints.clone());
     loop {
         if !in_use.is_empty() {
             hints.ports_in_use.extend(in_use);
             spec = resolve(&hints)?;
         }
-        in_use = reserve_ports(&*provider.env, &joiners_to_fit_in(parsed, &spec, old), 0);
+        in_use = reserve_ports(&*context.env, &members_needing_ports(config, &spec, old), 0);
         if in_use.is_subset(&hints.ports_in_use) {
             return Some(spec);
         }

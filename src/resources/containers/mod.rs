@@ -1,242 +1,235 @@
 //! `flexkube_containers`: plain containers with their files.
 
 mod config;
-mod layout;
+mod model;
 
-pub use config::{distinct_mounts, image, mount};
-
-use super::config_reader::{Reader, Tell};
-use super::value::{self, Edit, UNKNOWN, carried_over, list, map, object, without_go_blanks};
-use super::{Flexkube, container_state, schema, ssh};
+use super::common::container_model::ConfigBlock;
+use super::common::container_state::{self, ContainerOutputs};
+use super::common::context::Context;
+use super::common::ssh::HostBlock;
+use super::model::{read_config, reread_config, without_go_zero_values};
 use crate::compat::fleet::{self, Fleet, HostedContainer};
 use crate::compat::libflexkube;
 use crate::env::{Env, Network};
 use crate::import::Origin;
-use crate::plugin::Upgrade;
+use crate::plugin::schema::Block;
+use crate::plugin::{AnyValue, Diagnostics, List, Object, Refreshed, Resource, Value};
 use crate::runtime::docker::DockerHosts;
 use crate::support::random_id;
 use async_trait::async_trait;
-use config::read_fleet;
-use layout::{BLOCK, BLOCKS};
-use tf_provider::schema::Schema;
-use tf_provider::value::ValueAny;
-use tf_provider::{AttributePath, Diagnostics, Resource};
+use config::read_containers;
+use model::{ContainerBlock, ContainersModel, HostedContainerBlock};
+use std::time::Duration;
 
-/// Terraform leaves secrets out of a configuration that it generates, so an `env` that was never set stays as imported.
-fn wanted_after(diags: &mut Diagnostics, config: &ValueAny, prior: &ValueAny, fleet: &Fleet) -> Option<Fleet> {
-    let mut wanted = Reader::quietly(diags, config, |config| read_fleet(&config))?;
-    let lacks_env = |arguments: &ValueAny, key: &str| {
-        arguments.field(BLOCKS).elements().iter().any(|block| {
-            block.field("name").as_text() == Some(key)
-                && *block.field("container").only().field("config").only().field("env") == ValueAny::Null
-        })
-    };
-    for (key, placed) in wanted.iter_mut().filter(|(key, _)| lacks_env(config, key) && lacks_env(prior, key)) {
-        placed.container.env = fleet.get(key).map(|old| old.container.env.clone()).unwrap_or_default();
-    }
-    Some(wanted)
-}
+/// How long a failed create may take to remove the containers that it made.
+const ROLLBACK_TIMEOUT: Duration = Duration::from_secs(600);
+const ROLLBACK_TIMEOUT_AFTER_CTRL_C: Duration = Duration::from_secs(6);
 
-fn id_of(state: &ValueAny) -> &str {
-    state.field("id").as_text().unwrap_or_default()
-}
-
-fn stored_fleet(diags: &mut Diagnostics, state: &ValueAny) -> Option<Fleet> {
-    let fleet = libflexkube::read_state(state.field("state_yaml").as_text().unwrap_or("{}"));
-    fleet
-        .map_err(|cause| {
-            diags.error_out("The containers' state cannot be read", format!("state_yaml is damaged: {cause}."))
-        })
-        .ok()
-}
-
-fn outputs(fleet: &Fleet, hosts: &DockerHosts, order: &ValueAny) -> ValueAny {
-    let in_use = |name: &String| fleet.values().any(|placed| placed.route.may_need_key(name));
-    container_state::outputs(fleet, order)
-        .with(object! { host_keys: map(hosts.host_keys().into_iter().filter(|(name, _)| in_use(name))) })
-}
-
-pub struct Containers(pub Flexkube);
-
-impl Containers {
-    fn hosts(&self, state: &ValueAny) -> DockerHosts {
-        let keys = Reader::run(&mut Diagnostics::default(), state, |state| state.get("host_keys").text_map());
-        self.0.env.docker_hosts(keys.unwrap_or_default())
-    }
-
-    async fn reconcile(
-        &self,
-        diags: &mut Diagnostics,
-        (hosts, id): (&DockerHosts, &str),
-        fleet: &mut Fleet,
-        wanted: &Fleet,
-    ) -> Option<()> {
-        let notes = diags.check(
-            "The containers cannot be changed",
-            self.0.unless_stopped(fleet::reconcile(hosts, id, fleet, wanted)).await,
-        )?;
-        notes.into_iter().for_each(|note| diags.warn("A container was left on its host", note));
-        Some(())
-    }
+pub struct Containers {
+    pub context: Context,
 }
 
 #[async_trait]
 impl Resource for Containers {
-    type State<'a> = ValueAny;
-    type PrivateState<'a> = ();
-    type ProviderMetaState<'a> = ();
+    type Model = ContainersModel;
+    type Private = ();
 
-    fn schema(&self, _: &mut Diagnostics) -> Option<Schema> {
-        schema::of(&BLOCK)
+    fn schema(&self) -> Block {
+        model::schema()
     }
 
-    async fn validate<'a>(&self, diags: &mut Diagnostics, config: ValueAny) -> Option<()> {
-        Reader::run(diags, &config, |config| {
-            schema::refuse_outputs(&config);
-            read_fleet(&config);
-        })
+    fn validate(&self, diags: &mut Diagnostics, config: &ContainersModel) {
+        read_config(diags, config, |config| {
+            container_state::refuse_yaml_outputs(&config.containers());
+            read_containers(config);
+        });
     }
 
-    async fn read<'a>(&self, diags: &mut Diagnostics, state: ValueAny, _: (), _: ()) -> Option<(ValueAny, ())> {
-        let (mut fleet, hosts) = (stored_fleet(diags, &state)?, self.hosts(&state));
-        for note in fleet::refresh(&hosts, &mut fleet).await {
-            diags.warn("A container could not be checked", note);
-        }
-        let seen = outputs(&fleet, &hosts, state.field("state"));
-        Some((state.with(seen), ()))
+    fn upgrade_state(&self, _: &mut Diagnostics, stored: ContainersModel) -> ContainersModel {
+        // The resource is in a state, so its create is no longer pending.
+        self.context.env.pending_creates().forget(id_of(&stored));
+        let is_from_go_provider = stored.host_keys.is_null();
+        if is_from_go_provider { without_go_zero_values(stored, &model::schema()) } else { stored }
     }
 
-    async fn plan_create<'a>(
-        &self,
-        _: &mut Diagnostics,
-        _: ValueAny,
-        config: ValueAny,
-        _: (),
-    ) -> Option<(ValueAny, ())> {
-        Some((config.with(value::outputs(&BLOCK, |_| UNKNOWN)), ()))
-    }
-
-    async fn plan_update<'a>(
+    async fn read(
         &self,
         diags: &mut Diagnostics,
-        prior: ValueAny,
-        _: ValueAny,
-        config: ValueAny,
+        state: ContainersModel,
         _: (),
-        _: (),
-    ) -> Option<(ValueAny, (), Vec<AttributePath>)> {
-        let fleet = stored_fleet(diags, &prior)?;
-        let wanted = wanted_after(diags, &config, &prior, &fleet)?;
-        let settled = fleet.len() == wanted.len()
-            && wanted.iter().all(|(key, wanted)| fleet.get(key).is_some_and(|placed| placed.is_settled_as(wanted)));
-        if settled && carried_over(&config, &prior, &BLOCK) == prior {
-            return Some((prior, (), vec![]));
+    ) -> Option<Refreshed<ContainersModel, ()>> {
+        let (mut current, hosts) = (stored_containers(diags, &state)?, self.hosts(&state));
+        for problem in fleet::refresh(&hosts, &mut current).await {
+            diags.warn("A container could not be checked", problem);
         }
-        let mut state =
-            if config.has_unknown() { UNKNOWN } else { container_state::planned(&wanted, prior.field("state"), true) };
-        container_state::show_changed_secrets(&mut state, &wanted, &fleet);
-        Some((
-            config.with(value::outputs(&BLOCK, |_| UNKNOWN)).with(object! { id: prior.field("id"), state: state }),
-            (),
-            vec![],
-        ))
+        Some(Refreshed::Exists(with_outputs(state, &current, &hosts), ()))
     }
 
-    async fn plan_destroy<'a>(&self, _: &mut Diagnostics, _: ValueAny, _: (), _: ()) -> Option<()> {
-        Some(())
+    fn plan_create(&self, _: &mut Diagnostics, config: ContainersModel) -> Option<ContainersModel> {
+        Some(ContainersModel { host_configured_container: config.host_configured_container, ..Object::unknown() })
     }
 
-    /// A failed create takes back what it made. The next one in this workspace takes up what a killed one made.
-    async fn create<'a>(
+    fn plan_update(
         &self,
         diags: &mut Diagnostics,
-        planned: ValueAny,
-        config: ValueAny,
-        _: (),
-        _: (),
-    ) -> Option<(ValueAny, ())> {
-        let (wanted, hosts, mut fleet) =
-            (Reader::quietly(diags, &config, |config| read_fleet(&config))?, self.hosts(&ValueAny::Null), Fleet::new());
-        let holders = self.0.stop.run_until_cancelled(fleet::holders(&hosts, &wanted)).await;
-        let id = holders
-            .into_iter()
-            .flatten()
-            .find(|id| self.0.env.pending_creates().left_by_earlier_run(id).is_some())
-            .unwrap_or_else(random_id);
-        self.0.env.pending_creates().write(&id, 0);
-        if self.reconcile(diags, (&hosts, &id), &mut fleet, &wanted).await.is_none() {
-            let time_limit = std::time::Duration::from_secs(if self.0.stop.is_cancelled() { 6 } else { 600 });
-            tokio::time::timeout(time_limit, fleet::reconcile(&hosts, &id, &mut fleet, &Fleet::new())).await.ok();
+        prior: ContainersModel,
+        config: ContainersModel,
+        _: &(),
+    ) -> Option<ContainersModel> {
+        let current = stored_containers(diags, &prior)?;
+        let desired = desired_containers(diags, &config, &prior, &current)?;
+        let is_up_to_date = current.len() == desired.len()
+            && desired
+                .iter()
+                .all(|(key, desired)| current.get(key).is_some_and(|hosted| hosted.is_settled_as(desired)));
+        if is_up_to_date && config.host_configured_container == prior.host_configured_container {
+            return Some(prior);
+        }
+        let mut containers = ContainerOutputs::unknown();
+        if !config.has_unknown() {
+            containers.state = container_state::plan_state(&desired, &prior.containers.state);
+            container_state::mark_changed_secrets(&mut containers.state, &desired, &current);
+        }
+        Some(ContainersModel { id: prior.id, host_keys: Value::Unknown, containers, ..config })
+    }
+
+    /// A create that fails removes the containers that it made. If it is killed instead, the next create in this
+    /// workspace finds their ID among the pending creates, and keeps them.
+    async fn create(&self, diags: &mut Diagnostics, mut planned: ContainersModel) -> Option<(ContainersModel, ())> {
+        let desired = reread_config(diags, &planned, read_containers)?;
+        let (hosts, mut current) = (self.hosts(&ContainersModel::default()), Fleet::new());
+        let owner_ids = self.context.stop.run_until_cancelled(fleet::holders(&hosts, &desired)).await;
+        let is_pending = |id: &String| self.context.env.pending_creates().left_by_earlier_run(id).is_some();
+        let id = owner_ids.into_iter().flatten().find(is_pending).unwrap_or_else(random_id);
+        self.context.env.pending_creates().write(&id, 0);
+        if self.reconcile(diags, &hosts, &id, &mut current, &desired).await.is_none() {
+            let timeout =
+                if self.context.stop.is_cancelled() { ROLLBACK_TIMEOUT_AFTER_CTRL_C } else { ROLLBACK_TIMEOUT };
+            tokio::time::timeout(timeout, fleet::reconcile(&hosts, &id, &mut current, &Fleet::new())).await.ok();
             return None;
         }
-        Some((
-            planned
-                .with(outputs(&fleet, &hosts, &ValueAny::Null))
-                .with(object! { id: id, config_yaml: libflexkube::print_config(&wanted) }),
-            (),
-        ))
+        planned.id = id.into();
+        planned.containers.config_yaml = libflexkube::print_config(&desired).into();
+        Some((with_outputs(planned, &current, &hosts), ()))
     }
 
-    async fn update<'a>(
+    async fn update(
         &self,
         diags: &mut Diagnostics,
-        prior: ValueAny,
-        planned: ValueAny,
-        config: ValueAny,
+        prior: ContainersModel,
+        mut planned: ContainersModel,
         _: (),
-        _: (),
-    ) -> Option<(ValueAny, ())> {
-        let (mut fleet, hosts) = (stored_fleet(diags, &prior)?, self.hosts(&prior));
-        let wanted = wanted_after(diags, &config, &prior, &fleet)?;
-        let state = match self.reconcile(diags, (&hosts, id_of(&prior)), &mut fleet, &wanted).await {
-            Some(()) => planned.with(object! { config_yaml: libflexkube::print_config(&wanted) }),
-            None => prior,
-        };
-        let seen = outputs(&fleet, &hosts, state.field("state"));
-        Some((state.with(seen), ()))
+    ) -> Option<(ContainersModel, ())> {
+        let (mut current, hosts) = (stored_containers(diags, &prior)?, self.hosts(&prior));
+        let desired = desired_containers(diags, &planned, &prior, &current)?;
+        if self.reconcile(diags, &hosts, id_of(&prior), &mut current, &desired).await.is_none() {
+            // The arguments stay as they were, so that the next plan shows the change again.
+            return Some((with_outputs(prior, &current, &hosts), ()));
+        }
+        planned.containers.config_yaml = libflexkube::print_config(&desired).into();
+        Some((with_outputs(planned, &current, &hosts), ()))
     }
 
-    async fn destroy<'a>(&self, diags: &mut Diagnostics, prior: ValueAny, _: (), _: ()) -> Option<()> {
-        let mut fleet = stored_fleet(diags, &prior)?;
-        self.reconcile(diags, (&self.hosts(&prior), id_of(&prior)), &mut fleet, &Fleet::new()).await
+    async fn destroy(&self, diags: &mut Diagnostics, prior: ContainersModel, _: ()) -> Option<()> {
+        let mut current = stored_containers(diags, &prior)?;
+        self.reconcile(diags, &self.hosts(&prior), id_of(&prior), &mut current, &Fleet::new()).await
     }
 
-    async fn import<'a>(&self, diags: &mut Diagnostics, id: String) -> Option<(ValueAny, ())> {
-        let (hosts, mut fleet) = (self.hosts(&ValueAny::Null), Fleet::new());
+    async fn import(&self, diags: &mut Diagnostics, id: &str) -> Option<(ContainersModel, ())> {
+        let (hosts, mut imported) = (self.hosts(&ContainersModel::default()), Fleet::new());
         for part in id.split(',') {
             let (key, origin) = part.split_once('=').map_or((None, part), |(key, origin)| (Some(key.trim()), origin));
-            let found = async {
+            let inspect = async {
                 let Origin { route, container } = Origin::parse(origin)?;
-                fleet::import(
-                    &hosts,
-                    route,
-                    &container.ok_or(anyhow::anyhow!(
-                        "{part:?} names no container. Write [name=][user@]host[:port]/container"
-                    ))?,
-                )
-                .await
+                let Some(container) = container else {
+                    anyhow::bail!("{part:?} names no container. Write [name=][user@]host[:port]/container");
+                };
+                fleet::import(&hosts, route, &container).await
             };
-            let placed = diags.check("The container cannot be taken over", self.0.unless_stopped(found).await)?;
-            fleet.insert(key.unwrap_or(&placed.container.name).to_owned(), placed);
+            let hosted =
+                diags.check("The container cannot be taken over", self.context.unless_stopped(inspect).await)?;
+            imported.insert(key.unwrap_or(&hosted.container.name).to_owned(), hosted);
         }
-        let state = object! { id: random_id(), host_configured_container: list(fleet.iter().map(arguments)), config_yaml: libflexkube::print_config(&fleet) };
-        Some((state.with(outputs(&fleet, &hosts, &ValueAny::Null)), ()))
+        let mut state = ContainersModel {
+            id: random_id().into(),
+            host_configured_container: imported.iter().map(|(key, hosted)| imported_block(key, hosted)).collect(),
+            ..ContainersModel::default()
+        };
+        state.containers.config_yaml = libflexkube::print_config(&imported).into();
+        Some((with_outputs(without_go_zero_values(state, &model::schema()), &imported, &hosts), ()))
     }
 }
 
-fn arguments((key, placed): (&String, &HostedContainer)) -> ValueAny {
-    let mut bare = placed.clone();
-    bare.container.env.clear();
-    let mut seen = container_state::outputs(&[(key.clone(), bare)].into(), &ValueAny::Null);
-    let config = seen.at_mut(&["state_sensitive", "container", "config"]).cloned();
-    let block =
-        object! { name: key, container: list([object! { config: config }]), host: ssh::imported_host(&placed.route) };
-    without_go_blanks(block, crate::plugin::nested(&BLOCK.blocks[BLOCKS]))
+impl Containers {
+    fn hosts(&self, state: &ContainersModel) -> DockerHosts {
+        self.context
+            .env
+            .docker_hosts(state.host_keys.entries().map(|(host, key)| (host.clone(), key.clone())).collect())
+    }
+
+    /// Changes the hosts to match `desired`. Afterwards `current` describes them, even if this fails.
+    async fn reconcile(
+        &self,
+        diags: &mut Diagnostics,
+        hosts: &DockerHosts,
+        id: &str,
+        current: &mut Fleet,
+        desired: &Fleet,
+    ) -> Option<()> {
+        let outcome = self.context.unless_stopped(fleet::reconcile(hosts, id, current, desired)).await;
+        for warning in diags.check("The containers cannot be changed", outcome)? {
+            diags.warn("A container was left on its host", warning);
+        }
+        Some(())
+    }
 }
 
-impl Upgrade for Containers {
-    fn upgrade_state(&self, _: &mut Diagnostics, stored: ValueAny) -> ValueAny {
-        self.0.env.pending_creates().forget(id_of(&stored));
-        if *stored.field("host_keys") == ValueAny::Null { without_go_blanks(stored, &BLOCK) } else { stored }
+fn id_of(state: &ContainersModel) -> &str {
+    state.id.as_str().unwrap_or_default()
+}
+
+fn stored_containers(diags: &mut Diagnostics, state: &ContainersModel) -> Option<Fleet> {
+    let report =
+        |cause| diags.error("The containers' state cannot be read", format!("state_yaml is damaged: {cause}."));
+    state.containers.stored_containers().map_err(report).ok()
+}
+
+/// Terraform leaves secrets out of the configuration that it generates for an import. So a container whose `env` is
+/// null, and was null before, keeps the variables that it has.
+fn desired_containers(
+    diags: &mut Diagnostics,
+    config: &ContainersModel,
+    prior: &ContainersModel,
+    current: &Fleet,
+) -> Option<Fleet> {
+    let lacks_env = |model: &ContainersModel, key: &str| {
+        model.host_configured_container.items().filter(|block| block.name.as_str() == Some(key)).any(|block| {
+            let config = block.container.first().and_then(|container| container.config.first());
+            config.is_none_or(|config| config.env.is_null())
+        })
+    };
+    let mut desired = reread_config(diags, config, read_containers)?;
+    for (key, hosted) in desired.iter_mut().filter(|(key, _)| lacks_env(config, key) && lacks_env(prior, key)) {
+        hosted.container.env = current.get(key).map(|old| old.container.env.clone()).unwrap_or_default();
+    }
+    Some(desired)
+}
+
+/// Sets the outputs that describe the hosts.
+fn with_outputs(mut state: ContainersModel, current: &Fleet, hosts: &DockerHosts) -> ContainersModel {
+    let is_in_use = |host: &String| current.values().any(|hosted| hosted.route.may_need_key(host));
+    state.host_keys = hosts.host_keys().into_iter().filter(|(host, _)| is_in_use(host)).collect();
+    state.containers.set_containers(current);
+    state
+}
+
+/// The block for an imported container. It leaves out `env`, which may hold secrets.
+fn imported_block(key: &str, hosted: &HostedContainer) -> HostedContainerBlock {
+    let config = ConfigBlock { env: Value::Null, ..ConfigBlock::new(&hosted.container, str::to_owned) };
+    HostedContainerBlock {
+        name: key.into(),
+        config_files: Value::Null,
+        container: List::single(ContainerBlock { config: List::single(config), runtime: List::empty() }),
+        host: HostBlock::imported(&hosted.route),
     }
 }

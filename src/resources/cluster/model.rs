@@ -1,0 +1,159 @@
+//! The attributes of `flexkube_etcd_cluster`.
+
+use crate::plugin::schema::Block;
+use crate::plugin::{List, Map, Number, Value};
+use crate::resources::common::certainty::HasCertificates;
+use crate::resources::common::container_state::ContainerOutputs;
+use crate::resources::common::member_model::{Level, MemberArguments, SharedArguments};
+use crate::resources::common::member_status::{MemberStatus, STATUSES};
+use crate::resources::common::s3::S3Block;
+use crate::resources::common::ssh::SshBlock;
+use crate::resources::model::{computed, model, object, optional, required};
+
+pub fn schema() -> Block {
+    ClusterModel::schema()
+        .top_level("An etcd cluster in Docker. No edit replaces it: members join, leave and restart one at a time.")
+}
+
+model! {
+    pub struct ClusterModel {
+        arguments: ClusterArguments = ClusterArguments::schema(),
+        outputs: ClusterOutputs = ClusterOutputs::schema(),
+    }
+}
+
+model! {
+    pub struct ClusterArguments {
+        name: Value<String> = optional(
+            "Labels the containers, and starts generated member names. Default `etcd`. Clusters that share hosts need \
+             different names."
+        ),
+        version: Value<String> = optional(
+            "Adds the tag `v<version>` to an image that has none. Default `3.5.33`, at creation only: a new provider \
+             release never moves a cluster."
+        ),
+        member: List<MemberArguments> =
+            MemberArguments::schema().any_number("One member. Use these or `size`. Order does not matter."),
+        size: Value<Number> =
+            optional("Instead of `member` blocks: so many members, up to 31, named `<name>-0000` and so on."),
+        hosts: List<String> = optional(
+            "The addresses to place `size` members on. `127.0.0.1` and `localhost` mean the local Docker; others are \
+             reached over SSH."
+        ),
+        zones: Map<String> = optional("The zone of each address in `hosts`. Members are spread evenly over zones."),
+        anti_affinity: Value<bool> =
+            optional("`false` lets members share a host, each on ports 2 above the last. Default `true`."),
+        ssh: List<SshBlock> = SshBlock::schema()
+            .at_most_one("Defaults for members, which it makes remote unless they have `host { direct {} }`."),
+        shared: SharedArguments = SharedArguments::schema(Level::Cluster),
+        certificates: CertificateArguments = CertificateArguments::schema(),
+        registry_auth: List<RegistryAuthBlock> = RegistryAuthBlock::schema().any_number("A login for pulling images."),
+        auth_enabled: Value<bool> =
+            optional("Turns etcd's own users and roles on or off. Left out, they are left alone."),
+        purge_data: Value<bool> =
+            optional("Deletes a member's data when it leaves, or the cluster is destroyed. Default `false`."),
+        deletion_protection: Value<bool> =
+            optional("Refuses to destroy, replace or empty the cluster, or to restore over its data. Default `false`."),
+        restore: List<RestoreBlock> = RestoreBlock::schema().at_most_one(
+            "Replaces the cluster's data. At creation it runs only on hosts that hold no data for these members. \
+             Removing the block does nothing."
+        ),
+        timeouts: List<TimeoutsBlock> = TimeoutsBlock::schema().at_most_one("Limits for whole operations."),
+    }
+}
+
+model! {
+    pub struct CertificateArguments {
+        pki_yaml: Value<String> = optional(
+            "The `state_yaml` of a `flexkube_pki`, up to 16 MiB. With no CA from here or `ca_certificate`, a new \
+             cluster makes its own."
+        ).sensitive(),
+        ca_private_key: Value<String> = optional(
+            "The key of `ca_certificate`, with which the cluster issues the certificates that members lack."
+        ).sensitive(),
+        extra_ca_certificates: List<String> =
+            optional("Further CAs to trust, so that clients can move to a new CA in their own time."),
+        extra_sans: List<String> =
+            optional("Further addresses and names for the certificates that the cluster issues."),
+        client_cns: List<String> = optional("Clients to issue certificates for, in `client_certificates`."),
+        validity_duration: Value<String> =
+            optional("How long the certificates that the cluster issues last. Default `8760h`."),
+        ca_validity_duration: Value<String> = optional("How long the cluster's own CA lasts. Default `87600h`."),
+        renew_threshold: Value<String> =
+            optional("How long before their end those are renewed. Default `720h`, or a third of a shorter validity."),
+    }
+}
+
+model! {
+    pub struct RegistryAuthBlock {
+        address: Value<String> = required("The registry's host, as in the image's name."),
+        username: Value<String> = required("The user."),
+        password: Value<String> = required("The password or token.").sensitive(),
+    }
+}
+
+model! {
+    pub struct RestoreBlock {
+        id: Value<String> =
+            required("Any text. The restore runs when this appears or changes, and never twice for one value."),
+        from: Value<String> = optional("A snapshot: a path on this machine, or `s3://bucket/key`."),
+        from_member: Value<String> = optional("The survivor to rebuild from, after the quorum is lost for good."),
+        s3: List<S3Block> = S3Block::schema().at_most_one("How to reach the bucket that `from` names."),
+    }
+}
+
+model! {
+    pub struct TimeoutsBlock {
+        create: Value<String> = optional("Default `30m`."),
+        update: Value<String> = optional("Default `60m`."),
+        delete: Value<String> = optional("Default `10m`."),
+    }
+}
+
+model! {
+    pub struct ClusterOutputs {
+        id: Value<String> = computed("Random, and made at creation."),
+        cluster_id: Value<String> = computed("etcd's ID of the cluster, in hex. A restore changes it."),
+        endpoints: List<String> = computed("The members' client URLs, sorted."),
+        members: Map<MemberStatus> = computed(&format!(
+            "By name: `id`, `host`, `client_url`, `peer_url`, `version`, `status` and `adopted`. `status` is \
+             {STATUSES}. `adopted` is true while a member that was taken over still runs in its old container, without \
+             our labels and guards."
+        )),
+        client_credentials: Value<ClientCredentials> = computed(
+            "`ca_certificate`, and the `certificate` and `key` of the user `root`, which are null where none can be \
+             issued."
+        ).sensitive(),
+        client_certificates: Map<KeyPair> =
+            computed("The `certificate` and `key` of each of `client_cns`.").sensitive(),
+        access: Value<String> = computed(
+            "What the other resources need to reach the cluster. Opaque, and as secret as the state."
+        ).sensitive(),
+        containers: ContainerOutputs = ContainerOutputs::schema(),
+    }
+}
+
+object! {
+    pub struct ClientCredentials {
+        ca_certificate: Value<String>,
+        root: KeyPair,
+    }
+}
+
+object! {
+    pub struct KeyPair {
+        certificate: Value<String>,
+        key: Value<String>,
+    }
+}
+
+impl HasCertificates for ClusterArguments {
+    fn clear_certificates(&mut self) {
+        self.shared.ca_certificate = Value::Null;
+        self.member.items_mut().for_each(MemberArguments::clear_certificates);
+        let certificates = &mut self.certificates;
+        (certificates.pki_yaml, certificates.ca_private_key) = (Value::Null, Value::Null);
+        certificates.extra_ca_certificates = Value::Null;
+        (certificates.extra_sans, certificates.client_cns) = (Value::Null, Value::Null);
+    }
+}

@@ -1,0 +1,48 @@
+//! Reads the `Spec` from a cluster's state, and makes a state for a cluster that this provider did not create.
+
+use super::model::{self, ClusterArguments, ClusterModel};
+use super::outputs::config_yaml;
+use crate::cluster::config::{Spec, flags};
+use crate::import;
+use crate::pki::tree::Tree;
+use crate::plugin::Diagnostics;
+use crate::resources::common::member_model::{MemberArguments, SharedArguments};
+use crate::resources::common::ssh::read_ssh;
+use crate::resources::model::{read_config, without_go_zero_values};
+
+/// The cluster as it was last applied.
+pub fn stored_spec(diags: &mut Diagnostics, state: &ClusterModel) -> Option<Spec> {
+    let spec = Spec::from_access(state.outputs.access.as_str().unwrap_or_default());
+    spec.map_err(|cause| diags.error("The cluster's state cannot be read", cause)).ok()
+}
+
+pub fn imported_state(spec: &Spec) -> ClusterModel {
+    let image = &spec.defaults.image;
+    let arguments = ClusterArguments {
+        name: Some(spec.name.clone()).filter(|name| name != Spec::DEFAULT_NAME).into(),
+        shared: SharedArguments { image: image.into(), ..SharedArguments::default() },
+        member: spec.members.values().map(|member| MemberArguments::imported(member, image)).collect(),
+        ..ClusterArguments::default()
+    };
+    let mut state = ClusterModel { arguments, ..ClusterModel::default() };
+    state.outputs.id = spec.incarnation.clone().into();
+    state.outputs.containers.config_yaml = config_yaml(spec, None).into();
+    state.outputs.set_from_spec(spec, None);
+    state
+}
+
+/// Adds `access` and the other outputs that the Go provider's state lacks, from the containers in its `state_yaml`.
+pub fn upgrade_go_state(diags: &mut Diagnostics, stored: ClusterModel) -> ClusterModel {
+    let mut state = without_go_zero_values(stored, &model::schema());
+    let tree = state.arguments.certificates.pki_yaml.as_str().and_then(|text| Tree::from_yaml(text).ok());
+    let containers = state.outputs.containers.stored_containers().map_err(anyhow::Error::msg);
+    let spec = containers.and_then(|containers| import::from_fleet(&containers, tree.as_ref(), &[flags::ALLOWED_CN]));
+    let advice = "Take the cluster out with `terraform state rm`, and import it from a member's host";
+    let spec = spec.map_err(|error| error.context(advice));
+    let Some(mut spec) = diags.check("The Go provider's state cannot be read", spec) else { return state };
+    // Validation reports the errors in the configuration's own `ssh` block, so those in the state's are dropped.
+    spec.defaults.ssh =
+        read_config(&mut Diagnostics::default(), &state.arguments, |cluster| read_ssh(&cluster.ssh())).flatten();
+    state.outputs.set_from_spec(&spec, None);
+    state
+}

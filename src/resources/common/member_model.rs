@@ -1,0 +1,108 @@
+//! The arguments of a member, whether it is a `member` block in a cluster or a `flexkube_etcd_member`.
+
+use super::certainty::HasCertificates;
+use super::mount::ExtraMountBlock;
+use super::ssh::HostBlock;
+use crate::cluster::config::{Member, Spec, default_data_dir};
+use crate::plugin::{List, Map, Number, Value};
+use crate::resources::model::{model, optional, optional_computed, required};
+
+model! {
+    pub struct MemberArguments {
+        name: Value<String> =
+            required("Letters, digits, `_`, `.` and `-`. A member whose name changes leaves and joins anew."),
+        peer_address: Value<String> = optional(
+            "The IP address or name at which peers reach it. Default `server_address`. A member whose peer address \
+             changes leaves and joins anew."
+        ),
+        server_address: Value<String> =
+            optional("The IP address or name at which clients reach it. Default `peer_address`."),
+        listen_address: Value<String> =
+            optional("The IP address to listen on. Default: its addresses, or all interfaces where those are names."),
+        data_dir: Value<String> =
+            optional("Default `/var/lib/etcd/<name>.etcd`. A member whose directory changes leaves and joins anew."),
+        initial_cluster: Value<String> =
+            optional("Overrides `--initial-cluster` when the cluster is founded. Rarely needed."),
+        peer_certificate: Value<String> =
+            optional("In PEM, with any intermediates. Default: from `pki_yaml`, or issued by the CA."),
+        server_certificate: Value<String> =
+            optional("In PEM, with any intermediates. Default: from `pki_yaml`, or issued by the CA."),
+        // The Go provider declares both keys as computed too.
+        peer_key: Value<String> = optional_computed("The key of `peer_certificate`.").sensitive(),
+        server_key: Value<String> = optional_computed("The key of `server_certificate`.").sensitive(),
+        host: List<HostBlock> = HostBlock::schema().at_most_one("Where it runs."),
+        shared: SharedArguments = SharedArguments::schema(Level::Member),
+    }
+}
+
+model! {
+    /// What a cluster sets for all of its members, and a member may set for itself.
+    pub struct SharedArguments(level: Level) {
+        image: Value<String> = optional(&format!("The image of {}. Default: etcd's official image.", level.subject())),
+        client_port: Value<Number> = optional(match level {
+            Level::Cluster => {
+                "Default `2379`. A cluster by `size` with a `name` of its own takes the first free pair of 2379, 2479, \
+                 2579… at creation."
+            }
+            Level::Member => "Default `2379`.",
+        }),
+        peer_port: Value<Number> = optional("Default `2380`. A member whose peer port changes leaves and joins anew."),
+        extra_args: Map<String> = optional(
+            "Further etcd flags, without dashes. A member's merge with the cluster's by key, and `null` drops a flag."
+        ),
+        peer_cert_allowed_cn: Value<String> =
+            optional("The common names that peers may have, separated by commas. Several need etcd 3.5.15."),
+        ca_certificate: Value<String> = optional(&format!(
+            "The CA, or a bundle of CAs, for {} to trust, in PEM. It wins over the one in `pki_yaml`.",
+            level.subject()
+        )),
+        extra_mount: List<ExtraMountBlock> = ExtraMountBlock::schema().any_number(match level {
+            Level::Cluster => "A mount for members that have none of their own.",
+            Level::Member => "A further mount. A member's own mounts replace the cluster's.",
+        }),
+    }
+}
+
+/// Where the shared arguments stand. Only their descriptions depend on it.
+#[derive(Clone, Copy)]
+pub enum Level {
+    Cluster,
+    Member,
+}
+
+impl Level {
+    fn subject(self) -> &'static str {
+        match self {
+            Self::Cluster => "members",
+            Self::Member => "this member",
+        }
+    }
+}
+
+impl MemberArguments {
+    /// The arguments of an imported member. Those that equal their defaults are null.
+    pub fn imported(member: &Member, cluster_image: &str) -> Self {
+        Self {
+            name: member.name.clone().into(),
+            peer_address: member.peer.address.clone().into(),
+            server_address: member.server.address.clone().into(),
+            data_dir: Some(member.data_dir.clone()).filter(|path| *path != default_data_dir(&member.name)).into(),
+            host: HostBlock::imported(&member.route),
+            shared: SharedArguments {
+                client_port: Some(member.server.port).filter(|port| *port != Spec::CLIENT_PORT).into(),
+                peer_port: Some(member.peer.port).filter(|port| *port != Spec::PEER_PORT).into(),
+                image: Some(member.image.clone()).filter(|image| image != cluster_image).into(),
+                ..SharedArguments::default()
+            },
+            ..Self::default()
+        }
+    }
+}
+
+impl HasCertificates for MemberArguments {
+    fn clear_certificates(&mut self) {
+        self.shared.ca_certificate = Value::Null;
+        (self.peer_certificate, self.peer_key) = (Value::Null, Value::Null);
+        (self.server_certificate, self.server_key) = (Value::Null, Value::Null);
+    }
+}

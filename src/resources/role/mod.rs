@@ -1,0 +1,94 @@
+//! `flexkube_etcd_role`.
+
+mod config;
+mod model;
+
+use super::common::account::{self, ImportedAccount};
+use super::common::context::Context;
+use super::model::{path_of, read_config, reread_config};
+use crate::etcd::auth;
+use crate::plugin::schema::Block;
+use crate::plugin::{AttributePath, Diagnostics, Refreshed, Resource};
+use async_trait::async_trait;
+use config::{RoleConfig, permission_block, read_role};
+use model::RoleModel;
+
+pub struct Role {
+    pub context: Context,
+}
+
+#[async_trait]
+impl Resource for Role {
+    type Model = RoleModel;
+    type Private = ();
+
+    fn schema(&self) -> Block {
+        model::schema()
+    }
+
+    fn validate(&self, diags: &mut Diagnostics, config: &RoleModel) {
+        read_config(diags, config, config::validate);
+    }
+
+    async fn read(&self, diags: &mut Diagnostics, mut state: RoleModel, _: ()) -> Option<Refreshed<RoleModel, ()>> {
+        // With auth on, an import leaves `cluster` null until the first apply.
+        if state.cluster.is_null() {
+            return Some(Refreshed::Exists(state, ()));
+        }
+        let RoleConfig { spec, name, permissions } = reread_config(diags, &state, read_role)??;
+        match self.context.with_etcd(&spec, 1, async |etcd| auth::read_role(&etcd, &name).await).await {
+            Ok(None) => return Some(Refreshed::Gone),
+            Ok(Some(actual)) if actual != permissions => {
+                state.permission = actual.iter().map(permission_block).collect()
+            }
+            Ok(Some(_)) => {}
+            Err(error) => diags.warn(format!("The role {name} could not be checked"), format!("{error:#}")),
+        }
+        Some(Refreshed::Exists(state, ()))
+    }
+
+    fn plan_create(&self, _: &mut Diagnostics, config: RoleModel) -> Option<RoleModel> {
+        Some(config)
+    }
+
+    fn plan_update(&self, _: &mut Diagnostics, _: RoleModel, config: RoleModel, _: &()) -> Option<RoleModel> {
+        Some(config)
+    }
+
+    fn requires_replace(&self, prior: &RoleModel, config: &RoleModel) -> Vec<AttributePath> {
+        if prior.name == config.name { vec![] } else { vec![path_of::<RoleModel, _>(|role| role.name())] }
+    }
+
+    async fn create(&self, diags: &mut Diagnostics, planned: RoleModel) -> Option<(RoleModel, ())> {
+        let RoleConfig { spec, name, permissions } = reread_config(diags, &planned, read_role)??;
+        let write = self.context.with_etcd(&spec, 3, async |etcd| auth::write_role(&etcd, &name, &permissions).await);
+        diags.check("The role cannot be written", write.await)?;
+        Some((planned, ()))
+    }
+
+    async fn update(
+        &self,
+        diags: &mut Diagnostics,
+        _: RoleModel,
+        planned: RoleModel,
+        _: (),
+    ) -> Option<(RoleModel, ())> {
+        self.create(diags, planned).await
+    }
+
+    async fn destroy(&self, diags: &mut Diagnostics, prior: RoleModel, _: ()) -> Option<()> {
+        if prior.cluster.is_null() {
+            account::warn_of_skipped_delete(diags);
+            return Some(());
+        }
+        let RoleConfig { spec, name, .. } = reread_config(diags, &prior, read_role)??;
+        let delete = self.context.with_etcd(&spec, 3, async |etcd| auth::delete_role(&etcd, &name).await);
+        diags.check("The role cannot be deleted", delete.await)
+    }
+
+    async fn import(&self, diags: &mut Diagnostics, id: &str) -> Option<(RoleModel, ())> {
+        let ImportedAccount { cluster, name } =
+            account::import(&self.context, diags, "The role cannot be imported", id).await?;
+        Some((RoleModel { cluster, name, ..RoleModel::default() }, ()))
+    }
+}

@@ -1,0 +1,116 @@
+//! `flexkube_etcd_user`.
+
+mod config;
+mod model;
+
+use super::common::account::{self, ImportedAccount};
+use super::common::context::Context;
+use super::model::{path_of, read_config, reread_config};
+use crate::etcd::auth::{self, ROOT};
+use crate::plugin::schema::Block;
+use crate::plugin::{AttributePath, Diagnostics, Refreshed, Resource, Value};
+use async_trait::async_trait;
+use config::{UserConfig, read_user};
+use model::UserModel;
+use std::collections::BTreeSet;
+
+pub struct User {
+    pub context: Context,
+}
+
+#[async_trait]
+impl Resource for User {
+    type Model = UserModel;
+    type Private = ();
+
+    fn schema(&self) -> Block {
+        model::schema()
+    }
+
+    fn validate(&self, diags: &mut Diagnostics, config: &UserModel) {
+        read_config(diags, config, read_user);
+    }
+
+    async fn read(&self, diags: &mut Diagnostics, mut state: UserModel, _: ()) -> Option<Refreshed<UserModel, ()>> {
+        // With auth on, an import leaves `cluster` null until the first apply.
+        if state.cluster.is_null() {
+            return Some(Refreshed::Exists(state, ()));
+        }
+        let UserConfig { spec, name, password, roles } = reread_config(diags, &state, read_user)??;
+        let query = self.context.with_etcd(&spec, 1, async |etcd| {
+            let Some(actual_roles) = auth::read_user(&etcd, &name).await? else { return Ok(None) };
+            let password_works = match &password {
+                Some(password) => auth::password_holds(&etcd, &name, password).await?,
+                None => true,
+            };
+            Ok(Some((actual_roles, password_works)))
+        });
+        match query.await {
+            Ok(None) => return Some(Refreshed::Gone),
+            Ok(Some((mut actual_roles, password_works))) => {
+                // The user root always has the role root, so that role is not drift.
+                actual_roles.retain(|role| name != ROOT || role != ROOT || roles.contains(ROOT));
+                if actual_roles != roles {
+                    state.roles = actual_roles.into_iter().collect();
+                }
+                if !password_works {
+                    state.password = Value::Null;
+                }
+            }
+            Err(error) => diags.warn(format!("The user {name} could not be checked"), format!("{error:#}")),
+        }
+        Some(Refreshed::Exists(state, ()))
+    }
+
+    fn plan_create(&self, _: &mut Diagnostics, config: UserModel) -> Option<UserModel> {
+        Some(config)
+    }
+
+    fn plan_update(&self, _: &mut Diagnostics, _: UserModel, config: UserModel, _: &()) -> Option<UserModel> {
+        Some(config)
+    }
+
+    fn requires_replace(&self, prior: &UserModel, config: &UserModel) -> Vec<AttributePath> {
+        if prior.name == config.name { vec![] } else { vec![path_of::<UserModel, _>(|user| user.name())] }
+    }
+
+    async fn create(&self, diags: &mut Diagnostics, planned: UserModel) -> Option<(UserModel, ())> {
+        self.update(diags, UserModel::default(), planned, ()).await
+    }
+
+    async fn update(
+        &self,
+        diags: &mut Diagnostics,
+        prior: UserModel,
+        planned: UserModel,
+        _: (),
+    ) -> Option<(UserModel, ())> {
+        let UserConfig { spec, name, password, roles } = reread_config(diags, &planned, read_user)??;
+        let password_changed = prior.password != planned.password;
+        let write = self.context.with_etcd(&spec, 3, async |etcd| {
+            auth::write_user(&etcd, &name, password.as_ref(), password_changed, &roles).await
+        });
+        diags.check("The user cannot be written", write.await)?;
+        Some((planned, ()))
+    }
+
+    async fn destroy(&self, diags: &mut Diagnostics, prior: UserModel, _: ()) -> Option<()> {
+        if prior.cluster.is_null() {
+            account::warn_of_skipped_delete(diags);
+            return Some(());
+        }
+        let UserConfig { spec, name, .. } = reread_config(diags, &prior, read_user)??;
+        // The provider logs in as root, so that user only loses its password and its other roles.
+        let delete = self.context.with_etcd(&spec, 3, async |etcd| match name.as_str() {
+            ROOT => auth::write_user(&etcd, ROOT, None, true, &BTreeSet::new()).await,
+            name => auth::delete_user(&etcd, name).await,
+        });
+        diags.check("The user cannot be deleted", delete.await)
+    }
+
+    async fn import(&self, diags: &mut Diagnostics, id: &str) -> Option<(UserModel, ())> {
+        let ImportedAccount { cluster, name } =
+            account::import(&self.context, diags, "The user cannot be imported", id).await?;
+        Some((UserModel { cluster, name, ..UserModel::default() }, ()))
+    }
+}
