@@ -5,7 +5,6 @@ use super::dynamic::Dynamic;
 use super::resource::{DataSource, Refreshed, Resource};
 use super::schema::Block;
 use super::typed::Typed;
-use super::wire::fill_unknowns;
 use async_trait::async_trait;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -97,18 +96,14 @@ impl<R: Resource> DynResource for R {
 
     async fn apply(&self, diags: &mut Diagnostics, prior: Dynamic, planned: Instance) -> Option<Instance> {
         let private = decode_private(&planned.private);
-        let (state, private) = match (nullable(diags, prior)?, nullable(diags, planned.state.clone())?) {
+        let (state, private) = match (nullable(diags, prior)?, nullable(diags, planned.state)?) {
             (None, None) => return Some(Instance::default()),
             (Some(prior), None) => return self.destroy(diags, prior, private).await.map(|()| Instance::default()),
             // Terraform taints a resource whose create returns both a state and an error, and destroys it next time.
             (None, Some(planned)) => self.create(diags, planned).await.filter(|_| diags.errors.is_empty())?,
             (Some(prior), Some(planned)) => self.update(diags, prior, planned, private).await?,
         };
-        let mut applied = Instance::new(state, &private);
-        if diags.errors.is_empty() {
-            applied.state = fill_unknowns(planned.state, applied.state);
-        }
-        Some(applied)
+        Some(Instance::new(state, &private))
     }
 
     async fn import(&self, diags: &mut Diagnostics, id: &str) -> Option<Instance> {

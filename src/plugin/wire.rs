@@ -89,29 +89,6 @@ fn with_empty_blocks(value: Dynamic, block: &Block) -> Dynamic {
     Dynamic::Map(fields)
 }
 
-/// An apply must return every known planned value as it was planned. The next refresh corrects what has moved on.
-pub fn fill_unknowns(planned: Dynamic, applied: Dynamic) -> Dynamic {
-    match (planned, applied) {
-        (Dynamic::Unknown, Dynamic::Unknown) => Dynamic::Null,
-        (Dynamic::Unknown, applied) => applied,
-        (Dynamic::List(planned), applied) => {
-            let mut applied = if let Dynamic::List(items) = applied { items } else { vec![] }.into_iter();
-            Dynamic::List(
-                planned.into_iter().map(|item| fill_unknowns(item, applied.next().unwrap_or_default())).collect(),
-            )
-        }
-        (Dynamic::Map(planned), applied) => {
-            let mut applied = if let Dynamic::Map(fields) = applied { fields } else { Default::default() };
-            let fill = |(name, field): (String, _)| {
-                let field = fill_unknowns(field, applied.remove(&name).unwrap_or_default());
-                (name, field)
-            };
-            Dynamic::Map(planned.into_iter().map(fill).collect())
-        }
-        (known, _) => known,
-    }
-}
-
 pub fn path(path: AttributePath) -> proto::AttributePath {
     let selector = |step| match step {
         Step::Attribute(name) => Selector::AttributeName(name.into()),

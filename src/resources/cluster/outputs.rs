@@ -40,7 +40,9 @@ impl ClusterOutputs {
         let container = |member: &Member| {
             let observed = inventory.and_then(|inventory| observed_container(spec, member, inventory));
             let missing = || HostedContainer { status: Seen::of(None), ..desired_container(spec, member) };
-            (member.name.clone(), observed.or_else(|| stored.get(&member.name).cloned()).unwrap_or_else(missing))
+            let hosted = observed.or_else(|| stored.get(&member.name).cloned()).unwrap_or_else(missing);
+            // The route is configured and not observed, so a stored one may be out of date.
+            (member.name.clone(), HostedContainer { route: member.route.clone(), ..hosted })
         };
         self.containers.set_containers(&spec.members.values().map(container).collect());
     }

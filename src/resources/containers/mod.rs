@@ -126,6 +126,13 @@ impl Resource for Containers {
             // The arguments stay as they were, so that the next plan shows the change again.
             return Some((with_outputs(prior, &current, &hosts), ()));
         }
+        // A container is not recreated when its mounts or ports are only reordered or respelt. The plan shows them as
+        // they are configured, so the result must too.
+        for (key, hosted) in &mut current {
+            if let Some(desired) = desired.get(key) {
+                hosted.container = desired.container.clone();
+            }
+        }
         planned.containers.config_yaml = libflexkube::print_config(&desired).into();
         Some((with_outputs(planned, &current, &hosts), ()))
     }

@@ -91,6 +91,10 @@ impl Resource for Pki {
         mut planned: PkiModel,
         last_refresh: LastRefresh,
     ) -> Option<(PkiModel, LastRefresh)> {
+        // The plan knows every output when there is nothing to issue. `state_yaml` may then still be the Go provider's.
+        if !planned.outputs.has_unknown() {
+            return Some((planned, LastRefresh { now: now() }));
+        }
         let old = stored_tree(diags, &prior)?;
         let (desired, renewal) = plan_renewal(diags, &planned.arguments, &old, last_refresh.now)?;
         let issued = tokio::task::spawn_blocking(move || renewal.carry_out(&desired, now())).await;
