@@ -6,7 +6,8 @@ use crate::cluster::config::{Member, Spec};
 use crate::cluster::reconciler::ports::{ports_of_others, reserve_ports};
 use crate::resources::common::context::Context;
 
-/// A cluster with `size` and a name of its own may share its hosts with others, so it picks its ports unless they are set.
+/// A cluster with `size` and a name of its own may share its hosts with others. So it picks its ports, unless the
+/// configuration sets them.
 pub fn picks_its_ports(config: &ClusterConfig) -> bool {
     let named = config.name.as_ref().is_some_and(|name| name != Spec::DEFAULT_NAME);
     named && config.sizing.is_some() && config.shared.client_port.is_none() && config.shared.peer_port.is_none()

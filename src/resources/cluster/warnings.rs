@@ -1,4 +1,4 @@
-//! The warnings that a cluster's plan gives about its data.
+//! The warnings that a cluster's plan gives when its data will be replaced, deleted or exposed.
 
 use crate::cluster::config::Spec;
 use crate::cluster::config::input::{Restore, Source};

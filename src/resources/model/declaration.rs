@@ -1,4 +1,4 @@
-//! What stands to the right of a field in `model!`. Descriptions are Markdown, and the reference docs are made from them.
+//! Declares the schema of each field in `model!`. Descriptions are Markdown, and the reference docs are made from them.
 
 use crate::plugin::schema::{Attribute, Block, Mode, NestedBlock};
 use crate::plugin::{List, Object, Typed, Value};

@@ -10,7 +10,7 @@ use crate::resources::common::ordering::in_prior_order;
 use crate::support::{rfc3339, sha256};
 use std::collections::BTreeMap;
 
-/// In a longer list, a line for every element would make the plan longer than what it avoids. See `named_certificates`.
+/// `named_certificates` shortens the plan of a list that grows. Above this length, its method would lengthen the plan.
 const LONGEST_SHORT_LIST: usize = 12;
 
 /// The outputs for a tree whose certificates are all issued. Lists keep the order that they have in `prior_state`.
