@@ -5,7 +5,7 @@ use super::proto::grpc_controller_server::GrpcControllerServer;
 use super::proto::provider_server::ProviderServer;
 use super::provider::Provider;
 use super::service::{Controller, Service};
-use crate::pki::pem;
+use crate::pki::{Algorithm, Lifetime, PrivateKey, Profile, Usage, issue, pem};
 use crate::support::tls::{self, Pin};
 use anyhow::{Context, Result};
 use base64::Engine;
@@ -81,12 +81,14 @@ pub async fn serve(provider: impl Provider) -> Result<()> {
 /// Returns the acceptor, and our certificate encoded for the handshake line.
 fn mutual_tls(client: &str) -> Result<(TlsAcceptor, String)> {
     let client = pem::decode(client).context("PLUGIN_CLIENT_CERT")?.swap_remove(0).der;
-    let ours = rcgen::generate_simple_self_signed(["localhost".to_owned()])?;
-    let key = rustls::pki_types::PrivatePkcs8KeyDer::from(ours.signing_key.serialize_der());
+    let key = PrivateKey::generate(Algorithm::EcdsaP256)?;
+    let profile = Profile::new("localhost", &[Usage::SERVER]).named(["localhost"]);
+    // The key lives only as long as this process, so the dates are such that no clock can put them in doubt.
+    let certificate = issue(&profile, &key, None, None, (0, 500 * Lifetime::YEAR))?;
     let mut config = rustls::ServerConfig::builder_with_provider(tls::provider())
         .with_safe_default_protocol_versions()?
         .with_client_cert_verifier(Arc::new(Pin::new(move |chain| chain[0] == client)))
-        .with_single_cert(vec![ours.cert.der().clone()], key.into())?;
+        .with_single_cert(vec![certificate.der.clone().into()], key.der())?;
     config.alpn_protocols = vec![b"h2".to_vec()];
-    Ok((Arc::new(config).into(), BASE64_STANDARD_NO_PAD.encode(ours.cert.der())))
+    Ok((Arc::new(config).into(), BASE64_STANDARD_NO_PAD.encode(&certificate.der)))
 }
