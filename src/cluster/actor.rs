@@ -2,6 +2,7 @@
 
 use super::config::{Member, MemberKey, Spec};
 use super::record::{Entry, Owner, Phase, Record};
+use super::rule::Rule;
 use crate::pki::{Certificate, Chain, Identity};
 use crate::ssh::{HostKeys, Route, Ssh};
 use crate::support::Timestamp;
@@ -100,6 +101,7 @@ impl Actor {
         };
         self.wanted.iter().any(|member| member.has_key(&entry.key))
             || match entry.resource_id {
+                Some(_) if !Rule::ResourcesOwnById.holds() => name == own_name,
                 Some(_) => entry.resource_id == self.resource_id,
                 None => self.settled.iter().any(had_it_before_ids),
             }
@@ -179,7 +181,8 @@ impl Actor {
         if self.owner == Owner::Cluster {
             (record.applied, record.name) = (record.generation, self.spec.name.clone());
             record.next_index = record.next_index.max(self.spec.next_index);
-            let prior = self.earlier.first().map(|prior| &prior.authority);
+            let prior =
+                self.earlier.first().map(|prior| &prior.authority).filter(|_| Rule::FallbackCertificateIsLeft.holds());
             record
                 .fallback_certificates
                 .extend(prior.and_then(|prior| self.spec.authority.fallback_certificate(prior, now)));

@@ -8,5 +8,6 @@ pub mod planner;
 pub mod private_state;
 pub mod reconciler;
 pub mod record;
+pub mod rule;
 
 pub use actor::Actor;

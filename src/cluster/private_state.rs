@@ -2,13 +2,14 @@
 //! so refresh leaves here all that the plan needs of them. Later releases must read it: only add fields.
 
 use super::Actor;
+use super::config::input::Restore;
 use super::config::placement::Hints;
 use super::config::{Member, Spec};
+use super::planner::Forecast;
 use super::planner::inventory::Inventory;
 use super::planner::observation::{Observation, Ownership};
-use super::planner::{DesiredState, Forecast};
 use super::reconciler::Reconciler;
-use super::record::{Entry, Phase, Record};
+use super::record::{Entry, Owner, Phase, Record};
 use crate::etcd::Url;
 use crate::ssh::HostKeys;
 use crate::support::{Timestamp, random_id};
@@ -63,7 +64,20 @@ impl PrivateState {
 
     /// None before the first refresh.
     pub fn forecast(&self, actor: &Actor) -> Option<Forecast> {
-        Some(Forecast::new(&DesiredState::of(actor, self.now?), self.observation.as_ref()?))
+        let (observation, now) = (self.observation.as_ref()?, self.now?);
+        Some(match self.restoring().filter(|_| actor.owner == Owner::Cluster) {
+            Some(_) => Forecast::of_restore(actor, observation, None, now),
+            None => Forecast::of_update(actor, observation, now),
+        })
+    }
+
+    /// None before the first refresh.
+    pub fn forecast_of_restore(&self, actor: &Actor, restore: &Restore) -> Option<Forecast> {
+        let has_run = self.record.as_ref().is_some_and(|record| record.restored.contains(&restore.id));
+        if has_run || self.restoring() == Some(&restore.id) {
+            return self.forecast(actor);
+        }
+        Some(Forecast::of_restore(actor, self.observation.as_ref()?, Some(&restore.source), self.now?))
     }
 
     /// A state that the hosts match stands for their generation, whoever raised it.
@@ -127,7 +141,7 @@ impl PrivateState {
         Some(&self.record.as_ref()?.restoring.as_ref()?.id)
     }
 
-    /// The hosts that the last look could not reach.
+    /// The hosts that the last refresh could not reach.
     pub fn unreachable_hosts(&self) -> impl Iterator<Item = String> {
         self.observation
             .iter()

@@ -5,6 +5,7 @@ use super::cache::Cached;
 use crate::cluster::planner::inspection::{DataCheck, FileAccess, Inspection, MemberFiles};
 use crate::cluster::planner::ownership::ContainerOwnership;
 use crate::cluster::record::{Entry, Fence, Record};
+use crate::cluster::rule::Rule;
 use crate::etcd::log;
 use crate::runtime::{HostFiles, InspectedContainer, NoImage, Runtime, within};
 use crate::support::all_ok;
@@ -106,7 +107,8 @@ impl<'a> Inspector<'a> {
         let still_holds =
             |check: &DataCheck| check.directory == directory && (check.has_wal || inspection.container.is_none());
         if inspection.file_access != FileAccess::NoImage && !inspection.data.as_ref().is_some_and(still_holds) {
-            let has_wal = self.files(inspection.container.as_ref()).exists(&format!("{directory}/member/wal")).await?;
+            let has_wal = self.files(inspection.container.as_ref()).exists(&format!("{directory}/member/wal")).await;
+            let has_wal = if Rule::UnknownIsNotAbsent.holds() { has_wal? } else { has_wal.unwrap_or(false) };
             inspection.data = Some(DataCheck { directory, has_wal });
         }
         Ok(())

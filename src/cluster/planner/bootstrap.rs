@@ -1,10 +1,10 @@
 //! Decides whether a create starts a new cluster or resumes the data on its hosts, and which copy of that data.
 
 use super::observation::Observation;
-use super::rule::Rule;
 use crate::cluster::config::Member;
 use crate::cluster::record::data_dir::{Contents, Marker};
 use crate::cluster::record::{Entry, Owner, PROVIDER_DIR, Phase, Record};
+use crate::cluster::rule::Rule;
 use crate::etcd::{Peer, quorum};
 use crate::support::{UserError, join, random_id};
 use anyhow::Result;

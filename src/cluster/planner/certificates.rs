@@ -42,7 +42,7 @@ impl Situation<'_> {
             |other: &ObservedMember| self.history.recreated.contains(&other.key) || self.needs_new_container(other);
         let mut down = self.observation.voters().filter(|peer| !self.observation.serves(peer));
         match self.observation.peer_at(member) {
-            Some(peer) if self.can_spare(peer) => Some(self.restart_safely(member, peer, recreate)),
+            Some(peer) if self.can_spare(peer) => Some(self.restart_safely(member, peer, |_| recreate)),
             _ if down.all(|peer| self.observation.member_of(peer).is_some_and(is_part_of_this_repair)) => {
                 only(recreate)
             }

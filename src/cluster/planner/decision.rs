@@ -1,6 +1,7 @@
 //! The planner's answers: steps to take, or something to wait for.
 
 use super::Refusal;
+use super::safety::Permit;
 use crate::cluster::config::MemberKey;
 use crate::cluster::config::trust::TrustBundle;
 use crate::etcd::Peer;
@@ -36,6 +37,7 @@ pub enum Step {
         member_key: MemberKey,
         trust: TrustBundle,
         leaf_certificates: LeafCertificates,
+        permit: Permit,
     },
     /// Enters a joiner in the record, with an empty data directory.
     AllocateDataDir {
@@ -48,18 +50,21 @@ pub enum Step {
         from: Peer,
         to: Peer,
     },
-    Remove(Peer),
+    Remove(Peer, Permit),
     /// Cleans up after a member that is out of the cluster, and takes it off the record.
     CleanUp(MemberKey, Disposal),
     Disarm,
     SetAuth(bool),
+    /// The two steps of a restore, which come before the loop.
+    StageSnapshot,
+    SwitchToRestoredData,
 }
 
 /// What happens to a member's data when its container is removed for good.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Disposal {
     Keep,
-    Purge,
+    Purge(Permit),
     /// `purge_data` is set, but the data is damaged or its disk is not mounted. A warning says where it is.
     SetAside,
 }
@@ -90,7 +95,7 @@ impl Step {
     pub fn needs_preflight(&self) -> bool {
         match self {
             Self::RemoveLeftovers(_) | Self::Start(_) | Self::Write { .. } | Self::CleanUp(..) => false,
-            Self::Remove(peer) => !peer.learner,
+            Self::Remove(peer, _) => !peer.learner,
             _ => true,
         }
     }
@@ -129,11 +134,13 @@ impl fmt::Display for Step {
             Self::AddLearner(member_key) => write!(f, "add {member_key} at {} as a learner", member_key.peer_url),
             Self::Promote(peer) => write!(f, "promote {}", peer.label()),
             Self::MoveLeader { from, to } => write!(f, "move leadership off {} to {}", from.label(), to.label()),
-            Self::Remove(peer) => write!(f, "remove {} from the cluster", peer.label()),
-            Self::CleanUp(member_key, Disposal::Purge) => {
+            Self::Remove(peer, _) => write!(f, "remove {} from the cluster", peer.label()),
+            Self::CleanUp(member_key, Disposal::Purge(_)) => {
                 write!(f, "remove the container and keys of {member_key}, and delete its data")
             }
             Self::CleanUp(member_key, _) => write!(f, "remove the container and keys of {member_key}"),
+            Self::StageSnapshot => f.write_str("stage the snapshot on every host"),
+            Self::SwitchToRestoredData => f.write_str("stop every member, and switch to the restored data"),
             Self::Disarm => f.write_str("clear the space alarm"),
             Self::SetAuth(on) => write!(f, "turn auth {}", if *on { "on" } else { "off" }),
         }

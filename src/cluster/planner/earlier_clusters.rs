@@ -2,12 +2,12 @@
 
 use super::inventory::Inventory;
 use super::observation::{ObservedMember, Ownership};
-use super::rule::Rule;
 use crate::cluster::Actor;
 use crate::cluster::config::placement::index_in;
 use crate::cluster::config::{Member, default_data_dir};
 use crate::cluster::record::data_dir::Contents;
 use crate::cluster::record::{Entry, Phase, Record};
+use crate::cluster::rule::Rule;
 use crate::support::{UserError, random_id};
 use anyhow::Result;
 use std::collections::BTreeSet;

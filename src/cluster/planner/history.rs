@@ -35,7 +35,7 @@ impl History {
                 (&mut self.added, member_key)
             }
             Step::Write { member_key, .. } => (&mut self.written, member_key),
-            Step::Remove(peer) => return self.removed_learners.extend(peer.learner.then(|| peer.peer_url.clone())),
+            Step::Remove(peer, _) => return self.removed_learners.extend(peer.learner.then(|| peer.peer_url.clone())),
             _ => return,
         };
         done.insert(member_key.clone());

@@ -1,10 +1,10 @@
 //! Adds and removes members: one voter at a time, as a learner first, and adding before removing.
 
 use super::observation::{ObservedMember, Ownership, Process};
-use super::rule::Rule;
 use super::situation::{Situation, all, collide, only};
-use super::{Decision, LeafCertificates, Refusal, Step, Wait};
+use super::{Decision, LeafCertificates, Refusal, Step, Wait, safety};
 use crate::cluster::config::MemberKey;
+use crate::cluster::rule::Rule;
 use crate::etcd::{Peer, quorum};
 
 /// Under load the members are asked at slightly different moments, so a learner never looks exactly level.
@@ -31,7 +31,7 @@ impl Situation<'_> {
             !self.is_wanted(member) || member.host_state.is_err() || lost_data || damaged || self.join_failed(member)
         };
         if let Some((_, peer)) = self.own_peers().filter(|(_, peer)| peer.learner).find(spent) {
-            return only(Step::Remove(peer.clone()));
+            return only(safety::remove_learner(peer)?);
         }
         // Only a directory that this run has picked is known to be empty.
         let about_to_join = |member: &ObservedMember| {

@@ -16,6 +16,7 @@ pub mod inspection;
 pub mod inventory;
 pub mod member_setup;
 mod membership;
+mod model;
 mod note;
 pub mod observation;
 pub mod ownership;
@@ -25,10 +26,7 @@ mod refusal;
 mod repair;
 pub mod restore;
 mod rolling_restart;
-pub mod rule;
 mod safety;
-#[cfg(test)]
-mod simulation;
 mod situation;
 pub mod teardown;
 pub mod version;

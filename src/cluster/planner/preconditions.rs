@@ -3,10 +3,10 @@
 use super::inspection::FileAccess;
 use super::inventory::Inventory;
 use super::ownership;
-use super::rule::Rule;
 use crate::cluster::Actor;
 use crate::cluster::config::{Member, MemberKey};
 use crate::cluster::record::Phase;
+use crate::cluster::rule::Rule;
 use crate::support::{ErrorKind, UserError};
 use anyhow::Result;
 

@@ -2,10 +2,10 @@
 
 use super::inspection::{FileAccess, Inspection};
 use super::inventory::FactsByMember;
-use super::rule::Rule;
 use crate::cluster::Actor;
 use crate::cluster::record::data_dir::Marker;
 use crate::cluster::record::{Entry, Owner, Phase, Record};
+use crate::cluster::rule::Rule;
 use crate::etcd::quorum;
 
 /// Whether a host's copy is this cluster's, and newer than the newest so far.

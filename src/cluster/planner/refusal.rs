@@ -57,6 +57,18 @@ pub enum Refusal {
         member_key: MemberKey,
         by: Vec<String>,
     },
+    /// With the name in `from_member`.
+    RebuildWithQuorum(String),
+    /// The name in `from_member` is of no member that can be reached and has data.
+    NoSurvivor(String),
+    /// A restore must stop a member whose host is unreachable.
+    CannotStop {
+        member_key: MemberKey,
+        address: String,
+        cause: String,
+    },
+    /// A restore must stop members that serve, and that no resource manages or can reach.
+    CannotStopOthers(Vec<String>),
 }
 
 impl Refusal {
@@ -72,9 +84,12 @@ impl Refusal {
             Self::WillNotServe(_) => "A member does not serve",
             Self::JoinFailed(_) => "A new member could not join",
             Self::JoinBlocked { .. } | Self::OtherLearner { .. } => "No member can be added now",
-            Self::NameTaken(_) | Self::Conflict { .. } => "A member's place is taken",
+            Self::NameTaken(_) | Self::Conflict { .. } => "A member's name or address is in use",
             Self::Readdressed { .. } => "A member's peer URL was changed by hand",
             Self::NotAdmitted { .. } => "Peers would reject a member's certificate",
+            Self::RebuildWithQuorum(_) | Self::NoSurvivor(_) | Self::CannotStop { .. } | Self::CannotStopOthers(_) => {
+                "The restore cannot start"
+            }
         }
     }
 }
@@ -141,11 +156,11 @@ impl fmt::Display for Refusal {
             }
             Self::WillNotServe(member_key) => write!(
                 f,
-                "{member_key} does not serve, even in a new container. Mend the cause in its log and apply again, or replace it in the configuration."
+                "{member_key} does not serve, even in a new container. Correct the cause in its log and apply again, or replace it in the configuration."
             ),
             Self::JoinFailed(member_key) => write!(
                 f,
-                "{member_key} did not catch up, and was removed again. Mend the cause in its log, check that it and its peers reach each other at {}, and apply again. \
+                "{member_key} did not catch up, and was removed again. Correct the cause in its log, check that it and its peers reach each other at {}, and apply again. \
                  If a host connects from another address than its member's, add that address to extra_sans.",
                 member_key.peer_url
             ),
@@ -169,12 +184,29 @@ impl fmt::Display for Refusal {
             ),
             Self::OtherLearner { member_key, learner } => write!(
                 f,
-                "{member_key} cannot join while {learner}, which we do not manage, is a learner. Promote or remove that one with etcdctl."
+                "{member_key} cannot join while {learner}, which no resource manages, is a learner. Promote or remove that one with etcdctl."
             ),
             Self::NotAdmitted { member_key, by } => write!(
                 f,
                 "The peer certificate of {member_key} would be rejected by {}. Have them trust its CA and its CN first, then add {member_key}.",
                 join(by, ", ")
+            ),
+            Self::RebuildWithQuorum(name) => write!(
+                f,
+                "The cluster has a quorum, so rebuilding it from {name} could only lose writes. Remove the restore block: a plain apply repairs or replaces members."
+            ),
+            Self::NoSurvivor(name) => write!(
+                f,
+                "from_member is {name:?}, but no member of that name can be reached and has data. Name a survivor, or restore from a snapshot."
+            ),
+            Self::CannotStop { member_key, address, cause } => write!(
+                f,
+                "Every member must stop, but {member_key} cannot: {cause}. Bring {address} back, or take the member out of the configuration."
+            ),
+            Self::CannotStopOthers(names) => write!(
+                f,
+                "Every member must stop, but the provider cannot stop {}. Remove them from the cluster first.",
+                join(names, ", ")
             ),
         }
     }

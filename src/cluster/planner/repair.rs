@@ -2,9 +2,9 @@
 
 use super::certificates::has_broken_certificate;
 use super::observation::{HostState, Observation, ObservedMember, Ownership};
-use super::rule::Rule;
 use super::situation::{Situation, all};
 use super::{Decision, LeafCertificates, Refusal, Step, Wait};
+use crate::cluster::rule::Rule;
 use crate::etcd::{ConnectionFailure, quorum};
 use crate::runtime::RunState;
 
@@ -125,7 +125,7 @@ impl Situation<'_> {
             return match self.can_reload(member) {
                 true => Some(Step::Write { member_key, trust: process.trust.clone(), leaf_certificates }),
                 // One that runs may still vote, so `recreate_for_certificates` takes it in its turn.
-                false => recreate.filter(|_| !member.runs()),
+                false => recreate.filter(|_| !member.runs() || !Rule::RecreateOneAtATime.holds()),
             };
         }
         let peer = self.observation.peer_at(member);
@@ -250,7 +250,8 @@ impl Refusal {
     /// Where no member list could be had although a quorum runs, and members turn the provider away.
     pub fn of_lockout(observation: &Observation) -> Option<Self> {
         let running = observation.current_members().filter(|member| member.runs()).count();
-        if observation.member_list.is_some() || running < quorum(observation.current_members().count()) {
+        let may_have_quorum = running >= quorum(observation.current_members().count());
+        if observation.member_list.is_some() || !may_have_quorum || !Rule::LockoutIsNotLostQuorum.holds() {
             return None;
         }
         [ConnectionFailure::PermissionDenied, ConnectionFailure::CertificateRejected].into_iter().find_map(|failure| {

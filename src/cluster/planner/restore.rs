@@ -4,21 +4,17 @@ use super::Refusal;
 use super::inspection::Inspection;
 use super::inventory::Inventory;
 use super::observation::{Observation, ObservedMember, Ownership};
-use super::rule::Rule;
 use crate::cluster::Actor;
 use crate::cluster::config::MemberKey;
 use crate::cluster::config::input::Source;
 use crate::cluster::record::{Entry, Owner, Phase, Record, Restoring};
+use crate::cluster::rule::Rule;
 use crate::etcd::Peer;
-use crate::support::{Timestamp, UserError, join};
+use crate::support::{Timestamp, UserError};
 use anyhow::Result;
 
 /// More revisions than a cluster makes between a snapshot and its restore, so that watchers see none twice.
 const REVISION_BUMP: i64 = 1_000_000_000;
-
-fn refused(detail: String) -> UserError {
-    UserError::new("The restore cannot start", detail)
-}
 
 /// Whether the member's host is unreachable, and etcd no longer lists the member.
 fn has_left(observation: &Observation, key: &MemberKey) -> bool {
@@ -29,13 +25,10 @@ fn has_left(observation: &Observation, key: &MemberKey) -> bool {
 }
 
 /// An old member that went on running could take writes that nobody would ever see again.
-pub fn check_members_can_stop(actor: &Actor, observation: &Observation, source: &Source) -> Result<(), UserError> {
+pub fn check_members_can_stop(actor: &Actor, observation: &Observation, source: &Source) -> Result<(), Refusal> {
     if let Source::Survivor(name) = source {
         if observation.member_list.is_some() && Rule::RebuildNeedsLostQuorum.holds() {
-            return Err(refused(format!(
-                "The cluster has a quorum, so rebuilding it from {name} could only lose writes. Remove the restore block: \
-                 a plain apply repairs or replaces members."
-            )));
+            return Err(Refusal::RebuildWithQuorum(name.clone()));
         }
         Refusal::of_lockout(observation).map_or(Ok(()), Err)?;
     }
@@ -51,20 +44,14 @@ pub fn check_members_can_stop(actor: &Actor, observation: &Observation, source: 
     if let Some((member, cause)) =
         members().filter(must_stop).find_map(|member| Some((member, member.host_state.as_ref().err()?)))
     {
-        return Err(refused(format!(
-            "Every member must stop, but {} cannot: {cause}. Bring {} back, or take the member out of the configuration.",
-            member.key, member.location.address
-        )));
+        let (member_key, address) = (member.key.clone(), member.location.address.clone());
+        return Err(Refusal::CannotStop { member_key, address, cause: cause.clone() });
     }
     let is_out_of_reach = |peer: &&Peer| {
         observation.member_of(peer).is_none_or(|member| member.host_state.is_err() && observation.serves(peer))
     };
-    match join(observation.peers().filter(is_out_of_reach).map(Peer::label), ", ") {
-        names if names.is_empty() => Ok(()),
-        names => Err(refused(format!(
-            "Every member must stop, but the provider cannot stop {names}. Remove them from the cluster first."
-        ))),
-    }
+    let names: Vec<_> = observation.peers().filter(is_out_of_reach).map(Peer::label).collect();
+    if names.is_empty() { Ok(()) } else { Err(Refusal::CannotStopOthers(names)) }
 }
 
 /// Hosts that are unreachable may hold any generation, and their record must never pass for the newer. The clock is
@@ -101,12 +88,7 @@ pub fn readdressed_survivor<'a>(
         };
         Some((old, inventory.inspections.values().find(is_it)?))
     };
-    old.and_then(at_new_address).ok_or_else(|| {
-        refused(format!(
-            "from_member is {name:?}, but no member of that name can be reached and has data. Name a survivor, or restore \
-             from a snapshot."
-        ))
-    })
+    old.and_then(at_new_address).ok_or_else(|| Refusal::NoSurvivor(name.into()).into())
 }
 
 /// The entry of a member that the record already has. A later purge deletes the member's own data from before the

@@ -84,10 +84,11 @@ impl Situation<'_> {
             .filter(|(member, peer)| !peer.learner && pending(member) && self.could_start(member))
             .min_by_key(|(_, peer)| self.leads(peer))?;
         let leaf_certificates = self.leaf_certificates_for(member, member.host_state.as_ref().ok()?);
-        Some(self.restart_safely(
-            member,
-            peer,
-            Step::Restart { member_key: member.key.clone(), trust: self.trust_for(member), leaf_certificates },
-        ))
+        Some(self.restart_safely(member, peer, |permit| Step::Restart {
+            member_key: member.key.clone(),
+            trust: self.trust_for(member),
+            leaf_certificates,
+            permit,
+        }))
     }
 }

@@ -1,17 +1,26 @@
 //! When a voter may stop or leave, and when its data may be deleted.
 
 use super::observation::ObservedMember;
-use super::rule::Rule;
 use super::situation::Situation;
 use super::{Decision, Disposal, Refusal, Step, Wait};
+use crate::cluster::rule::Rule;
 use crate::etcd::{Peer, quorum};
+
+/// Only this file can make one, so no other rule can plan a restart, a removal or a purge past its checks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Permit(());
+
+/// A learner does not vote, and has no data that the voters lack. None for a voter.
+pub(super) fn remove_learner(peer: &Peer) -> Option<Step> {
+    peer.learner.then(|| Step::Remove(peer.clone(), Permit(())))
+}
 
 pub fn disposal_at_destroy(purge_data: bool, member: &ObservedMember) -> Disposal {
     let is_damaged = member.process().is_some_and(|process| process.damaged);
     match purge_data {
         false => Disposal::Keep,
         true if is_damaged || member.missing_mount().is_some() => Disposal::SetAside,
-        true => Disposal::Purge,
+        true => Disposal::Purge(Permit(())),
     }
 }
 
@@ -29,12 +38,17 @@ impl Situation<'_> {
     }
 
     /// One or two voters cannot spare any, so for them a restart pauses writes, and the plan says so.
-    pub fn restart_safely(&self, member: &ObservedMember, peer: &Peer, restart: Step) -> Decision {
+    pub fn restart_safely(
+        &self,
+        member: &ObservedMember,
+        peer: &Peer,
+        restart: impl FnOnce(Permit) -> Step,
+    ) -> Decision {
         let pause_is_unavoidable = self.observation.voters().count() <= 2 && self.voters_down().is_empty();
         if !self.can_spare(peer) && !pause_is_unavoidable {
             return self.would_cost_quorum(member);
         }
-        self.after_handover(peer, restart)
+        self.after_handover(peer, restart(Permit(())))
     }
 
     pub fn remove_safely(&self, member: &ObservedMember, peer: &Peer) -> Decision {
@@ -59,7 +73,7 @@ impl Situation<'_> {
         if self.others_serving(peer) < quorum(remaining) && Rule::QuorumWithoutTheRemoved.holds() {
             return self.would_cost_quorum(member);
         }
-        self.after_handover(peer, Step::Remove(peer.clone()))
+        self.after_handover(peer, Step::Remove(peer.clone(), Permit(())))
     }
 
     /// A member that is still wanted leaves only to be repaired, and what was taken for lost may be intact.
@@ -70,7 +84,7 @@ impl Situation<'_> {
             return Disposal::Keep;
         }
         match disposal_at_destroy(self.desired.purge_data, member) {
-            Disposal::SetAside if !Rule::DamagedDataIsSetAside.holds() => Disposal::Purge,
+            Disposal::SetAside if !Rule::DamagedDataIsSetAside.holds() => Disposal::Purge(Permit(())),
             disposal => disposal,
         }
     }

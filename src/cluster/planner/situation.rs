@@ -1,10 +1,10 @@
 //! The goal and the observation side by side, with the questions that every rule asks.
 
 use super::observation::{HostState, Location, Observation, ObservedMember, Ownership};
-use super::rule::Rule;
 use super::{Decision, DesiredMember, DesiredState, History, LeafCertificates, Note, Refusal, Step, Wait};
 use crate::cluster::config::MemberKey;
 use crate::cluster::config::trust::{PeerCertificate, TrustBundle};
+use crate::cluster::rule::Rule;
 use crate::etcd::Peer;
 use std::collections::BTreeMap;
 

@@ -3,11 +3,12 @@
 use super::Disposal;
 use super::inspection::{FileAccess, Inspection};
 use super::inventory::Inventory;
-use super::rule::Rule;
+use super::observation::ObservedMember;
 use crate::cluster::Actor;
 use crate::cluster::config::{Member, MemberKey, default_data_dir, flags};
 use crate::cluster::record::data_dir::Marker;
 use crate::cluster::record::{Entry, PROVIDER_DIR, Phase, Record};
+use crate::cluster::rule::Rule;
 use crate::runtime::{parent_and_name, within};
 use crate::support::UserError;
 use anyhow::Result;
@@ -32,6 +33,14 @@ pub fn destroy(inventory: &Inventory) -> Result<Destroy, UserError> {
     let is_anothers = |inspection: &Inspection| inspection.container.is_none() && inspection.record().is_some();
     let is_replaced = !inventory.recorded && inventory.inspections.values().all(is_anothers);
     Ok(if is_replaced { Destroy::Nothing } else { Destroy::RemoveEveryMember })
+}
+
+/// Whether a destroy has done all its work, so that the cluster can be taken out of the state.
+pub fn is_gone(inventory: &Inventory) -> bool {
+    let is_cleaned_up = |member: &ObservedMember| {
+        member.host_state.is_ok() && member.process().is_none() && member.peer_certificate().is_none()
+    };
+    inventory.record.phase == Phase::Destroyed && inventory.observation.observed_members.iter().all(is_cleaned_up)
 }
 
 /// How a `flexkube_etcd_member` is destroyed.
@@ -139,9 +148,9 @@ pub fn file_clean_up(
         (Disposal::SetAside, ..) => {
             DataCleanUp::SetAside(format!("The data of {} is damaged, or another cluster's", entry.key))
         }
-        (Disposal::Purge, ..) => purge(entry),
+        (Disposal::Purge(_), ..) => purge(entry),
     };
-    let has_data_left = entry.shares_data_dir || disposal != Disposal::Purge && inspection.has_data();
+    let has_data_left = entry.shares_data_dir || !matches!(disposal, Disposal::Purge(_)) && inspection.has_data();
     let needs_marker = has_data_left && other_user_of_data_dir.is_none() && inspection.missing_mount.is_none();
     Some(FileCleanUp {
         keys_to_empty: keys.filter(is_imported_key).filter(|path| !is_shared(path)).cloned().collect(),

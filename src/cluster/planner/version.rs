@@ -3,10 +3,10 @@
 use super::inspection::Inspection;
 use super::inventory::Inventory;
 use super::observation::Observation;
-use super::rule::Rule;
 use crate::cluster::Actor;
 use crate::cluster::config::{Member, flags};
 use crate::cluster::record::Record;
+use crate::cluster::rule::Rule;
 use crate::etcd::{Version, log};
 use crate::support::{Timestamp, UserError, join};
 use anyhow::Result;

@@ -6,7 +6,7 @@ use crate::cluster::config::{Member, MemberKey};
 use crate::cluster::observer::ConnectOptions;
 use crate::cluster::planner::LeafCertificates;
 use crate::cluster::planner::observation::ObservedMember;
-use crate::cluster::planner::rule::Rule;
+use crate::cluster::rule::Rule;
 use crate::etcd::Url;
 use crate::pki::{Identity, Usage};
 use crate::support::{UserError, boxed};

@@ -85,7 +85,7 @@ async fn in_etcd(run: &Reconciler, inventory: &Inventory, step: &Step) -> Result
         Step::AddLearner(key) => leader?.add_learner(&key.peer_url).await,
         Step::Promote(peer) => leader?.promote(peer.id).await,
         Step::MoveLeader { to, .. } => leader?.move_leader(to.id).await,
-        Step::Remove(peer) => remove(run, inventory, peer).await,
+        Step::Remove(peer, _) => remove(run, inventory, peer).await,
         Step::Disarm => leader?.disarm_space_alarms().await,
         Step::SetAuth(on) => leader?.set_auth(*on).await,
         _ => Ok(()),

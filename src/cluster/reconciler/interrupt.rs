@@ -1,7 +1,7 @@
 //! Ends a run after Ctrl-C or its time limit, but not while members that it has stopped are still down.
 
 use super::Reconciler;
-use crate::cluster::planner::rule::Rule;
+use crate::cluster::rule::Rule;
 use crate::support::UserError;
 use anyhow::{Result, bail};
 use std::time::Duration;

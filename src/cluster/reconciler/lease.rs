@@ -1,7 +1,7 @@
 //! The etcd lease that lets one run at a time work on a cluster.
 
 use crate::cluster::observer::{ETCD_TIMEOUT, Observer};
-use crate::cluster::planner::rule::Rule;
+use crate::cluster::rule::Rule;
 use crate::env::Env;
 use crate::etcd::{Etcd, LeaseGrant};
 use crate::support::lock;

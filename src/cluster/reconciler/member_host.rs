@@ -12,6 +12,7 @@ use crate::cluster::planner::member_setup::MemberSetup;
 use crate::cluster::planner::ownership::PREVIOUS_SUFFIX;
 use crate::cluster::planner::{LeafCertificates, Wait};
 use crate::cluster::record::Entry;
+use crate::cluster::rule::Rule;
 use crate::etcd::log;
 use crate::runtime::{File, FileOwner, GRACEFUL_STOP, HostFiles, InspectedContainer, Item, Runtime, parent_and_name};
 use crate::ssh::HostError;
@@ -59,7 +60,10 @@ impl<'a> MemberHost<'a> {
             directories.entry(directory).or_default().push((name.to_owned(), Item::File(file.clone())));
         }
         for (directory, items) in directories {
-            files.write(directory, &items, self.owner).await?;
+            match Rule::CertificatesAreWrittenWhole.holds() {
+                true => files.write(directory, &items, self.owner).await?,
+                false => files.overwrite(directory, &items, self.owner).await?,
+            }
         }
         Ok(())
     }

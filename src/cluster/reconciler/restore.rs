@@ -13,7 +13,7 @@ use crate::cluster::planner::inventory::Inventory;
 use crate::cluster::planner::restore as rules;
 use crate::cluster::planner::restore::Shutdown;
 use crate::cluster::planner::teardown::Departure;
-use crate::cluster::planner::{Disposal, version};
+use crate::cluster::planner::{Disposal, Step, version};
 use crate::cluster::record::{Entry, Owner, PROVIDER_DIR, Phase, Record, Restoring};
 use crate::env::SnapshotFile;
 use crate::etcd::{Version, log};
@@ -39,7 +39,7 @@ pub(super) async fn restore(run: &mut Reconciler, restore: &Restore) -> Result<(
         }
         return Ok(());
     }
-    rules::check_members_can_stop(actor, &inventory.observation, &restore.source)?;
+    rules::check_members_can_stop(actor, &inventory.observation, &restore.source).map_err(UserError::from)?;
     inventory.record.generation = rules::generation(&inventory.record, observer.env.now());
     let versions = check_hosts(run, &inventory).await?;
     let snapshot = match &restore.source {
@@ -64,15 +64,17 @@ pub(super) async fn restore(run: &mut Reconciler, restore: &Restore) -> Result<(
         revision_bump: rules::revision_bump(&inventory.observation, &record),
     };
     run.lock.update_record(&inventory, |record| record.staging = Some(data_path.clone())).await?;
-    tracing::info!("{}: stage the snapshot on every host", record.name);
+    tracing::info!("{}: {}", record.name, Step::StageSnapshot);
     let staged =
         all_ok(actor.wanted.iter().zip(&versions).map(|(member, version)| staging.stage(member, *version, &data_path)))
             .await;
     let inventory = run.take_inventory().await?;
-    let may_switch = staged.and_then(|_| match run.interruption.stop.is_cancelled() {
-        true => Err(interrupted("the restore, which changed no data")),
-        false => Ok(rules::check_members_can_stop(actor, &inventory.observation, &restore.source)?),
-    });
+    let may_switch =
+        staged.and_then(|_| match run.interruption.stop.is_cancelled() {
+            true => Err(interrupted("the restore, which changed no data")),
+            false => Ok(rules::check_members_can_stop(actor, &inventory.observation, &restore.source)
+                .map_err(UserError::from)?),
+        });
     if may_switch.is_err() {
         discard_staged(run, &inventory).await;
         return may_switch;
@@ -210,7 +212,7 @@ pub(super) async fn switch_over(run: &mut Reconciler, inventory: &Inventory) -> 
     if observer.actor.owner != Owner::Cluster {
         bail!(UserError::new("A restore is under way", "Apply the cluster first, which finishes it."));
     }
-    tracing::info!("{}: stop every member, and switch to the restored data", record.name);
+    tracing::info!("{}: {}", record.name, Step::SwitchToRestoredData);
     run.lock.confirm().await?;
     if record.phase == Phase::Live {
         run.interruption.begin_restore();

@@ -21,12 +21,12 @@ use crate::cluster::config::Spec;
 use crate::cluster::config::input::ClusterConfig;
 use crate::cluster::config::placement::Hints;
 use crate::cluster::observer::Observer;
+use crate::cluster::planner::teardown;
 use crate::cluster::private_state::PrivateState;
 use crate::cluster::reconciler::Reconciler;
 use crate::cluster::reconciler::create::create;
 use crate::cluster::reconciler::destroy::destroy;
 use crate::cluster::reconciler::ports::first_ports;
-use crate::cluster::record::Phase;
 use crate::env::Env;
 use crate::import;
 use crate::plugin::schema::Block;
@@ -88,13 +88,7 @@ impl Resource for Cluster {
         let observer = Observer::new(self.context.env.clone(), private_state.cluster_actor(&spec, &spec));
         let inventory = self.context.unless_stopped(observer.take_steady_inventory()).await;
         let inventory = diags.check("The cluster cannot be read", inventory)?;
-        let no_trace = inventory.observation.observed_members.iter().all(|observed| {
-            observed.host_state.as_ref().is_ok_and(|host_state| {
-                host_state.process.is_none()
-                    && !host_state.peer_certificate.as_ref().is_some_and(|peer_certificate| peer_certificate.is_valid())
-            })
-        });
-        if inventory.record.phase == Phase::Destroyed && no_trace {
+        if teardown::is_gone(&inventory) {
             diags.warn(
                 format!("The cluster {} was destroyed", spec.name),
                 "The record on its hosts says so, and none of its containers is left. It is removed from the state.",

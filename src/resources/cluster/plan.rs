@@ -7,8 +7,10 @@ use super::ports::{members_needing_ports, picks_its_ports};
 use super::protection::{self, refuse_if_protected};
 use super::stored::stored_spec;
 use super::warnings;
+use crate::cluster::Actor;
 use crate::cluster::config::placement::Hints;
 use crate::cluster::config::{Member, Spec};
+use crate::cluster::planner::Forecast;
 use crate::cluster::private_state::PrivateState;
 use crate::plugin::{AnyValue, Diagnostics};
 use crate::resources::common::certainty::Certainty;
@@ -21,6 +23,10 @@ pub fn plan_create(diags: &mut Diagnostics, arguments: ClusterArguments) -> Opti
     if spec.members.is_empty() && certainty.knows_members() {
         diags.error("The cluster has no members", "A new cluster needs size and hosts, or a member block.");
         return None;
+    }
+    if certainty.knows_members() {
+        let forecast = Forecast::of_create(&Actor::for_cluster(&spec, None, None), config.restore.as_ref(), now());
+        report_forecast(diags, &format!("the cluster {}", spec.name), &forecast, certainty);
     }
     let change = PlannedChange {
         spec: &spec,
@@ -48,8 +54,13 @@ pub fn plan_update(
         protection::refuse_unplanned_emptying(diags, &old, private_state, has_no_members)?;
     }
     let is_emptied = had_members && has_no_members == Some(true);
-    let can_forecast = certainty.knows_members() && restore.is_none() && had_members && !spec.members.is_empty();
-    let forecast = private_state.forecast(&private_state.cluster_actor(&spec, &old)).filter(|_| can_forecast);
+    let actor = private_state.cluster_actor(&spec, &old);
+    let forecast = match restore {
+        _ if !certainty.knows_members() || spec.members.is_empty() => None,
+        _ if !had_members => private_state.now.map(|now| Forecast::of_create(&actor, config.restore.as_ref(), now)),
+        Some(restore) => private_state.forecast_of_restore(&actor, restore),
+        None => private_state.forecast(&actor),
+    };
 
     if is_emptied {
         refuse_if_protected(diags, &[&prior.arguments, &arguments], "remove every member")?;
@@ -59,7 +70,8 @@ pub fn plan_update(
             refuse_if_protected(diags, &[&prior.arguments, &arguments], "replace its data")?;
         }
         warnings::warn_of_restore(diags, &spec.name, restore);
-    } else if let Some(forecast) = &forecast {
+    }
+    if let Some(forecast) = &forecast {
         report_forecast(diags, &format!("the cluster {}", spec.name), forecast, certainty);
     }
     if let Some(id) = private_state.restoring().filter(|id| !is_emptied && restore.is_none_or(|own| own.id != **id)) {
