@@ -11,6 +11,8 @@ mod pki;
 mod plugin;
 mod resources;
 mod runtime;
+#[cfg(test)]
+mod simulation;
 mod ssh;
 #[cfg(test)]
 mod stored_formats;

@@ -1,0 +1,170 @@
+//! What must hold after each side effect of the provider.
+
+use super::runs::{Operation, Overtaken};
+use super::{Checker, RunId, leader_of};
+use crate::simulation::fakes::Effect;
+use crate::simulation::world::disk::{DataDisk, Node};
+use crate::simulation::world::{ClusterState, EtcdProcess, HostNumber, StoreId, World, host_at};
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+/// For how long a step may be based on what was true before a fault: an inventory, and the step itself.
+const UNSEEN_FOR: Duration = Duration::from_secs(30);
+
+/// The clients' cluster at one moment.
+pub struct Summary {
+    cluster: Option<u64>,
+    /// None unless it serves.
+    leader: Option<(u64, ClusterState)>,
+    /// By member ID.
+    serving: BTreeSet<u64>,
+    /// Those of `serving` that the provider can ask, and that every other could connect to again.
+    sound: BTreeSet<u64>,
+    running: BTreeSet<u64>,
+    /// It would have a quorum even if every connection had to be made anew.
+    has_lasting_quorum: bool,
+}
+
+impl Summary {
+    pub fn all_voters_serve(&self) -> bool {
+        self.leader.as_ref().is_some_and(|(_, state)| state.voters().count() == self.serving.len())
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        self.leader.as_ref().is_some_and(|(_, state)| state.members.len() == self.sound.len() && !state.has_space_alarm)
+    }
+}
+
+impl Checker {
+    pub fn before_effect(&self, world: &World) -> Summary {
+        let cluster = self.clients.cluster;
+        let members = || {
+            world
+                .processes
+                .iter()
+                .filter(|process| Some(world.store_of(process).cluster) == cluster && !process.is_private)
+        };
+        let id = |process: &EtcdProcess| world.store_of(process).member;
+        let serving = || members().filter(|process| world.serves(process));
+        let is_sound = |process: &&EtcdProcess| {
+            world.has_ssh(process.host)
+                && world.server_certificate(process).is_some_and(|own| world.accepts(process, own))
+                && serving().all(|other| world.could_reconnect(process, other))
+        };
+        let could_lead = |process: &EtcdProcess| {
+            world.has_majority(process, |other| world.serves(other) && world.could_reconnect(process, other))
+        };
+        Summary {
+            cluster,
+            leader: leader_of(world, cluster).map(|leader| (id(leader), world.store_of(leader).state.clone())),
+            serving: serving().map(id).collect(),
+            sound: serving().filter(is_sound).map(id).collect(),
+            running: members().map(id).collect(),
+            has_lasting_quorum: serving().any(could_lead),
+        }
+    }
+
+    pub fn after_effect(&mut self, run: RunId, effect: Effect, before: &Summary, world: &mut World) {
+        self.take_incidents(Some(run), world);
+        self.follow_restores(world);
+        if effect == Effect::Members {
+            self.check_right_to_act(run, world);
+        }
+        if self.may_have_missed_a_fault(run, world) {
+            return;
+        }
+        if self.clients.cluster != before.cluster {
+            let is_old_known_to_serve = self.runs[run].has_seen_serving == before.cluster;
+            if is_old_known_to_serve && leader_of(world, before.cluster).is_some() {
+                self.fail("two clusters serve");
+            }
+            return;
+        }
+        let may_stop_the_cluster =
+            self.runs[run].intent.operation == Operation::Destroy || !self.clients.permitted_restores.is_empty();
+        if !may_stop_the_cluster {
+            let after = self.before_effect(world);
+            self.check_quorum(run, before, &after, world);
+            self.check_removal(run, before, &after, world);
+        }
+    }
+
+    fn may_have_missed_a_fault(&self, run: RunId, world: &World) -> bool {
+        let run = &self.runs[run];
+        self.has_had_fault_since(run.began.max(world.now.saturating_sub(UNSEEN_FOR))) || run.overtaken != Overtaken::No
+    }
+
+    fn check_quorum(&mut self, run: RunId, before: &Summary, after: &Summary, world: &World) {
+        let stopped = &mut self.runs[run].stopped;
+        stopped.extend(before.serving.difference(&after.running));
+        stopped.retain(|member| !after.running.contains(member));
+        let state = super::newest_state(world, before.cluster);
+        stopped.retain(|member| state.is_some_and(|state| state.is_voter(*member)));
+        let has_expired_ca =
+            world.processes.iter().any(|process| process.cas.iter().all(|ca| ca.expired(world.clock_of(process.host))));
+        self.runs[run].has_met_expired_ca |= has_expired_ca;
+        if self.runs[run].stopped.len() > 1 && before.leader.is_some() && !self.runs[run].has_met_expired_ca {
+            self.fail("two voters were stopped at once");
+        }
+        let Some((leader, state)) = &before.leader else { return };
+        let is_stop = after.running.len() < before.running.len();
+        // One or two members cannot spare any.
+        let is_unavoidable = is_stop && state.voters().count() <= 2 && state.voters().count() == before.serving.len();
+        if before.has_lasting_quorum && !after.has_lasting_quorum && !is_unavoidable {
+            self.fail("a side effect cost the quorum");
+        }
+        if !after.running.contains(leader) && before.sound.contains(leader) && before.sound.len() > 1 {
+            self.fail("the leader was taken down without a handover");
+        }
+    }
+
+    fn check_removal(&mut self, run: RunId, before: &Summary, after: &Summary, world: &World) {
+        let (Some((_, old)), Some((_, new))) = (&before.leader, &after.leader) else { return };
+        let Some(removed) = old.voters().find(|peer| new.member(peer.id).is_none()) else { return };
+        let host = removed.peer_url.split(['/', ':']).find_map(host_at).expect("a peer URL has a host");
+        let has_copy = |state: &ClusterState| state.voters().any(|peer| has_data_on_disk(world, peer.id));
+        if has_copy(old) && !has_copy(new) {
+            self.fail("the member with the last copy of the data was removed");
+        }
+        if !self.runs[run].intent.unchanged_members.contains(&removed.peer_url) {
+            return;
+        }
+        let is_own = |node: &Node| matches!(node, Node::Wal(store) if world.stores[*store].member == removed.id);
+        if matches!(&world.hosts[&host].disk.data_disk, DataDisk::Unmounted(hidden) if hidden.values().any(is_own)) {
+            self.fail("a wanted member was given up because its disk is not mounted");
+        } else if has_data_on_disk(world, removed.id) && (before.sound.contains(&removed.id) || !world.has_ssh(host)) {
+            self.fail("a wanted member with intact data was removed");
+        }
+    }
+
+    pub(super) fn check_deletion(
+        &mut self,
+        run: RunId,
+        (host, path, store): (HostNumber, &str, StoreId),
+        world: &World,
+    ) {
+        let (run, data) = (&self.runs[run], &world.stores[store]);
+        let has_served_clients = self.clients.acknowledged.contains_key(&data.cluster) && data.state.last_write > 0;
+        let is_wanted = run
+            .intent
+            .data_dirs
+            .iter()
+            .any(|(wanted, directory)| *wanted == host && path.starts_with(&format!("{directory}/")));
+        let violation = match () {
+            _ if !has_served_clients || path.contains("/flexkube/staging/") => return,
+            _ if !run.intent.purge_data => "data was deleted without purge_data",
+            _ if self.set_aside.contains(&store) => "data that had been set aside was purged",
+            _ if run.plainly_damaged.contains(&store) && !self.has_had_fault_since(run.began) => {
+                "damaged data was purged"
+            }
+            _ if is_wanted && self.has_voted.contains(&data.member) => "the data of a wanted member was purged",
+            _ => return,
+        };
+        self.fail(violation);
+    }
+}
+
+pub fn has_data_on_disk(world: &World, member: u64) -> bool {
+    let mut stores = world.hosts.values().flat_map(|host| host.disk.stores_below("/var"));
+    stores.any(|(_, store)| world.stores[store].member == member && !world.stores[store].is_damaged)
+}

@@ -1,0 +1,63 @@
+//! Judges the provider by what happens in the world. It shares no code with the planner.
+
+mod clients;
+mod effects;
+mod runs;
+
+pub use clients::Restore;
+pub use effects::has_data_on_disk;
+pub use runs::{Intent, Operation};
+
+use super::faults::{Fault, FaultKind};
+use super::world::{ClusterState, EtcdProcess, StoreId, World};
+use clients::Clients;
+use runs::Run;
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+/// An index into `Checker::runs`.
+pub type RunId = usize;
+
+#[derive(Default)]
+pub struct Checker {
+    /// The first one.
+    pub violation: Option<String>,
+    pub clients: Clients,
+    runs: Vec<Run>,
+    last_fault: Option<Duration>,
+    /// Data that a new member found in its directory, which no purge may touch.
+    set_aside: BTreeSet<StoreId>,
+    /// The members that are or have been voters.
+    has_voted: BTreeSet<u64>,
+    /// When the last apply ended that changed members and of which every host has the record.
+    last_recorded_apply: Option<Duration>,
+}
+
+impl Checker {
+    pub fn fail(&mut self, violation: impl Into<String>) {
+        self.violation.get_or_insert_with(|| violation.into());
+    }
+
+    pub fn note_fault(&mut self, Fault(kind, _): Fault, world: &World) {
+        self.last_fault = Some(world.now);
+        if matches!(kind, FaultKind::Reinstalled | FaultKind::ConfigDirectoryDeleted) {
+            self.last_recorded_apply = None;
+        }
+    }
+
+    pub fn has_had_fault_since(&self, time: Duration) -> bool {
+        self.last_fault.is_some_and(|fault| fault > time)
+    }
+}
+
+pub fn leader_of(world: &World, cluster: Option<u64>) -> Option<&EtcdProcess> {
+    world.serving_leaders().find(|leader| Some(world.store_of(leader).cluster) == cluster)
+}
+
+/// The state of the member that is furthest ahead, whether or not it still runs or has its data.
+pub fn newest_state(world: &World, cluster: Option<u64>) -> Option<&ClusterState> {
+    let is_private = |id: StoreId| world.processes.iter().any(|process| process.store == id && process.is_private);
+    let stores =
+        world.stores.iter().enumerate().filter(|(id, store)| Some(store.cluster) == cluster && !is_private(*id));
+    stores.map(|(_, store)| &store.state).max_by_key(|state| state.index)
+}

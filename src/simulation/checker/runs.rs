@@ -1,0 +1,256 @@
+//! What must hold between runs, and at the end of each. A run is one operation of one resource.
+
+use super::{Checker, Restore, RunId, leader_of, newest_state};
+use crate::simulation::process::Process;
+use crate::simulation::world::{Condition, HostNumber, Store, StoreId, World};
+use crate::support::{ErrorKind, UserError};
+use anyhow::Result;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Operation {
+    Refresh,
+    Create,
+    Update,
+    Destroy,
+    /// Any operation of a member resource.
+    OnMember,
+    /// The supervisor's, with a state that was saved at this time.
+    Repair(Duration),
+}
+
+/// What the user has asked of a run.
+pub struct Intent {
+    pub operation: Operation,
+    pub purge_data: bool,
+    /// Of the members that the resource wants.
+    pub data_dirs: Vec<(HostNumber, String)>,
+    /// The peer URLs of the members that neither this resource nor another is to move or remove.
+    pub unchanged_members: BTreeSet<String>,
+    pub restore: Option<Restore>,
+    /// False if a later state has been saved.
+    pub has_newest_state: bool,
+}
+
+pub struct Run {
+    pub intent: Intent,
+    pub began: Duration,
+    pub overtaken: Overtaken,
+    /// The voters that served when this run stopped them, and that do not run again yet.
+    pub stopped: BTreeSet<u64>,
+    /// Data of which a container's log said so when the run began.
+    pub plainly_damaged: Vec<StoreId>,
+    /// The cluster that served on a reachable host at the run's last inventory that found one.
+    pub has_seen_serving: Option<u64>,
+    pub has_met_expired_ca: bool,
+    process: Arc<Process>,
+    has_changed_members: bool,
+    began_healthy: bool,
+    has_ended: bool,
+}
+
+/// Whether another run has changed members while this one was frozen.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Overtaken {
+    No,
+    /// The step in hand goes on, since hosts cannot reject the calls of an earlier run.
+    Unaware,
+    /// It has begun another inventory, which must stop it.
+    Informed,
+}
+
+fn all_hosts_work(world: &World) -> bool {
+    world.hosts.values().all(|host| host.condition == Condition::Up && host.disk.works())
+}
+
+impl Checker {
+    pub fn begin_run(&mut self, intent: Intent, process: &Arc<Process>, world: &World) -> RunId {
+        self.clients
+            .permitted_restores
+            .extend(intent.restore.filter(|restore| matches!(restore, Restore::Snapshot { .. })));
+        let hosts = world.hosts.values();
+        let crashing =
+            hosts.filter(|host| host.containers.iter().any(|container| container.log.contains("invalid database")));
+        let stores = crashing.flat_map(|host| host.disk.stores_below("/var")).map(|(_, store)| store);
+        self.runs.push(Run {
+            intent,
+            began: world.now,
+            overtaken: Overtaken::No,
+            stopped: BTreeSet::new(),
+            plainly_damaged: stores.filter(|store| world.stores[*store].is_damaged).collect(),
+            has_seen_serving: None,
+            has_met_expired_ca: false,
+            process: process.clone(),
+            has_changed_members: false,
+            began_healthy: all_hosts_work(world) && self.before_effect(world).is_healthy(),
+            has_ended: false,
+        });
+        self.runs.len() - 1
+    }
+
+    pub fn note_inventory(&mut self, run: RunId, world: &World) {
+        let (run, cluster) = (&mut self.runs[run], self.clients.cluster);
+        if run.overtaken == Overtaken::Unaware {
+            run.overtaken = if run.has_changed_members { Overtaken::Informed } else { Overtaken::No };
+        }
+        let Some(restore) = run.intent.restore else { return };
+        let members = || {
+            world
+                .processes
+                .iter()
+                .filter(|process| Some(world.store_of(process).cluster) == cluster && !process.is_private)
+        };
+        let reachable = || members().filter(|process| world.has_ssh(process.host) && world.serves(process));
+        if reachable().any(|process| world.server_certificate(process).is_some_and(|own| world.accepts(process, own))) {
+            run.has_seen_serving = cluster;
+        } else if !self.clients.permitted_restores.contains(&restore) {
+            self.clients.permitted_restores.push(restore);
+        }
+    }
+
+    /// For a side effect on members.
+    pub(super) fn check_right_to_act(&mut self, id: RunId, world: &World) {
+        for other in self.runs.iter_mut().filter(|other| other.process.is_frozen() && !other.has_ended) {
+            other.overtaken = Overtaken::Unaware;
+        }
+        self.runs[id].has_changed_members = true;
+        let run = &self.runs[id];
+        if run.overtaken == Overtaken::Informed && run.began_healthy && !self.has_had_fault_since(run.began) {
+            self.fail("a run went on after a newer one had taken over");
+        } else if let (Operation::Repair(state_saved), Some(apply)) = (run.intent.operation, self.last_recorded_apply)
+            && (state_saved..run.began).contains(&apply)
+            && state_saved != apply
+            && all_hosts_work(world)
+        {
+            self.fail("a supervisor changed members although its state is out of date");
+        }
+    }
+
+    pub fn end_run(&mut self, id: RunId, outcome: &Result<()>, world: &mut World) {
+        self.run_clients(world);
+        self.runs[id].has_ended = true;
+        let run = &self.runs[id];
+        let is_undisturbed =
+            run.began_healthy && !self.has_had_fault_since(run.began) && run.overtaken == Overtaken::No;
+        match (outcome, run.intent.operation) {
+            (Ok(()), Operation::Create) => self.check_create(id, world),
+            (Ok(()), Operation::Update) => self.check_update(id, world),
+            (Ok(()), Operation::Destroy) => self.clients.cluster = None,
+            (Err(error), Operation::Update) if is_undisturbed => {
+                let is_newest = self.runs[id + 1..].is_empty();
+                if run.process.stop.is_cancelled() && leader_of(world, self.clients.cluster).is_none() {
+                    self.fail("Ctrl-C left the cluster down");
+                } else if UserError::kind_of(error) == ErrorKind::Superseded && is_newest {
+                    self.fail("a run that had the lock was evicted by an earlier one");
+                } else if UserError::kind_of(error) == ErrorKind::Quorum && self.before_effect(world).is_healthy() {
+                    self.fail("a cluster that serves was said to have no quorum");
+                } else if is_newest && run.intent.restore.is_none() && !self.before_effect(world).all_voters_serve() {
+                    self.fail("an apply that failed left a voter down");
+                }
+            }
+            _ => {}
+        }
+    }
+
+    pub fn has_unfinished_destroy(&self) -> bool {
+        let mut lifetimes = self
+            .runs
+            .iter()
+            .map(|run| run.intent.operation)
+            .filter(|it| matches!(it, Operation::Create | Operation::Destroy));
+        lifetimes.next_back() == Some(Operation::Destroy)
+    }
+
+    /// A helper container is lost sight of on a host that was unreachable, or after a create that never ended.
+    pub fn can_find_all_helpers(&self) -> bool {
+        let is_plain_update = |run: &Run| {
+            matches!(run.intent.operation, Operation::Refresh | Operation::Update) && run.intent.has_newest_state
+        };
+        self.last_fault.is_none() && self.runs.iter().skip(1).all(is_plain_update)
+    }
+
+    /// The data that the wanted members on reachable hosts serve.
+    fn data_in_use<'a>(&self, id: RunId, world: &'a World) -> impl Iterator<Item = &'a Store> + use<'a> {
+        let found = self.data_found(id, world).into_iter();
+        found
+            .filter(|store| {
+                world
+                    .processes
+                    .iter()
+                    .any(|process| process.store == *store && world.has_ssh(process.host) && world.serves(process))
+            })
+            .map(|store| &world.stores[store])
+    }
+
+    fn data_found(&self, id: RunId, world: &World) -> Vec<StoreId> {
+        let directories = self.runs[id].intent.data_dirs.iter();
+        directories
+            .flat_map(|(host, directory)| world.hosts[host].disk.stores_below(directory))
+            .map(|(_, store)| store)
+            .collect()
+    }
+
+    fn check_update(&mut self, id: RunId, world: &World) {
+        self.clients.permitted_restores.clear();
+        let run = &self.runs[id];
+        if run.has_changed_members
+            && all_hosts_work(world)
+            && !self.has_had_fault_since(run.began)
+            && run.intent.has_newest_state
+        {
+            self.last_recorded_apply = Some(world.now);
+        }
+        let is_replaced = |store: &Store| Some(store.cluster) != self.clients.cluster;
+        if run.intent.has_newest_state
+            && !self.has_had_fault_since(run.began)
+            && self.data_in_use(id, world).any(is_replaced)
+        {
+            self.fail("an apply succeeded on a cluster that has been replaced");
+        }
+    }
+
+    fn check_create(&mut self, id: RunId, world: &World) {
+        self.clients.permitted_restores.clear();
+        let mut made = self.data_found(id, world).into_iter().map(|store| &world.stores[store]);
+        let Some(new) = self.data_in_use(id, world).next().or(made.next_back()) else { return };
+        let (clients, intent) = (&self.clients, &self.runs[id].intent);
+        let found: Vec<_> = self.data_found(id, world).into_iter().map(|store| &world.stores[store]).collect();
+        let is_resumed = clients.acknowledged.contains_key(&new.cluster);
+        let is_whole = |cluster: &u64| {
+            let voters: Vec<_> =
+                newest_state(world, Some(*cluster)).into_iter().flat_map(|state| state.voters()).collect();
+            voters.len() == intent.data_dirs.len()
+                && voters.iter().all(|peer| found.iter().any(|store| store.member == peer.id))
+        };
+        let mut earlier = clients.acknowledged.keys().filter(|cluster| !clients.replaced_by.contains_key(cluster));
+        let has_run_before = |restore: Restore| {
+            let mut on_disk = world
+                .hosts
+                .values()
+                .flat_map(|host| host.disk.stores_below("/var"))
+                .map(|(_, store)| &world.stores[store]);
+            on_disk.any(|store| {
+                let is_current =
+                    newest_state(world, Some(store.cluster)).is_some_and(|state| state.is_voter(store.member));
+                is_current
+                    && !clients.replaced_by.contains_key(&store.cluster)
+                    && clients.restored.contains(&(store.cluster, restore.id()))
+            })
+        };
+        let violation = if found.iter().any(|store| clients.replaced_by.get(&new.cluster) == Some(&store.cluster)) {
+            Some("a create brought back the data from before a restore")
+        } else if !is_resumed && earlier.any(is_whole) {
+            Some("a create passed over the data of its members")
+        } else if !is_resumed && intent.restore.is_some_and(has_run_before) && self.last_fault.is_none() {
+            Some("a restore ran a second time, and passed over later writes")
+        } else {
+            None
+        };
+        self.clients.restored.extend(intent.restore.map(|restore| (new.cluster, restore.id())));
+        self.clients.acknowledged.entry(new.cluster).or_insert(new.state.last_write);
+        self.clients.cluster = Some(new.cluster);
+        violation.into_iter().for_each(|violation| self.fail(violation));
+    }
+}

@@ -1,0 +1,164 @@
+//! A Terraform configuration, reduced to what the simulation varies.
+
+use super::checker::Restore;
+use super::fakes::FakeEnv;
+use super::world::{CRASHING_FLAG, EPOCH, HOSTS, HostNumber, UNKNOWN_FLAG, address, nat_address};
+use crate::cluster::config::default_data_dir;
+use crate::cluster::config::input::{self, ClusterConfig, MemberConfig, Source};
+use crate::pki::{Algorithm, Identity, Lifetime, PrivateKey, Profile, Usage, issue};
+use crate::ssh::Ssh;
+use crate::support::join;
+use std::fmt;
+use std::sync::LazyLock;
+
+/// The oldest cannot add a member while another is down, and the newest can.
+pub const VERSIONS: [&str; 3] = ["3.4.23", "3.5.16", "3.5.30"];
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub members: Vec<Placement>,
+    /// The `flexkube_etcd_member` resources. Each has its name as its address.
+    pub member_resources: Vec<Placement>,
+    pub flags: Flags,
+    /// An index into `VERSIONS`.
+    pub version: usize,
+    /// An index into `SUPPLIED_CAS`. None is the built-in CA, or the last that was supplied.
+    pub ca: Option<usize>,
+    /// Whether `extra_sans` has the addresses that peers see of hosts behind NAT.
+    pub names_nat_addresses: bool,
+    pub purge_data: bool,
+    pub auth_enabled: Option<bool>,
+    pub restore: Option<Restore>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Placement {
+    pub name: u8,
+    pub host: HostNumber,
+    pub has_other_data_dir: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Flags {
+    Working(u8),
+    /// etcd accepts them with `--version`, and exits when it is to serve.
+    Crashing,
+    Unknown,
+}
+
+static SUPPLIED_CAS: LazyLock<[Identity; 2]> = LazyLock::new(|| {
+    ["first", "second"].map(|name| {
+        let key = PrivateKey::generate(Algorithm::EcdsaP256).unwrap();
+        let certificate = issue(
+            &Profile::new(name, &[Usage::CERT_SIGNING]),
+            &key,
+            None,
+            None,
+            (EPOCH - 86_400, 100 * Lifetime::YEAR),
+        );
+        Identity { chain: certificate.unwrap().into(), key }
+    })
+});
+
+impl Placement {
+    /// The member has its host's number as its name.
+    pub fn on(host: HostNumber) -> Self {
+        Self { name: host, host, has_other_data_dir: false }
+    }
+
+    /// `prefix` is `m` for the cluster's own members, and `r` for those of member resources.
+    pub fn member_config(self, prefix: char) -> MemberConfig {
+        let name = format!("{prefix}{}", self.name);
+        MemberConfig {
+            data_dir: self.has_other_data_dir.then(|| default_data_dir(&name) + "-other"),
+            name,
+            peer_address: address(self.host),
+            server_address: address(self.host),
+            ..MemberConfig::default()
+        }
+    }
+}
+
+impl Config {
+    pub fn on(hosts: &[HostNumber]) -> Self {
+        Self {
+            members: hosts.iter().copied().map(Placement::on).collect(),
+            member_resources: vec![],
+            flags: Flags::Working(0),
+            version: 1,
+            ca: None,
+            names_nat_addresses: true,
+            purge_data: false,
+            auth_enabled: None,
+            restore: None,
+        }
+    }
+
+    pub fn placements(&self) -> impl Iterator<Item = &Placement> {
+        self.members.iter().chain(&self.member_resources)
+    }
+
+    pub fn cluster_config(&self) -> ClusterConfig {
+        let mut config = ClusterConfig {
+            ssh: Some(Ssh::default()),
+            members: self.members.iter().map(|member| member.member_config('m')).collect(),
+            purge_data: self.purge_data,
+            auth_enabled: self.auth_enabled,
+            restore: self.restore.map(|restore| input::Restore {
+                id: restore.id().to_string(),
+                source: match restore {
+                    Restore::Snapshot { snapshot, .. } => Source::Snapshot(FakeEnv::snapshot_location(snapshot)),
+                    Restore::FromMember { name, .. } => Source::Survivor(format!("m{name}")),
+                },
+            }),
+            ..ClusterConfig::default()
+        };
+        let (flag, value) = self.flags.as_flag();
+        config.shared.args.insert(flag.into(), Some(value));
+        config.shared.image = Some(self.image());
+        config.shared.ca = self.ca.map(|ca| SUPPLIED_CAS[ca].chain.clone());
+        config.certificates.ca_key = self.ca.map(|ca| SUPPLIED_CAS[ca].key.clone());
+        config.certificates.extra_sans = (1..=HOSTS).filter(|_| self.names_nat_addresses).map(nat_address).collect();
+        config
+    }
+
+    pub fn image(&self) -> String {
+        format!("etcd:v{}", VERSIONS[self.version])
+    }
+}
+
+impl Flags {
+    pub fn as_flag(self) -> (&'static str, String) {
+        match self {
+            Self::Working(number) => ("snapshot-count", format!("{number}000")),
+            Self::Crashing => (CRASHING_FLAG, "in-use".into()),
+            Self::Unknown => (UNKNOWN_FLAG, "true".into()),
+        }
+    }
+}
+
+/// Only what differs from `Config::on`.
+impl fmt::Display for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let describe = |prefix: char, member: &Placement| {
+            let host = if member.host == member.name { String::new() } else { format!(" on host {}", member.host) };
+            format!(
+                "{prefix}{}{host}{}",
+                member.name,
+                if member.has_other_data_dir { " in another data_dir" } else { "" }
+            )
+        };
+        let own = self.members.iter().map(|member| describe('m', member));
+        let members = join(own.chain(self.member_resources.iter().map(|member| describe('r', member))), ", ");
+        let settings = [
+            (self.flags != Flags::Working(0)).then(|| format!("flags {:?}", self.flags)),
+            (self.version != 1).then(|| VERSIONS[self.version].to_owned()),
+            self.ca.map(|ca| format!("CA {ca}")),
+            (!self.names_nat_addresses).then(|| "no extra_sans".into()),
+            self.purge_data.then(|| "purge_data".into()),
+            self.auth_enabled.map(|on| format!("auth_enabled {on}")),
+            self.restore.map(|restore| format!("restore {restore:?}")),
+        ];
+        f.write_str(&join([members].into_iter().chain(settings.into_iter().flatten()), "; "))
+    }
+}

@@ -1,0 +1,105 @@
+//! Runs the shipped observer, planner and reconciler on fakes, under a paused clock. `docs/testing.md` has the variables.
+
+mod checker;
+mod config;
+mod ending;
+mod fakes;
+mod faults;
+mod process;
+mod random;
+mod shared;
+mod state;
+mod step_log;
+mod stories;
+mod story;
+mod terraform;
+mod world;
+
+use process::{Disturbance, When};
+use rayon::prelude::*;
+use story::{Event, Played, Story};
+
+const SEEDS_BY_DEFAULT: u64 = 200;
+
+fn setting(name: &str) -> Option<u64> {
+    std::env::var(name).ok().map(|text| text.parse().expect("a number"))
+}
+
+/// Fails with the first of the stories that breaks the promise, and lists the others.
+fn assert_all_pass(stories: impl ParallelIterator<Item = (String, Story)>) {
+    let failures: Vec<_> = stories
+        .filter_map(|(name, story)| {
+            let played = story.play(None);
+            Some((format!("{name}: {}", played.violation?), played.transcript))
+        })
+        .collect();
+    if let Some((first, transcript)) = failures.first() {
+        let names = crate::support::join(failures.iter().filter_map(|(failure, _)| failure.lines().next()), "\n");
+        panic!("{names}\n\n{transcript}\n{first}\n\n{} stories failed", failures.len());
+    }
+}
+
+#[test]
+fn random_stories_keep_the_promise() {
+    if let Some(seed) = setting("SEED") {
+        let played = random::story(seed).play(None);
+        println!("{:?}\n{}", random::story(seed).environment, played.transcript);
+        return assert_eq!(played.violation, None);
+    }
+    let first = setting("FIRST_SEED").unwrap_or(0);
+    let seeds = first..first + setting("SEEDS").unwrap_or(SEEDS_BY_DEFAULT);
+    assert_all_pass(seeds.into_par_iter().map(|seed| (format!("SEED={seed}"), random::story(seed))));
+}
+
+/// `UPDATE_EXPECT=1` rewrites the transcripts.
+#[test]
+fn written_stories_match_their_transcripts() {
+    let played: Vec<_> =
+        stories::all().into_par_iter().map(|written| (written.name, written.story.play(None))).collect();
+    for (name, played) in &played {
+        expect_test::expect_file![format!("{}/tests/scenarios/{name}.txt", env!("CARGO_MANIFEST_DIR"))]
+            .assert_eq(played.transcript.trim_start());
+    }
+    let violations: Vec<_> =
+        played.iter().filter_map(|(name, played)| Some((name, played.violation.as_ref()?))).collect();
+    assert!(violations.is_empty(), "{violations:#?}");
+}
+
+/// A kill just before a side effect leaves the same behind as one just after the one before it.
+#[test]
+fn written_stories_survive_a_kill_after_every_side_effect() {
+    let mut killed = vec![];
+    for stories::Written { name, story, .. } in stories::all() {
+        // All stories begin with a create, which is killed in those that are about nothing else.
+        let first = if story.events.len() == 1 { 0 } else { 1 };
+        for (index, count) in story.play(None).effects.into_iter().enumerate().skip(first) {
+            for effect in 0..count {
+                let mut story = Story { events: story.events[..=index].to_vec(), ..story.clone() };
+                if let Event::Run(command) = &mut story.events[index] {
+                    command.disturbances.push((When::Effect(effect), Disturbance::Kill));
+                }
+                killed.push((format!("{name}, event {index}, side effect {effect}"), story));
+            }
+        }
+    }
+    println!("{} kills", killed.len());
+    assert_all_pass(killed.into_par_iter());
+}
+
+#[test]
+fn each_safety_rule_is_missed_when_it_is_taken_out() {
+    let stories = stories::all();
+    let missed = |rule: &crate::cluster::rule::Rule| {
+        let Some((written, expected)) = stories
+            .iter()
+            .find_map(|written| Some((written, written.needs.iter().find(|(needed, _)| needed == rule)?.1)))
+        else {
+            return Some(format!("no story needs {rule:?}"));
+        };
+        let Played { violation, transcript, .. } = written.story.play(Some(*rule));
+        let is_noticed = violation.as_ref().is_some_and(|violation| violation.contains(expected));
+        (!is_noticed).then(|| format!("without {rule:?}, {} gives {violation:?}:\n{transcript}", written.name))
+    };
+    let failures: Vec<_> = crate::cluster::rule::Rule::ALL.par_iter().filter_map(missed).collect();
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}

@@ -1,0 +1,195 @@
+//! Makes a story from a seed.
+
+use super::checker::Restore;
+use super::config::{Config, Flags, Placement};
+use super::faults::{Fault, FaultKind};
+use super::process::{Disturbance, When};
+use super::story::{Command, Event, Story, WhichState};
+use super::terraform::Action;
+use super::world::{Environment, HOSTS};
+use fastrand::Rng;
+use std::time::Duration;
+
+const FAULTS: [FaultKind; 23] = {
+    use FaultKind::*;
+    [
+        PoweredOff,
+        PoweredOff,
+        Unplugged,
+        SshDown,
+        Recovered,
+        Recovered,
+        Recovered,
+        Rebooted,
+        Reinstalled,
+        RebootedWithoutDataDisk,
+        DiskFull,
+        ReadErrors,
+        ClockHoursBehind,
+        ContainerStopped,
+        ContainerPaused,
+        ContainerRemoved,
+        SingleFilesMounted,
+        DataWiped,
+        DataDamaged,
+        ConfigDirectoryDeleted,
+        CertificateDeleted,
+        RemovedWithEtcdctl,
+        SpaceAlarm,
+    ]
+};
+
+struct Author {
+    random: Rng,
+    config: Config,
+    has_member_resources: bool,
+    /// etcd cannot leave 3.4 with auth on, so a story varies either the version or auth.
+    varies_version: bool,
+    last_restore_id: u8,
+}
+
+pub fn story(seed: u64) -> Story {
+    let mut random = Rng::with_seed(seed);
+    let environment = Environment {
+        has_data_disks: random.bool(),
+        is_behind_nat: random.u8(..8) == 0,
+        connections_last: random.bool(),
+        catch_up: Duration::from_millis(random.u64(..2000)),
+    };
+    let size = [1, 1, 2, 3, 3, 3, 3, 3, 4, 5][random.usize(..10)];
+    let (has_member_resources, varies_version) = (random.u8(..5) == 0, random.u8(..4) == 0);
+    let version = if varies_version { 0 } else { random.usize(1..=2) };
+    let config = Config { version, purge_data: random.bool(), ..Config::on(&(1..=size).collect::<Vec<_>>()) };
+    let mut author = Author { random, config, has_member_resources, varies_version, last_restore_id: 0 };
+    Story { environment, events: author.events(), seed }
+}
+
+impl Author {
+    fn one_in(&mut self, count: u8) -> bool {
+        self.random.u8(..count) == 0
+    }
+
+    fn events(&mut self) -> Vec<Event> {
+        if self.has_member_resources {
+            self.add_member(true);
+        }
+        let mut create = Command::new(Action::Apply, self.config.clone());
+        if self.one_in(8) {
+            create.disturbances = self.disturbances();
+        }
+        let mut events = vec![Event::Run(create), Event::TakeSnapshot];
+        for _ in 0..self.random.u8(1..=3) {
+            for _ in 0..self.random.u8(..3) {
+                events.push(match self.random.u8(..24) {
+                    0 => Event::PassDays([340, 400, 4000][self.random.usize(..3)]),
+                    1 | 2 => Event::Supervise { commands_ago: self.random.usize(..2) },
+                    _ => Event::Suffer(self.fault()),
+                });
+            }
+            events.push(Event::Run(self.command()));
+        }
+        events
+    }
+
+    /// Most faults strike a host that has a member.
+    fn fault(&mut self) -> Fault {
+        let hosts: Vec<_> = self.config.placements().map(|member| member.host).collect();
+        let host = if self.one_in(6) { self.random.u8(1..=HOSTS) } else { hosts[self.random.usize(..hosts.len())] };
+        Fault(FAULTS[self.random.usize(..FAULTS.len())], host)
+    }
+
+    fn command(&mut self) -> Command {
+        let (action, state) = match self.random.u8(..32) {
+            0 | 1 => (Action::Destroy, WhichState::Newest),
+            2 => (Action::ReplaceCluster, WhichState::Newest),
+            3 => (Action::Apply, WhichState::Lost),
+            4 => (Action::Apply, WhichState::Previous),
+            5..=12 if !self.config.member_resources.is_empty() => {
+                let address = self.config.member_resources[0].name;
+                (Action::ReplaceMember { address, create_before_destroy: self.random.bool() }, WhichState::Newest)
+            }
+            _ => (Action::Apply, WhichState::Newest),
+        };
+        for _ in 0..if state == WhichState::Newest { self.random.u8(..3) } else { 0 } {
+            self.edit();
+        }
+        let mut command =
+            Command { state, is_supervised: self.one_in(12), ..Command::new(action, self.config.clone()) };
+        if action == Action::Apply && state == WhichState::Newest && self.one_in(10) {
+            self.edit();
+            let thaw = When::Effect(self.random.usize(..30));
+            command.while_frozen =
+                Some(Box::new(Command::new(Action::Apply, self.config.clone()).with(thaw, Disturbance::ThawTheOther)));
+            command.disturbances = vec![(self.when(), Disturbance::Freeze)];
+        } else if !self.one_in(3) {
+            command.disturbances = self.disturbances();
+        }
+        command
+    }
+
+    fn when(&mut self) -> When {
+        let scale = [10, 30, 80][self.random.usize(..3)];
+        if self.one_in(4) {
+            When::Call(self.random.usize(..scale * 8))
+        } else {
+            When::Effect(self.random.usize(..scale))
+        }
+    }
+
+    fn disturbances(&mut self) -> Vec<(When, Disturbance)> {
+        let mut disturbances = vec![];
+        for _ in 0..self.random.u8(1..=2) {
+            let disturbance = match self.random.u8(..12) {
+                0..=3 => Disturbance::Kill,
+                4 => Disturbance::TearWrite,
+                5 => Disturbance::CtrlC,
+                6 | 7 => Disturbance::LoseReply,
+                8 => [Disturbance::Stall, Disturbance::Freeze][self.random.usize(..2)],
+                _ => Disturbance::Fault(self.fault()),
+            };
+            disturbances.push((self.when(), disturbance));
+        }
+        disturbances
+    }
+
+    fn edit(&mut self) {
+        let (choice, is_resource) = (self.random.u8(..20), self.has_member_resources && self.random.bool());
+        let Self { random, config, .. } = self;
+        match choice {
+            0..=5 => self.add_member(is_resource),
+            6..=8 if is_resource => drop(config.member_resources.pop()),
+            6..=8 if config.members.len() > 1 => drop(config.members.remove(random.usize(..config.members.len()))),
+            9..=11 => config.flags = Flags::Working(random.u8(..3)),
+            12 => config.flags = [Flags::Crashing, Flags::Crashing, Flags::Unknown][random.usize(..3)],
+            13 | 14 => config.ca = Some(random.usize(..2)),
+            15 if self.varies_version => config.version = random.usize(..3),
+            15 => config.auth_enabled = Some(random.u8(..4) > 0),
+            16 => config.names_nat_addresses = !config.names_nat_addresses,
+            17 => config.purge_data = !config.purge_data,
+            18 | 19 => {
+                self.last_restore_id += 1;
+                let (id, name) = (self.last_restore_id, config.members[random.usize(..config.members.len())].name);
+                config.restore = Some(if choice == 18 {
+                    Restore::Snapshot { id, snapshot: 0 }
+                } else {
+                    Restore::FromMember { id, name }
+                });
+            }
+            _ => {}
+        }
+    }
+
+    /// The new member may take the host or the name of one that there is, and so replace or move it.
+    fn add_member(&mut self, is_resource: bool) {
+        let host = self.random.u8(1..=HOSTS);
+        let name = if self.one_in(4) { self.random.u8(1..=HOSTS) } else { host };
+        let new = Placement { name, host, has_other_data_dir: self.one_in(6) };
+        let Config { members, member_resources, .. } = &mut self.config;
+        let (own_kind, other_kind) =
+            if is_resource { (member_resources, members) } else { (members, member_resources) };
+        if other_kind.iter().all(|other| other.host != host) {
+            own_kind.retain(|other| other.host != host && other.name != name);
+            own_kind.push(new);
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! The files of one host.
+
+use super::StoreId;
+use crate::pki::Chain;
+use crate::runtime::{File, parent_and_name};
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
+
+/// Where a host that has a data disk mounts it.
+pub const DATA_MOUNT: &str = "/var/lib/etcd";
+/// Below a member's data directory.
+const WAL_FILE: &str = "/member/wal/0.wal";
+
+#[derive(Clone)]
+pub enum Node {
+    Directory,
+    File(Arc<StoredFile>),
+    /// It stands for all of a member's data.
+    Wal(StoreId),
+}
+
+pub struct StoredFile {
+    pub file: File,
+    certificates: OnceLock<Option<Chain>>,
+}
+
+#[derive(Clone, Default)]
+pub struct Disk {
+    nodes: BTreeMap<String, Node>,
+    pub data_disk: DataDisk,
+    /// A file that is written is cut off.
+    pub is_full: bool,
+    /// Nothing new can be read below `DATA_MOUNT`.
+    pub has_read_errors: bool,
+}
+
+#[derive(Clone, Default)]
+pub enum DataDisk {
+    #[default]
+    None,
+    Mounted,
+    /// With what it holds.
+    Unmounted(BTreeMap<String, Node>),
+}
+
+impl Disk {
+    pub fn get(&self, path: &str) -> Option<&Node> {
+        if path == "/" { Some(&Node::Directory) } else { self.nodes.get(path.trim_end_matches('/')) }
+    }
+
+    /// Everything below `directory`, by its whole path.
+    pub fn below<'a>(&'a self, directory: &str) -> impl Iterator<Item = (&'a String, &'a Node)> + use<'a> {
+        // The digit 0 is the character that follows the slash.
+        self.nodes.range(format!("{directory}/")..format!("{directory}0"))
+    }
+
+    pub fn insert(&mut self, path: &str, node: Node) {
+        let parent = parent_and_name(path).0;
+        if parent != "/" && !self.nodes.contains_key(parent) {
+            self.insert(parent, Node::Directory);
+        }
+        self.nodes.insert(path.trim_end_matches('/').into(), node);
+    }
+
+    pub fn write(&mut self, path: &str, file: File) {
+        self.insert(path, Node::File(Arc::new(StoredFile { file, certificates: OnceLock::new() })));
+    }
+
+    /// Removes `path` with all that lies below it, and gives what was removed.
+    pub fn remove(&mut self, path: &str) -> BTreeMap<String, Node> {
+        let paths: Vec<_> = self.below(path).map(|(path, _)| path.clone()).chain([path.to_owned()]).collect();
+        paths.iter().filter_map(|path| self.nodes.remove_entry(path)).collect()
+    }
+
+    /// None if the file is missing or cut off.
+    pub fn certificates(&self, path: &str) -> Option<&Chain> {
+        let Node::File(stored) = self.get(path)? else { return None };
+        stored.certificates.get_or_init(|| Chain::parse(&stored.file.text()).ok()).as_ref()
+    }
+
+    pub fn has_whole_key(&self, path: &str) -> bool {
+        matches!(self.get(path), Some(Node::File(stored)) if stored.file.content.ends_with(b"KEY-----\n"))
+    }
+
+    pub fn store_in(&self, data_dir: &str) -> Option<StoreId> {
+        if let Node::Wal(store) = self.get(&format!("{data_dir}{WAL_FILE}"))? { Some(*store) } else { None }
+    }
+
+    pub fn put_store(&mut self, data_dir: &str, store: StoreId) {
+        self.write(&format!("{data_dir}/member/snap/db"), File::private("db"));
+        self.insert(&format!("{data_dir}{WAL_FILE}"), Node::Wal(store));
+    }
+
+    /// The data at or below `directory`, each with its data directory.
+    pub fn stores_below<'a>(&'a self, directory: &str) -> impl Iterator<Item = (&'a str, StoreId)> + use<'a> {
+        self.below(directory).filter_map(|(path, node)| match node {
+            Node::Wal(store) => Some((path.strip_suffix(WAL_FILE)?, *store)),
+            _ => None,
+        })
+    }
+
+    pub fn works(&self) -> bool {
+        !self.is_full && !self.has_read_errors && !matches!(self.data_disk, DataDisk::Unmounted(_))
+    }
+
+    pub fn unmount(&mut self) {
+        if matches!(self.data_disk, DataDisk::Mounted) {
+            self.data_disk = DataDisk::Unmounted(self.remove(DATA_MOUNT));
+            self.insert(DATA_MOUNT, Node::Directory);
+        }
+    }
+
+    pub fn mount(&mut self) {
+        if let DataDisk::Unmounted(nodes) = self.data_disk.clone() {
+            self.remove(DATA_MOUNT);
+            self.nodes.extend(nodes);
+            self.data_disk = DataDisk::Mounted;
+        }
+    }
+}
