@@ -1,4 +1,4 @@
-//! Whoever runs the loop: the cluster's resource or a member's, with what it wants and what it knows from before.
+//! The resource on whose behalf the reconciler runs, a cluster or a member: what it wants, and what its state says.
 
 use super::config::{Member, MemberKey, Spec};
 use super::record::{Entry, Owner, Phase, Record};
@@ -46,7 +46,7 @@ impl Actor {
         }
     }
 
-    /// For whoever only looks or repairs.
+    /// For a run that only reads or repairs the cluster, and so wants what was last applied.
     pub fn as_applied(spec: &Spec) -> Self {
         Self::for_cluster(spec, Some(spec), None)
     }
@@ -130,7 +130,7 @@ impl Actor {
         self.wanted.iter().chain(&self.settled).chain(&self.attempted).chain(self.spec.members.values())
     }
 
-    /// The newest way to a host that we know. The record's routes have no secrets, so those borrow the cluster's.
+    /// The newest known route to a member's host. A route from the record has no secrets, so it borrows the cluster's.
     pub fn route_to(&self, entry: &Entry) -> Route {
         if let Some(member) = self.wanted.iter().find(|member| member.has_key(&entry.key)) {
             return member.route.clone();
@@ -162,7 +162,7 @@ impl Actor {
         }
     }
 
-    /// What the record would say, for a cluster that was taken over and has none yet.
+    /// What the record would say, for a cluster that was imported and has none yet.
     pub fn assumed_record(&self) -> Record {
         let mut record = Record::new(&self.spec.incarnation, &self.spec.name);
         if self.owner != Owner::Cluster {
@@ -206,14 +206,14 @@ impl Actor {
         chains.iter().flat_map(Chain::iter).map(|ca| (ca.fingerprint(), ca.clone())).collect()
     }
 
-    /// Those of the record's fallback certificates whose keys we have.
+    /// Those of the record's fallback certificates whose keys this actor has.
     pub fn fallback_logins(&self, record: &Record) -> Vec<Identity> {
         let roots = [&self.spec].into_iter().chain(&self.earlier).filter_map(|spec| spec.authority.root.as_ref());
         let pair = |root: &Identity, chain: &Chain| Identity::new(chain.clone(), root.key.clone());
         roots.flat_map(|root| record.fallback_certificates.iter().filter_map(move |chain| pair(root, chain))).collect()
     }
 
-    /// What to show etcd, best first.
+    /// The client certificates with which to log in to etcd, the best first.
     pub fn logins(&self, now: Timestamp) -> Vec<Identity> {
         let mut roots: Vec<_> =
             [&self.spec].into_iter().chain(&self.earlier).filter_map(|spec| spec.authority.root_now(now)).collect();

@@ -123,7 +123,7 @@ impl EtcdApi for GrpcClient {
     }
 
     /// A lease goes through the log like any write, and leaves no key and no revision behind.
-    async fn take_a_write(&self) -> Result<()> {
+    async fn commit_empty_write(&self) -> Result<()> {
         let mut client = self.client.clone();
         let lease = client.lease_grant(5, None).await.map_err(explain)?;
         client.lease_revoke(lease.id()).await.map(drop).map_err(explain)

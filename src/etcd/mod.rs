@@ -31,7 +31,7 @@ pub trait EtcdApi: Send + Sync {
     async fn status(&self, time_limit: Duration) -> Result<(EndpointStatus, Option<Vec<Peer>>)>;
 
     /// Succeeds once the cluster has committed a write that changes no key.
-    async fn take_a_write(&self) -> Result<()>;
+    async fn commit_empty_write(&self) -> Result<()>;
 
     async fn add_learner(&self, peer_url: &str) -> Result<()>;
 

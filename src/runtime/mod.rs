@@ -40,7 +40,7 @@ pub trait Runtime: Send + Sync {
     fn unreachable_for(&self) -> Duration;
 
     /// Drops a connection that has stopped answering.
-    fn hang_up(&self);
+    fn disconnect(&self);
 
     /// Waits for a host that is still booting, for as long as its retry settings say.
     async fn reach(&self) -> Result<()>;

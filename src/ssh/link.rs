@@ -115,7 +115,7 @@ impl Link {
         attempt
     }
 
-    pub fn hang_up(&self) {
+    pub fn disconnect(&self) {
         lock(&self.attempt).take_if(|(attempt, _)| attempt.peek().is_some_and(Result::is_ok));
     }
 

@@ -125,8 +125,8 @@ impl Host {
     }
 
     /// Drops a connection that has stopped answering.
-    pub fn hang_up(&self) {
-        self.link().iter().for_each(|(link, _)| link.hang_up());
+    pub fn disconnect(&self) {
+        self.link().iter().for_each(|(link, _)| link.disconnect());
     }
 
     /// Looked up at each use, because the resource may have learned the host's key through another login since.

@@ -152,7 +152,7 @@ async fn a_login_by_key_does_not_make_a_recorded_host_trusted() {
     lock(&server.seen).accepts_keys = true;
     host.reach().await.unwrap();
     lock(&server.seen).accepts_keys = false;
-    host.hang_up();
+    host.disconnect();
     assert!(host.reach().await.is_err());
     assert_eq!((server.passwords(), host.hosts.keys()), (0, HostKeys::new()));
 }

@@ -36,7 +36,7 @@ impl Spec {
              provider would be locked out. Restore a snapshot into a new cluster, and turn auth on there.",
             member.name
         );
-        Some(ConfigError::new("auth_enabled", message).for_the_plan())
+        Some(ConfigError::new("auth_enabled", message).at_plan_time())
     }
 
     /// Some flags of imported members name files. A new member does not inherit them, because its host lacks the files.
@@ -90,7 +90,7 @@ impl Member {
                 "{other_name} would reject {name}, whose peer certificate has the CN {common_name:?}. Add that to peer_cert_allowed_cn."
             );
             // Only a plan can tell, because an imported member keeps the CN that it has in the state.
-            return Some(ConfigError::new("peer_cert_allowed_cn", message).of(other_name).for_the_plan());
+            return Some(ConfigError::new("peer_cert_allowed_cn", message).of(other_name).at_plan_time());
         }
         let trusted = other.trusted.as_ref()?;
         let message = format!(
@@ -111,7 +111,7 @@ impl Member {
             .find(|(_, address, imported)| is_unspecified(address) && Some(*address) != *imported)?;
         let message =
             format!("Nobody can connect to {address}. Give {}'s own address, and set listen_address.", self.name);
-        Some(ConfigError::new(attribute, message).of(&self.name).for_the_plan())
+        Some(ConfigError::new(attribute, message).of(&self.name).at_plan_time())
     }
 
     pub(super) fn shared_port_error(&self) -> Option<ConfigError> {

@@ -112,7 +112,7 @@ impl Authority {
             let message = "This key does not belong to the cluster's CA. Give ca_certificate and its key as a pair.";
             let error = ConfigError::new("ca_private_key", message);
             // Without ca_certificate, the key may be for the CA of an imported cluster, which only the state has.
-            errors.push(if config.shared.ca.is_none() { error.for_the_plan() } else { error });
+            errors.push(if config.shared.ca.is_none() { error.at_plan_time() } else { error });
         }
         if self.signer.as_ref().is_some_and(|ca| !ca.certificate().profile.ca) {
             let message = "This certificate is not a CA, so it cannot sign. Give one with CA:TRUE.";
@@ -151,7 +151,7 @@ impl Authority {
             } else if !given.pending {
                 let message =
                     format!("No certificate can be issued for {name:?}. Supply the CA's key in ca_private_key.");
-                errors.push(ConfigError::new("client_cns", message).for_the_plan());
+                errors.push(ConfigError::new("client_cns", message).at_plan_time());
             }
         }
         errors
@@ -193,7 +193,7 @@ impl Authority {
         }
         let message = "With auth on, the provider must authenticate with a certificate that has the CN root, or it would be \
                        locked out. Supply the CA's key in ca_private_key, or a client named root in pki_yaml.";
-        Some(ConfigError::new("auth_enabled", message).for_the_plan())
+        Some(ConfigError::new("auth_enabled", message).at_plan_time())
     }
 
     /// Takes the CA's key and the root client from a tree, if it is the one that the members' certificates came from.

@@ -25,7 +25,7 @@ impl ConfigError {
     }
 
     /// Reports the error when planning, and not when validating.
-    pub fn for_the_plan(mut self) -> Self {
+    pub fn at_plan_time(mut self) -> Self {
         self.needs_plan = true;
         self
     }

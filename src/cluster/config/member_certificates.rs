@@ -181,5 +181,5 @@ fn missing_certificate_error(name: &str, role: Role) -> ConfigError {
         "{name} has no {attribute}, and none can be issued without the CA's key. Supply ca_certificate and \
          ca_private_key, or an entry for {name} in pki_yaml, or the member's own certificates and keys."
     );
-    ConfigError::new(attribute, message).of(name).for_the_plan()
+    ConfigError::new(attribute, message).of(name).at_plan_time()
 }

@@ -65,7 +65,7 @@ impl MemberCertificate<'_> {
             )));
         }
         errors.extend(self.constraint_violation());
-        errors.extend(self.date_errors(lifetime, now).into_iter().map(ConfigError::for_the_plan));
+        errors.extend(self.date_errors(lifetime, now).into_iter().map(ConfigError::at_plan_time));
         errors
     }
 

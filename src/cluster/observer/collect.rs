@@ -55,7 +55,7 @@ pub(super) async fn member_facts(observer: &Observer, entry: Entry, listing: Lis
     let (inspection, connected) =
         tokio::join!(timeout(time_limit, inspect_twice), connect_early(observer, early_inspection));
     let inspection = inspection.unwrap_or_else(|_| {
-        runtime.hang_up();
+        runtime.disconnect();
         let cause =
             format!("{} does not answer within {:.0?}", runtime.route(), time_limit.max(runtime.unreachable_for()));
         lock(&observer.unreachable).insert(host_id.clone(), cause.clone());

@@ -1,5 +1,5 @@
-//! Repairs running members whose certificates do not work. Connections that stand outlive their certificates, so such
-//! a member may still vote, even if it answers nobody new.
+//! Repairs running members whose certificates do not work. An open connection outlives its certificate, so such
+//! a member may still vote although it accepts no new connection.
 
 use super::observation::ObservedMember;
 use super::situation::{Situation, all, only};
@@ -17,11 +17,12 @@ impl Situation<'_> {
             .own_members()
             .filter(|member| self.needs_new_container(member))
             .min_by_key(|member| (serves(member), leads(member)))?;
-        // The one before it may be unable to serve until this one has a working certificate too, so the wait may run out.
+        // A member that was recreated earlier may be unable to serve until this one has a working certificate too, so
+        // this rule goes on after the wait has timed out.
         for earlier in self.own_members().filter(|other| self.history.recreated.contains(&other.key) && !serves(other))
         {
             let wait = Wait::Serving(earlier.key.clone());
-            // One that is leaving may have been removed already, which would explain why it exits.
+            // A member that is leaving may have been removed already, which would explain why it exits.
             if !earlier.runs() && self.is_wanted(earlier) {
                 return Some(Decision::Refuse(Refusal::WillNotServe(earlier.key.clone())));
             } else if earlier.runs() && !self.is_overdue(&wait) {
@@ -63,7 +64,7 @@ impl Situation<'_> {
         // Its container holds on to a file or directory that has since been deleted from the host.
         let misses_good_files =
             !is_broken && member.connection_failure() == Some(ConnectionFailure::CannotLoadCertificate);
-        let misses_new_files = (is_broken || self.has_waited_for_quorum_in_vain())
+        let misses_new_files = (is_broken || self.quorum_wait_timed_out())
             && !self.can_reload(member)
             && self.leaf_certificates_for(member, host_state) != LeafCertificates::Keep;
         // An ordinary restart can be undone, and does the job where the member will be able to reach its peers afterwards.
@@ -80,7 +81,8 @@ impl Situation<'_> {
             && (misses_good_files || misses_new_files)
     }
 
-    /// Enough members run and still form no quorum. Their certificates look right to us, but etcd may know better.
+    /// Enough members run and still form no quorum. etcd may reject their certificates for a reason that
+    /// the provider does not check, so they get the wanted ones.
     pub fn write_certificates_without_quorum(&self) -> Option<Decision> {
         let write = |member: &ObservedMember| {
             let (leaf_certificates, process) =
@@ -88,10 +90,10 @@ impl Situation<'_> {
             let step = Step::Write { member_key: member.key.clone(), trust: process.trust.clone(), leaf_certificates };
             (leaf_certificates != LeafCertificates::Keep && self.can_reload(member)).then_some(step)
         };
-        all(self.own_members().filter(|_| self.has_waited_for_quorum_in_vain()).filter_map(write))
+        all(self.own_members().filter(|_| self.quorum_wait_timed_out()).filter_map(write))
     }
 
-    fn has_waited_for_quorum_in_vain(&self) -> bool {
+    fn quorum_wait_timed_out(&self) -> bool {
         self.observation.member_list.is_none() && self.is_overdue(&Wait::Quorum { likely: true })
     }
 }

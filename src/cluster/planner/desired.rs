@@ -11,14 +11,14 @@ use std::collections::BTreeMap;
 #[derive(Clone, Debug, Default)]
 pub struct DesiredState {
     pub targets: BTreeMap<MemberKey, DesiredMember>,
-    /// As earlier applies had them, which is enough to start one that is leaving.
+    /// The members as earlier applies described them, which is enough to start one that is leaving.
     pub former: BTreeMap<MemberKey, DesiredMember>,
-    /// For the first wanted seat, should it need one.
+    /// See `Member::temporary_member`. It is that of the first wanted member.
     pub temporary_member: Option<(MemberKey, DesiredMember)>,
     pub auth_enabled: Option<bool>,
-    /// The smallest among the wanted members and the cluster's own.
+    /// The smallest database quota, in bytes, among the wanted members and the cluster's own.
     pub quota: Option<i64>,
-    /// False for an actor that tends one member.
+    /// False for a member resource.
     pub is_cluster_resource: bool,
     pub purge_data: bool,
 }

@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 pub struct History {
     pub(super) started: BTreeSet<MemberKey>,
     pub(super) recreated: BTreeSet<MemberKey>,
-    /// Given an empty directory in this run, and not yet added.
+    /// The members that got an empty directory in this run, and are not added yet.
     pub(super) allocated: BTreeSet<MemberKey>,
     pub(super) added: BTreeSet<MemberKey>,
     pub(super) written: BTreeSet<MemberKey>,
@@ -24,7 +24,7 @@ impl History {
             Step::Start(member_key) => (&mut self.started, member_key),
             Step::AllocateDataDir { member_key, .. } => (&mut self.allocated, member_key),
             Step::Recreate { member_key, .. } => {
-                // Still seated, if the reply to its adding was lost.
+                // The member is still in `allocated` if etcd's reply to adding it was lost.
                 self.added.extend(self.allocated.take(member_key));
                 (&mut self.recreated, member_key)
             }
@@ -48,7 +48,7 @@ impl History {
         [&self.started, &self.recreated, &self.written].iter().any(|members| !members.is_empty())
     }
 
-    /// The wait's deadline has passed.
+    /// Notes that the wait has timed out.
     pub fn gave_up(&mut self, wait: Wait) {
         self.overdue.insert(wait);
     }

@@ -12,7 +12,7 @@ const CAUGHT_UP_WITHIN: u64 = 500;
 
 impl Situation<'_> {
     /// After `etcdctl member update` a member looks removed, but it still votes.
-    pub fn refuse_the_readdressed(&self) -> Option<Decision> {
+    pub fn refuse_a_changed_peer_url(&self) -> Option<Decision> {
         self.own_members().filter(|member| self.observation.peer_at(member).is_none()).find_map(|member| {
             let is_it = |peer: &&Peer| {
                 self.observation.status_at(member).map_or(peer.name == member.key.name, |status| status.id == peer.id)
@@ -23,14 +23,13 @@ impl Situation<'_> {
     }
 
     /// Undoes joins that failed or are no longer wanted, and cleans up after whatever has left the member list.
-    pub fn drop_learners(&self) -> Option<Decision> {
-        let spent = |(member, peer): &(&ObservedMember, &Peer)| {
-            let lost_data =
-                member.host_state.as_ref().is_ok_and(|host_state| !host_state.has_data) && !peer.name.is_empty();
+    pub fn remove_learners_and_clean_up(&self) -> Option<Decision> {
+        let must_go = |(member, peer): &(&ObservedMember, &Peer)| {
+            let lost_data = member.lacks_data() && !peer.name.is_empty();
             let damaged = member.process().is_some_and(Process::cannot_use_its_data);
             !self.is_wanted(member) || member.host_state.is_err() || lost_data || damaged || self.join_failed(member)
         };
-        if let Some((_, peer)) = self.own_peers().filter(|(_, peer)| peer.learner).find(spent) {
+        if let Some((_, peer)) = self.own_peers().filter(|(_, peer)| peer.learner).find(must_go) {
             return only(safety::remove_learner(peer)?);
         }
         // Only a directory that this run has picked is known to be empty.
@@ -48,7 +47,7 @@ impl Situation<'_> {
         crashed || self.is_overdue(&Wait::CatchingUp(member.key.clone()))
     }
 
-    /// The wanted seats that are not yet voters, a learner first.
+    /// The wanted members that are not voters yet, a learner first.
     fn joiners(&self) -> Vec<&ObservedMember> {
         let mut joiners: Vec<_> =
             self.observation.observed_members.iter().filter(|member| self.is_wanted(member)).collect();
@@ -62,8 +61,8 @@ impl Situation<'_> {
         joiners
     }
 
-    /// What can be seen to fail is refused before a running member changes.
-    pub fn refuse_the_impossible(&self) -> Option<Decision> {
+    /// A change that is sure to fail later is refused before any running member changes.
+    pub fn refuse_what_cannot_work(&self) -> Option<Decision> {
         let joiners = self.joiners();
         let refusal = joiners.iter().find_map(|member| self.obstacle_to(member)).or_else(|| {
             let edited = |member: &ObservedMember| {
@@ -85,6 +84,7 @@ impl Situation<'_> {
         refusal.or_else(|| Some(Refusal::NameTaken(name_taken()?.key.clone()))).map(Decision::Refuse)
     }
 
+    /// Why the member can never join as things are.
     fn obstacle_to(&self, member: &ObservedMember) -> Option<Refusal> {
         let member_key = member.key.clone();
         if self.history.added.contains(&member_key) && member.ownership == Ownership::Unrecorded {
@@ -111,14 +111,14 @@ impl Situation<'_> {
         self.unreachable(member).or(name_taken.then_some(Refusal::NameTaken(member_key)))
     }
 
-    /// etcd adds nobody while a voter is down, so those go first. A wanted one then joins anew, with an empty directory.
-    pub fn drop_the_dead(&self) -> Option<Decision> {
+    /// etcd adds no member while a voter is down, so dead voters are removed first. One that is still wanted then joins
+    /// anew, with an empty directory.
+    pub fn remove_dead_voters(&self) -> Option<Decision> {
         let dead = |(member, peer): &(&ObservedMember, &Peer)| {
-            let lost = member.host_state.as_ref().is_ok_and(|host_state| !host_state.has_data)
-                || member.process().is_some_and(Process::cannot_use_its_data);
+            let lost = member.lacks_data() || member.process().is_some_and(Process::cannot_use_its_data);
             let down = !self.observation.serves(peer)
                 && (!member.runs() || self.is_overdue(&Wait::Serving(member.key.clone())));
-            // It lost its certificate, and the only one to be had is from a CA that its peers do not trust yet.
+            // A member is dead too if it is down and its peers reject its certificate, as during a change of CA.
             let peer_certificate = member
                 .host_state
                 .as_ref()
@@ -134,7 +134,7 @@ impl Situation<'_> {
             .filter(|(_, peer)| !peer.learner)
             .filter(dead)
             .min_by_key(|(_, peer)| self.observation.serves(peer))?;
-        // One that still votes is kept until it is clear whether the others do.
+        // A member that still serves is kept until it is clear whether the others do.
         let undecided = self
             .await_members()
             .filter(|decision| self.observation.serves(peer) && matches!(decision, Decision::Wait(_)));
@@ -144,11 +144,12 @@ impl Situation<'_> {
         Some(self.remove_safely(member, peer))
     }
 
+    /// The next of a new member's four steps: a data directory, a learner in etcd, a container, and the promotion.
     pub fn join(&self) -> Option<Decision> {
         let member = self.joiners().into_iter().find(|member| self.blocker_of(&member.key).is_none())?;
         let member_key = member.key.clone();
         let Some(learner) = self.observation.peer_at(member) else {
-            return self.hindrance_to(&member_key).or_else(|| match member.ownership {
+            return self.reason_not_to_add(&member_key).or_else(|| match member.ownership {
                 Ownership::Unrecorded => {
                     only(Step::AllocateDataDir { address: member.location.address.clone(), member_key })
                 }
@@ -179,7 +180,8 @@ impl Situation<'_> {
         })
     }
 
-    fn hindrance_to(&self, member_key: &MemberKey) -> Option<Decision> {
+    /// Why the member cannot be added as a learner right now.
+    fn reason_not_to_add(&self, member_key: &MemberKey) -> Option<Decision> {
         let by = self.members_rejecting(member_key, self.wanted[member_key].peer_certificate.as_ref());
         if !by.is_empty() {
             return Some(Decision::Refuse(Refusal::NotAdmitted { member_key: member_key.clone(), by }));
@@ -195,7 +197,8 @@ impl Situation<'_> {
         })
     }
 
-    /// Those in a joiner's way go first, and the leader last.
+    /// Removes a voter that is no longer wanted: first those whose name, ports or directory a new member needs, and the
+    /// leader last.
     pub fn shrink(&self) -> Option<Decision> {
         let blocks = |member: &ObservedMember| {
             self.wanted

@@ -53,10 +53,10 @@ pub fn plan(desired: &DesiredState, observation: &Observation, history: &History
         Situation::recreate_for_certificates,
         Situation::write_certificates_without_quorum,
         Situation::await_quorum,
-        Situation::refuse_the_readdressed,
-        Situation::drop_learners,
-        Situation::refuse_the_impossible,
-        Situation::drop_the_dead,
+        Situation::refuse_a_changed_peer_url,
+        Situation::remove_learners_and_clean_up,
+        Situation::refuse_what_cannot_work,
+        Situation::remove_dead_voters,
         Situation::write_files,
         Situation::await_members,
         Situation::restart_for_certificates,
@@ -64,7 +64,7 @@ pub fn plan(desired: &DesiredState, observation: &Observation, history: &History
         Situation::join,
         Situation::roll,
         Situation::shrink,
-        Situation::settle,
+        Situation::set_alarm_and_auth,
     ];
     rules.iter().find_map(|rule| rule(&situation)).unwrap_or(Decision::Done)
 }

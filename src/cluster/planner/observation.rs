@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Observation {
-    /// Every seat that is wanted or in the record.
+    /// Every member that is wanted or in the record.
     #[serde(rename = "places")]
     pub observed_members: Vec<ObservedMember>,
     /// The member list, only ever from a member that has just proved a quorum.
@@ -21,7 +21,7 @@ pub struct Observation {
     #[serde(rename = "pulses")]
     pub statuses: BTreeMap<String, EndpointStatus>,
     pub auth_enabled: Option<bool>,
-    /// The members are to found a new cluster.
+    /// The members are to bootstrap a new cluster.
     #[serde(rename = "founding")]
     pub bootstrapping: bool,
 }
@@ -34,16 +34,16 @@ pub struct ObservedMember {
     pub location: Location,
     #[serde(rename = "claim")]
     pub ownership: Ownership,
-    /// Or why its host could not be seen.
+    /// The error says why the host could not be inspected, so that its state is unknown.
     #[serde(rename = "site")]
     pub host_state: Result<HostState, String>,
-    /// From the record, for when the site cannot be seen.
+    /// This and the next come from the record, for when the host cannot be inspected.
     pub last_trust: Option<TrustBundle>,
     #[serde(rename = "last_badge")]
     pub last_peer_certificate: Option<PeerCertificate>,
 }
 
-/// Where a member sits.
+/// The host and the ports that a member uses.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Location {
     pub host_id: String,
@@ -81,7 +81,7 @@ pub struct HostState {
     pub peer_certificate: Option<PeerCertificate>,
     pub ca_file: BTreeSet<Ca>,
     pub leftovers: bool,
-    /// A container that is not ours has this member's name.
+    /// A container that is not this member's has its name.
     #[serde(rename = "squatted")]
     pub name_taken: bool,
 }
@@ -102,7 +102,7 @@ pub struct Process {
     #[serde(default)]
     pub connection_failure: Option<ConnectionFailure>,
     pub reload: Reload,
-    /// Still the container that was taken over, without our labels and guards.
+    /// It is still the container that was imported, without the provider's labels and guard mount.
     pub adopted: bool,
     /// In bytes, where its flags tell.
     pub quota: Option<i64>,
@@ -159,13 +159,18 @@ impl ObservedMember {
         self.process()?.connection_failure
     }
 
+    /// False also if the host could not be inspected.
+    pub fn lacks_data(&self) -> bool {
+        self.host_state.as_ref().is_ok_and(|host_state| !host_state.has_data)
+    }
+
     pub fn runs(&self) -> bool {
         self.process().is_some_and(|process| process.status == RunState::Running)
     }
 }
 
 impl Observation {
-    /// Everything in the record that is, or for all we know is, a member.
+    /// The recorded members that etcd lists, or all recorded members if there is no member list.
     pub fn current_members(&self) -> impl Iterator<Item = &ObservedMember> {
         let is_member = move |member: &&ObservedMember| self.member_list.is_none() || self.peer_at(member).is_some();
         self.observed_members.iter().filter(|member| member.ownership != Ownership::Unrecorded).filter(is_member)
@@ -189,7 +194,7 @@ impl Observation {
         self.peers().filter(|peer| !peer.learner)
     }
 
-    /// Two seats can have one URL, but the record has only one of them at a time.
+    /// The member's entry in etcd's list. A wanted member may have the URL of the recorded one that it replaces.
     pub fn peer_at(&self, member: &ObservedMember) -> Option<&Peer> {
         self.peers().find(|peer| member.ownership != Ownership::Unrecorded && peer.peer_url == member.key.peer_url)
     }
@@ -212,7 +217,7 @@ impl Observation {
         self.status_of(peer).is_some_and(|status| status.serving)
     }
 
-    /// Only where those that serve agree on one.
+    /// None unless all voters that serve name the same leader.
     pub fn leader(&self) -> Option<&Peer> {
         let named: BTreeSet<_> = self
             .voters()
@@ -262,7 +267,7 @@ impl Observation {
         self.member_list.is_some() && self.voters().all(|peer| self.serves(peer)) && self.alarms().is_empty()
     }
 
-    /// One word for people.
+    /// The member's `status` in outputs and reports.
     pub fn health_of(&self, member: &ObservedMember) -> &'static str {
         let peer = self.peer_at(member);
         match (&member.host_state, member.process()) {

@@ -1,4 +1,4 @@
-//! Gets members running: founders, and whatever has stopped.
+//! Gets members running: those of a new cluster, and those that have stopped.
 
 use super::certificates::has_broken_certificate;
 use super::observation::{HostState, Observation, ObservedMember, Ownership};
@@ -10,7 +10,7 @@ use crate::runtime::RunState;
 
 impl Situation<'_> {
     pub fn remove_leftovers(&self) -> Option<Decision> {
-        let littered = |member: &&ObservedMember| {
+        let has_leftovers = |member: &&ObservedMember| {
             member.ownership != Ownership::OtherResource
                 && member.host_state.as_ref().is_ok_and(|host_state| host_state.leftovers)
         };
@@ -18,11 +18,11 @@ impl Situation<'_> {
             .observation
             .observed_members
             .iter()
-            .filter(littered)
+            .filter(has_leftovers)
             .map(|member| Step::RemoveLeftovers(member.key.clone())))
     }
 
-    /// Founders start all at once, since none serves until most of them do.
+    /// The members of a new cluster start all at once, since none serves until a quorum runs.
     pub fn bootstrap(&self) -> Option<Decision> {
         if !self.observation.bootstrapping {
             return None;
@@ -61,7 +61,8 @@ impl Situation<'_> {
                     .peer_at(member)
                     .is_some_and(|peer| !peer.learner && (self.is_wanted(member) || member.runs()))
         };
-        // After a wait in vain it is running members that get new containers, and the first may already bring the quorum back.
+        // Once the wait for a quorum has timed out, running members get new containers too. They get them one at a time,
+        // because the first may already bring the quorum back.
         let at_once = if self.is_overdue(&Wait::Quorum { likely: true }) { 1 } else { usize::MAX };
         let own = self
             .own_members()
@@ -87,7 +88,8 @@ impl Situation<'_> {
         })
     }
 
-    /// Terraform skips what depends on a resource that fails, so one with nothing else to do must let these have their turn.
+    /// The members that the quorum lacks, if only their own resources can start them. Terraform skips the resources that
+    /// depend on one that fails, so this resource must then succeed without a quorum.
     pub fn left_to_others(&self) -> Vec<String> {
         let as_wanted = |member: &ObservedMember| {
             let target = self.wanted.get(&member.key).filter(|_| takes_part(member));
@@ -105,6 +107,7 @@ impl Situation<'_> {
         self.others_down().filter(|_| idle && decisive).map(|member| member.key.name.clone()).collect()
     }
 
+    /// What gets a member that has its data to serve again. None if it serves, or if this run has nothing left to try.
     fn step_to_start(&self, member: &ObservedMember, host_state: &HostState) -> Option<Step> {
         let member_key = member.key.clone();
         if host_state.name_taken || !host_state.has_data && Rule::NeverStartWithoutData.holds() {
@@ -124,14 +127,14 @@ impl Situation<'_> {
         if has_broken_certificate(member) && leaf_certificates != LeafCertificates::Keep {
             return match self.can_reload(member) {
                 true => Some(Step::Write { member_key, trust: process.trust.clone(), leaf_certificates }),
-                // One that runs may still vote, so `recreate_for_certificates` takes it in its turn.
+                // A member that runs may still vote, so `recreate_for_certificates` handles those one at a time.
                 false => recreate.filter(|_| !member.runs() || !Rule::RecreateOneAtATime.holds()),
             };
         }
         let peer = self.observation.peer_at(member);
         let serves = peer.is_some_and(|peer| self.observation.serves(peer));
         match process.status {
-            // Where all are deaf, only connections from before keep them together, and no roll could come back.
+            // If no member accepts new connections, a member that restarts alone can never rejoin, so all restart at once.
             _ if rejects_own_ca(member)
                 && (!serves || self.recorded_count() > 1 && self.own_members().all(rejects_own_ca)) =>
             {
@@ -142,7 +145,7 @@ impl Situation<'_> {
             RunState::Stopped | RunState::Paused => Some(Step::Start(member_key)),
             RunState::Restarting => recreate,
             RunState::Running if serves => None,
-            // It may be voting where we cannot see it, so it is taken down only if the others are enough.
+            // The member may vote although it does not answer, so it is stopped only if the others make a quorum.
             RunState::Running => match peer {
                 Some(peer) => recreate.filter(|_| {
                     self.is_wanted(member) && self.is_overdue(&Wait::Serving(member_key)) && self.can_spare(peer)
@@ -162,14 +165,15 @@ impl Situation<'_> {
 
     /// The member's data may be intact, so it must neither join again on another disk nor be given up in a restore.
     pub fn refuse_a_missing_disk(&self) -> Option<Decision> {
-        let concerns_us = |member: &&ObservedMember| self.is_wanted(member) && Rule::MissingDiskIsNotLostData.holds();
-        self.own_members().filter(concerns_us).find_map(Refusal::of_missing_disk).map(Decision::Refuse)
+        let is_wanted = |member: &&ObservedMember| self.is_wanted(member) && Rule::MissingDiskIsNotLostData.holds();
+        self.own_members().filter(is_wanted).find_map(Refusal::of_missing_disk).map(Decision::Refuse)
     }
 
     fn recorded_count(&self) -> usize {
         self.observation.observed_members.iter().filter(|member| member.ownership != Ownership::Unrecorded).count()
     }
 
+    /// Every later rule needs etcd's member list, which only a quorum can give.
     pub fn await_quorum(&self) -> Option<Decision> {
         if self.observation.member_list.is_some() {
             return None;
@@ -223,7 +227,8 @@ impl Situation<'_> {
         Some(Refusal::Unreachable { member_key: member.key.clone(), address: member.location.address.clone(), cause })
     }
 
-    pub fn settle(&self) -> Option<Decision> {
+    /// Clears a space alarm whose cause is gone, and turns auth on or off.
+    pub fn set_alarm_and_auth(&self) -> Option<Decision> {
         // Some room must be left, or the alarm would be back with the next write.
         let fits = |quota: i64| {
             self.observation.statuses.values().all(|status| status.db_size + (quota / 2).min(2 << 20) <= quota)
@@ -247,7 +252,7 @@ impl Refusal {
         })
     }
 
-    /// Where no member list could be had although a quorum runs, and members turn the provider away.
+    /// The refusal for when a quorum of members runs, and they reject the provider's login.
     pub fn of_lockout(observation: &Observation) -> Option<Self> {
         let running = observation.current_members().filter(|member| member.runs()).count();
         let may_have_quorum = running >= quorum(observation.current_members().count());
@@ -262,7 +267,7 @@ impl Refusal {
     }
 }
 
-/// It runs, with a certificate that can make new connections.
+/// Whether the member runs, with a certificate that can make new connections.
 fn takes_part(member: &ObservedMember) -> bool {
     member.runs() && !has_broken_certificate(member) && !rejects_own_ca(member)
 }

@@ -1,6 +1,6 @@
 //! When a voter may stop or leave, and when its data may be deleted.
 
-use super::observation::ObservedMember;
+use super::observation::{ObservedMember, Ownership};
 use super::situation::Situation;
 use super::{Decision, Disposal, Refusal, Step, Wait};
 use crate::cluster::rule::Rule;
@@ -53,20 +53,18 @@ impl Situation<'_> {
 
     pub fn remove_safely(&self, member: &ObservedMember, peer: &Peer) -> Decision {
         let remaining = self.observation.voters().count() - 1;
-        let lacks_data =
-            |member: &ObservedMember| member.host_state.as_ref().is_ok_and(|host_state| !host_state.has_data);
         let others = || {
             self.observation
                 .voters()
                 .filter(|other| other.id != peer.id && self.observation.serves(other))
                 .map(|other| self.observation.member_of(other))
         };
-        // A member serves on from memory when its directory is wiped, so only a look at its disk proves a copy.
+        // A member goes on serving from memory after its directory is wiped, so only its disk proves that a copy exists.
         let copy_remains = others().any(|other| {
             other.is_none_or(|other| other.host_state.as_ref().is_ok_and(|host_state| host_state.has_data))
         });
         let unseen = others().flatten().find_map(|other| self.unreachable(other));
-        let at_risk = !copy_remains && others().count() > 0 && !(lacks_data(member) && unseen.is_some());
+        let at_risk = !copy_remains && others().count() > 0 && !(member.lacks_data() && unseen.is_some());
         if remaining == 0 || at_risk && Rule::CopiesOutliveTheRemoved.holds() {
             return Decision::Refuse(unseen.unwrap_or(Refusal::LastCopy(member.key.clone())));
         }
@@ -99,24 +97,18 @@ impl Situation<'_> {
         let Some(leader) = self.observation.leader() else { return self.wait_or(Wait::Leader, Refusal::NoLeader) };
         let candidates =
             self.observation.voters().filter(|other| other.id != peer.id && self.observation.serves(other));
-        // Best is a member that will not have to hand over again.
-        let unsettled = |other: &&Peer| {
+        // The best successor is one that will not have to hand over again in this run.
+        let drawbacks = |other: &&Peer| {
             let member = self.observation.member_of(other);
-            let own_members =
-                member.filter(|member| self.own_members().any(|own_members| own_members.key == member.key));
-            let leaf_certificates = own_members.is_some_and(|member| {
-                !self.is_wanted(member) || member.host_state.as_ref().is_ok_and(|host_state| !host_state.has_data)
-            });
-            (
-                leaf_certificates,
-                own_members.is_some_and(|member| self.needs_restart(member)),
-                member.is_none_or(|member| member.host_state.is_err()),
-                other.label(),
-            )
+            let own = member.filter(|member| member.ownership == Ownership::Own);
+            let will_leave = own.is_some_and(|member| !self.is_wanted(member) || member.lacks_data());
+            let will_restart = own.is_some_and(|member| self.needs_restart(member));
+            let is_uninspected = member.is_none_or(|member| member.host_state.is_err());
+            (will_leave, will_restart, is_uninspected, other.label())
         };
-        // Only the leader can be asked to hand over, so one that turns the provider away costs an election.
+        // Only the leader can be asked to hand over, so a leader that rejects the provider's login is stopped without one.
         let can_be_asked = self.observation.member_of(peer).is_none_or(|member| member.connection_failure().is_none());
-        match candidates.min_by_key(unsettled) {
+        match candidates.min_by_key(drawbacks) {
             Some(successor) if leader.id == peer.id && can_be_asked && Rule::HandOverLeadership.holds() => {
                 Decision::Do(vec![Step::MoveLeader { from: peer.clone(), to: successor.clone() }])
             }

@@ -1,4 +1,4 @@
-//! The goal and the observation side by side, with the questions that every rule asks.
+//! The desired state and the observation side by side, with the questions that every rule asks.
 
 use super::observation::{HostState, Location, Observation, ObservedMember, Ownership};
 use super::{Decision, DesiredMember, DesiredState, History, LeafCertificates, Note, Refusal, Step, Wait};
@@ -12,14 +12,16 @@ pub struct Situation<'a> {
     pub desired: &'a DesiredState,
     pub observation: &'a Observation,
     pub history: &'a History,
-    /// The goal's seats, and the stand-in while it is needed.
+    /// The desired members, and the temporary member while a cluster's only member blocks its own successor.
     pub wanted: BTreeMap<&'a MemberKey, &'a DesiredMember>,
 }
 
+/// The decision to take one step.
 pub fn only(step: Step) -> Option<Decision> {
     Some(Decision::Do(vec![step]))
 }
 
+/// The decision to take these steps at once. None if there are none.
 pub fn all(steps: impl Iterator<Item = Step>) -> Option<Decision> {
     Some(steps.collect::<Vec<_>>()).filter(|steps| !steps.is_empty()).map(Decision::Do)
 }
@@ -53,7 +55,7 @@ impl<'a> Situation<'a> {
         self.observation.observed_members.iter().filter(|member| member.ownership == Ownership::Own)
     }
 
-    /// Our members that are in the member list.
+    /// This resource's members that are in etcd's member list.
     pub fn own_peers(&self) -> impl Iterator<Item = (&'a ObservedMember, &'a Peer)> + use<'a> {
         let observation = self.observation;
         self.own_members().filter_map(move |member| Some((member, observation.peer_at(member)?)))
@@ -63,7 +65,7 @@ impl<'a> Situation<'a> {
         self.wanted.contains_key(&member.key)
     }
 
-    /// The leaving member that must go before this seat can be filled.
+    /// The leaving member that must go before this member can join.
     pub fn blocker_of(&self, member_key: &MemberKey) -> Option<&'a ObservedMember> {
         let location = &self.wanted.get(member_key)?.location;
         self.own_members()
@@ -96,7 +98,7 @@ impl<'a> Situation<'a> {
     }
 
     /// What a member is to trust now: what is wanted, and whatever certificates in use still need.
-    /// As leaves change this narrows by itself, which gives a new CA its three passes with no state of their own.
+    /// The bundle shrinks as members get new certificates, so the three passes of a new CA need no state of their own.
     pub fn trust_for(&self, member: &ObservedMember) -> TrustBundle {
         let loaded = || member.process().map(|process| process.trust.clone());
         let former = || self.former(&member.key).map(|former| former.trust.clone());
@@ -107,7 +109,7 @@ impl<'a> Situation<'a> {
             .or_else(loaded)
             .or_else(former)
             .unwrap_or_default();
-        // A member whose certificate we have never seen may need any CA that is trusted now.
+        // A member whose certificate has never been seen may need any CA that is trusted now.
         if self
             .observation
             .current_members()
@@ -124,7 +126,7 @@ impl<'a> Situation<'a> {
         let Some(peer_certificate) = peer_certificate.filter(|_| Rule::AdmitBeforeShowing.holds()) else {
             return vec![];
         };
-        // Of a member that we know nothing about, we assume that it trusts the CAs in use and no others.
+        // A member of which nothing is known is taken to trust the CAs in use, and no others.
         let votes = |member: &&ObservedMember| {
             self.observation.peer_at(member).is_none_or(|peer| !peer.learner && self.observation.serves(peer))
         };
@@ -212,7 +214,8 @@ impl<'a> Situation<'a> {
         notes
     }
 
-    /// Members out of our reach that hold up a new CA: by not trusting it, or by still using the old.
+    /// The members that hold up a new CA, by not trusting it or by still using the old one, and that this resource
+    /// cannot change.
     fn awaited(&self) -> Vec<String> {
         let out_of_reach =
             |name: &String| !self.own_members().any(|member| member.key.name == *name && member.host_state.is_ok());

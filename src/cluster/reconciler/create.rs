@@ -245,7 +245,7 @@ async fn await_writes(run: &Reconciler, observation: &Observation) -> Result<()>
         let (Some(etcd), mut poller) = (run.observer.connections.get(peer_url), Poller::default()) else {
             return Ok(());
         };
-        while let Err(error) = etcd.take_a_write().await {
+        while let Err(error) = etcd.commit_empty_write().await {
             let waited = poller.wait("the first write", &run.interruption.stop).await?;
             ensure!(waited < RETRY_TIMEOUT, "The member at {peer_url} takes no write: {error:#}");
         }

@@ -171,7 +171,7 @@ impl Reconciler {
             let stop = self.interruption.stop_unless_restoring();
             let decision = planner::plan(&desired, &inventory.observation, &history);
             tracing::debug!("{}: {decision:?}", self.observer.actor.spec.name);
-            // What looks like a fault may be another run's step, so not even a wait counts without the lock.
+            // A member may be down because of another run's step, so even a wait begins only once this run has the lock.
             if decision != Decision::Done && !self.acquire_lock(&inventory).await? {
                 poller = Poller::default();
                 continue;

@@ -60,7 +60,7 @@ pub async fn first_ports(env: Arc<dyn Env>, spec: &Spec, fixed: bool) -> Result<
     bail!(UserError::new("A port is in use", "No free ports were found on the hosts. Set client_port and peer_port."))
 }
 
-/// The ports that other clusters have on the hosts of `joiners`, by address. The apply reports a host that is away.
+/// The ports that other clusters have on the hosts of `joiners`, by address. The apply reports a host that is unreachable.
 pub async fn ports_of_others(env: &dyn Env, spec: &Spec, joiners: &[&Member]) -> BTreeSet<(String, u16)> {
     let network = env.network(spec.host_keys.clone());
     let asked = joiners.iter().map(async |member| {

@@ -15,6 +15,7 @@ use crate::resources::common::s3::read_s3;
 use crate::resources::common::ssh::read_ssh;
 use crate::resources::model::{ConfigReader, parse, read_config, reread_config};
 use crate::runtime::RegistryAuth;
+use crate::support::image::ImageReference;
 use crate::support::{Timestamp, duration, now};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -133,7 +134,7 @@ fn read_version(argument: &ConfigReader<String>, image: Option<&str>) -> Option<
         Some(_) if is_name(text) => Ok(text.trim_start_matches('v').to_owned()),
         _ => Err(format!("{text:?} is not a full etcd version. Write it as in 3.5.33.")),
     })?;
-    let tag = image.and_then(|image| Some(image.rsplit('/').next()?.split_once(':')?.1));
+    let tag = image.and_then(|image| ImageReference::parse(image).tag);
     if tag.is_some_and(|tag| !tag.contains(&version)) {
         argument.warn("The version is ignored", "image has a tag, which wins. Leave the tag out to use version.");
     }

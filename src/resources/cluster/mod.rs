@@ -193,7 +193,7 @@ impl Resource for Cluster {
 
     async fn import(&self, diags: &mut Diagnostics, id: &str) -> Option<(ClusterModel, PrivateState)> {
         let imported = self.context.unless_stopped(import::import(&self.context.env, id)).await;
-        let spec = diags.check("The cluster cannot be taken over", imported)?.spec;
+        let spec = diags.check("The cluster cannot be imported", imported)?.spec;
         warnings::warn_of_plain_text(diags, &spec);
         Some((stored::imported_state(&spec), PrivateState::default()))
     }

@@ -117,7 +117,7 @@ model! {
         endpoints: List<String> = computed("The members' client URLs, sorted."),
         members: Map<MemberStatus> = computed(&format!(
             "By name: `id`, `host`, `client_url`, `peer_url`, `version`, `status` and `adopted`. `status` is \
-             {STATUSES}. `adopted` is true while a member that was taken over still runs in its old container, without \
+             {STATUSES}. `adopted` is true while an imported member still runs in its old container, without \
              our labels and guards."
         )),
         client_credentials: Value<ClientCredentials> = computed(

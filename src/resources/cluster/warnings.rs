@@ -49,7 +49,7 @@ pub fn warn_of_purge(diags: &mut Diagnostics, spec: &Spec) {
 
 pub fn warn_of_plain_text(diags: &mut Diagnostics, spec: &Spec) {
     if spec.defaults.pinned.plain_clients || spec.defaults.pinned.plain_peers {
-        let detail = "It was taken over that way, and stays so: anyone who reaches its ports can read and write its data. To get TLS, restore a snapshot into a new cluster.";
+        let detail = "It was imported that way, and stays so: anyone who reaches its ports can read and write its data. To get TLS, restore a snapshot into a new cluster.";
         diags.warn(format!("The cluster {} talks plain HTTP", spec.name), detail);
     }
 }

@@ -7,7 +7,7 @@ use crate::resources::model::{model, optional, required};
 model! {
     pub struct ConfigBlock {
         name: Value<String> =
-            required("The container's name in Docker. It is never taken from a container that is not ours."),
+            required("The container's name in Docker. It is never taken from a container that this resource does not manage."),
         image: Value<String> = required("Pulled if the host lacks it."),
         args: List<String> = optional("The command or its arguments."),
         entrypoint: List<String> = optional("Default: the image's."),

@@ -153,8 +153,7 @@ impl Resource for Containers {
                 };
                 fleet::import(&hosts, route, &container).await
             };
-            let hosted =
-                diags.check("The container cannot be taken over", self.context.unless_stopped(inspect).await)?;
+            let hosted = diags.check("The container cannot be imported", self.context.unless_stopped(inspect).await)?;
             imported.insert(key.unwrap_or(&hosted.container.name).to_owned(), hosted);
         }
         let mut state = ContainersModel {

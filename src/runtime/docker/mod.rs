@@ -203,9 +203,9 @@ impl Runtime for Docker {
         self.transport.clock()
     }
 
-    fn hang_up(&self) {
+    fn disconnect(&self) {
         self.transport.forget_connections();
-        self.host.hang_up();
+        self.host.disconnect();
     }
 
     async fn reach(&self) -> Result<()> {

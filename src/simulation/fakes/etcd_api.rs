@@ -165,7 +165,7 @@ impl EtcdApi for FakeEtcd {
         Ok((EndpointStatus { serving: members.is_some(), ..status }, members))
     }
 
-    async fn take_a_write(&self) -> Result<()> {
+    async fn commit_empty_write(&self) -> Result<()> {
         self.change((Effect::None, "write"), |_| {}).await
     }
 

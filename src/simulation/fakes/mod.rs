@@ -1,4 +1,4 @@
-//! `Env`, `Runtime`, `HostFiles` and `EtcdApi`, over the model in `world`. `contract.rs` holds them to the real ones.
+//! `Env`, `Runtime`, `HostFiles` and `EtcdApi`, over the model in `world`. `contract` holds them to the real ones.
 
 mod call;
 mod env;

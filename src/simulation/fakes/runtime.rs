@@ -76,7 +76,7 @@ impl Runtime for FakeRuntime {
         lock(&self.env.process.unreachable_since).get(&self.host).map_or(Duration::ZERO, |since| since.elapsed())
     }
 
-    fn hang_up(&self) {}
+    fn disconnect(&self) {}
 
     async fn reach(&self) -> Result<()> {
         self.call(Effect::None, "reach", |_, _| Ok(())).await
