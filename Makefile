@@ -22,6 +22,7 @@ test:
 	shellcheck .ci/run scripts/*.sh tests/lab/*.sh
 	actionlint
 	cargo test --locked --lib
+	cargo test --locked --lib $(AS_ROOT) -- --ignored contract
 	TF_ACC=1 cargo test --locked --test acceptance $(AS_ROOT) -- --test-threads 4 $(ONLY)
 
 bench:

@@ -2,6 +2,7 @@
 
 mod checker;
 mod config;
+mod contract;
 mod ending;
 mod fakes;
 mod faults;

@@ -19,7 +19,11 @@ use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::{Duration, Instant};
 
 pub const PROJECT: &str = env!("CARGO_MANIFEST_DIR");
-pub const BUILT_PROVIDER: &str = env!("CARGO_BIN_EXE_terraform-provider-flexkube");
+/// Cargo gives the library's own tests, which use only the hosts, neither a provider nor a directory.
+pub const BUILT_PROVIDER: &str = match option_env!("CARGO_BIN_EXE_terraform-provider-flexkube") {
+    Some(path) => path,
+    None => "",
+};
 const PROVIDER_NAME: &str = "terraform-provider-flexkube";
 const SUITES: [&str; 3] = ["bookworm", "trixie", "forky"];
 
@@ -149,7 +153,7 @@ pub fn outside<T: Send>(work: impl FnOnce() -> T + Send) -> T {
 /// Mounts the memory that all labs live in, seen by this process alone. Call it before any thread starts.
 pub fn prepare() {
     unshare(CloneFlags::CLONE_NEWNS).expect("the lab needs root");
-    let ground = Path::new(env!("CARGO_TARGET_TMPDIR")).join("lab");
+    let ground = Path::new(PROJECT).join(option_env!("CARGO_TARGET_TMPDIR").unwrap_or("target/tmp")).join("lab");
     std::fs::create_dir_all(&ground).unwrap();
     run(Command::new("mount").args(["--make-rprivate", "/"]));
     run(Command::new("mount").args(["-t", "tmpfs", "-o", "mode=755,size=80%", "tmpfs"]).arg(&ground));
