@@ -10,6 +10,7 @@ mod bad_changes;
 mod certificates;
 mod compatibility;
 mod configuration;
+mod consistent_results;
 mod container_failures;
 mod destroying;
 mod go_state;
@@ -66,6 +67,7 @@ fn main() -> std::process::ExitCode {
         stale_data::TESTS,
         bad_certificates::TESTS,
         protection::TESTS,
+        consistent_results::TESTS,
         member_replacement::TESTS,
         locking::TESTS,
         bad_changes::TESTS,
