@@ -8,6 +8,7 @@ crate::tests![
     replace_works_on_opentofu,
     a_tainted_member_is_replaced,
     replace_with_a_move_removes_the_old_member,
+    replace_with_a_move_and_a_new_name_removes_the_old_member,
     create_before_destroy_with_a_move_removes_the_old_member,
     a_deposed_object_leaves_the_member_of_its_successor_alone,
     two_resources_with_one_name_are_refused,
@@ -67,23 +68,28 @@ fn a_tainted_member_is_replaced() {
     gets_a_new_member_id("terraform", &["taint flexkube_etcd_member.extra", "apply -auto-approve"]);
 }
 
-fn moves_in_a_replacement(more: &str) {
+fn moves_in_a_replacement(more: &str, new_name: &str) {
     let lab = Lab::new(3);
     let tf = lab.terraform();
     tf.set(&config(2, more)).apply_only();
     let load = tf.load(&[1, 2, 3]);
-    tf.set(&config(3, more)).run(REPLACE).exits(0);
+    let moved = config(3, more).replace("name = \"extra\"", &format!("name = {new_name:?}"));
+    tf.set(&moved).run(REPLACE).exits(0);
     assert_eq!((peer_urls(&tf), lab.containers(2)), (urls_of(&[1, 3]), vec![]));
     tf.has_no_changes();
     load.verify(&tf.credentials(), &[1, 3]);
 }
 
 fn replace_with_a_move_removes_the_old_member() {
-    moves_in_a_replacement("");
+    moves_in_a_replacement("", "extra");
+}
+
+fn replace_with_a_move_and_a_new_name_removes_the_old_member() {
+    moves_in_a_replacement("", "renamed");
 }
 
 fn create_before_destroy_with_a_move_removes_the_old_member() {
-    moves_in_a_replacement(CREATE_FIRST);
+    moves_in_a_replacement(CREATE_FIRST, "extra");
 }
 
 fn a_deposed_object_leaves_the_member_of_its_successor_alone() {

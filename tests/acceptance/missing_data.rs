@@ -59,11 +59,11 @@ fn a_docker_restart_during_the_version_check_does_not_blame_the_image() {
     let lab = Lab::new(1);
     let tf = lab.terraform();
     tf.set(&cluster(&members(&[1]))).apply_only();
-    // This etcd takes a few seconds to print its version.
+    // This etcd takes a few seconds to print its version, and exits with no word if Docker stops it meanwhile.
     let root = lab.file("slow");
     write(
         root.join("etcd"),
-        "#!/bin/sh\ncase \"$*\" in *--version) /bin/sleep 4;; esac\nexec /usr/local/bin/real \"$@\"\n",
+        "#!/bin/sh\ncase \"$*\" in *--version) trap 'exit 143' TERM; /bin/sleep 4 & wait;; esac\nexec /usr/local/bin/real \"$@\"\n",
     );
     shell(&format!(
         "cd '{}'; cp -a '{PROJECT}/.tools/etcd/forky/root/.' .; mv usr/local/bin/etcd usr/local/bin/real
