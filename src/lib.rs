@@ -22,7 +22,7 @@ use std::process::ExitCode;
 
 #[doc(hidden)]
 pub fn run() -> ExitCode {
-    // Two of our dependencies each bring a cryptography library, so rustls must be told which to use.
+    // The S3 client takes its cryptography from this default.
     rustls::crypto::aws_lc_rs::default_provider().install_default().ok();
     let work = async {
         match plugin::started_by_terraform() {

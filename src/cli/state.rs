@@ -234,7 +234,7 @@ impl Cluster {
     }
 
     /// A hash that changes with each apply, but not with a refresh.
-    pub fn version(&self) -> String {
+    pub fn digest(&self) -> String {
         let members: Vec<_> = self
             .members
             .iter()

@@ -167,7 +167,7 @@ impl EtcdApi for GrpcClient {
     }
 
     async fn set_auth(&self, on: bool) -> Result<()> {
-        auth::switch(&self.client, on).await
+        auth::set_enabled(&self.client, on).await
     }
 
     async fn defragment(&self) -> Result<()> {

@@ -29,7 +29,7 @@ impl Certificate {
     /// A certificate that lists no basic usage allows them all.
     fn may_sign_certificates(&self) -> bool {
         let usages = &self.profile.usages;
-        usages.contains(&Usage::CERT_SIGNING) || usages.iter().all(|usage| usage.basic().is_none())
+        usages.contains(&Usage::CERT_SIGNING) || usages.iter().all(|usage| usage.key_usage_flag().is_none())
     }
 }
 

@@ -62,7 +62,7 @@ impl Usage {
         EXTENDED.iter().find(|(_, oid)| *oid == wanted).map(|(name, _)| Self(name))
     }
 
-    pub(super) fn basic(self) -> Option<KeyUsages> {
+    pub(super) fn key_usage_flag(self) -> Option<KeyUsages> {
         BASIC.iter().find(|(name, _)| *name == self.0).map(|(_, purpose)| *purpose)
     }
 

@@ -22,6 +22,7 @@ use x509_cert::{AlgorithmIdentifier, SubjectPublicKeyInfo, Version};
 /// Everything that goes into a new certificate, apart from its random serial number.
 pub(super) struct Template<'a> {
     pub profile: &'a Profile,
+    /// The subject's key, and not the one that signs.
     pub key: &'a PrivateKey,
     pub key_id: &'a [u8],
     /// A distinguished name in DER.
@@ -33,7 +34,7 @@ pub(super) struct Template<'a> {
     pub not_after: Timestamp,
 }
 
-/// The signed part of a certificate. Go compares names byte for byte, so they stay in their original encoding here.
+/// The signed part of a certificate. etcd compares issuer and subject byte for byte, so they keep their encoding.
 /// x509-cert's own type would decode them and sort their attributes.
 #[derive(Sequence)]
 struct TbsCertificate {
@@ -83,12 +84,12 @@ impl Template<'_> {
         }
         let names = subject_alternative_names(profile)?;
         if !names.is_empty() {
-            // RFC 5280 makes this extension critical when the subject is empty.
+            // RFC 5280 makes this extension critical when the subject, which is made of these two, is empty.
             let critical = profile.common_name.is_empty() && profile.organization.is_empty();
             extensions.push(Extension { critical, ..extension(&SubjectAltName(names))? });
         }
         let mut key_usage = KeyUsage(Default::default());
-        for flag in profile.usages.iter().filter_map(|usage| usage.basic()) {
+        for flag in profile.usages.iter().filter_map(|usage| usage.key_usage_flag()) {
             key_usage.0 |= flag;
         }
         if !key_usage.0.is_empty() {
@@ -142,7 +143,7 @@ fn random_serial_number() -> Result<SerialNumber> {
     Ok(SerialNumber::new(&bytes)?)
 }
 
-/// X.509 as `der` writes it has no dates before 1970, so an earlier time becomes the start of that year.
+/// The `der` crate cannot encode a date before 1970, so an earlier time becomes the start of that year.
 fn time(at: Timestamp) -> Result<Time> {
     let since_1970 = Duration::from_secs(at.try_into().unwrap_or(0));
     Ok(DateTime::from_unix_duration(since_1970)?.into())

@@ -41,11 +41,9 @@ impl Metrics {
         if changed { &self.changed } else { &self.added }.inc();
     }
 
-    pub fn forget(&self, address: &str, restarts_itself: bool) {
-        if !restarts_itself {
-            lock(&self.clusters).remove(address);
-            self.removed.inc();
-        }
+    pub fn cluster_removed(&self, address: &str) {
+        lock(&self.clusters).remove(address);
+        self.removed.inc();
     }
 
     fn update(&self, address: &str, change: impl FnOnce(&mut Watched)) {
@@ -190,7 +188,7 @@ mod tests {
             "{}",
             metrics.text()
         );
-        metrics.forget("c[\"a\\b\"]", false);
+        metrics.cluster_removed("c[\"a\\b\"]");
         assert!(!metrics.text().contains("cluster=") && metrics.text().contains("flexkube_clusters_removed_total 1"));
     }
 }

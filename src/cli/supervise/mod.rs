@@ -1,4 +1,5 @@
-//! `supervise`: runs one `ClusterSupervisor` for each cluster in the state, and rereads the state at intervals.
+//! The command `supervise`, which repairs clusters between applies, and can take snapshots and defragment. It runs one
+//! `ClusterSupervisor` for each cluster in the state, and rereads the state at intervals.
 
 mod http;
 mod metrics;
@@ -32,7 +33,7 @@ pub struct Options {
     /// Take snapshots into this directory or s3:// prefix
     #[arg(long, value_name = "PATH_OR_S3_URL")]
     snapshot_to: Option<String>,
-    /// How often to take one
+    /// How often to take a snapshot
     #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = duration::parse_positive, requires = "snapshot_to")]
     snapshot_interval: Duration,
     /// How many of each cluster's snapshots to keep [default: all]
@@ -40,10 +41,10 @@ pub struct Options {
     snapshot_keep: Option<NonZeroUsize>,
     #[command(flatten)]
     s3: S3Options,
-    /// Defragment a member whose database is mostly free
+    /// Defragment a member whose database file is more than half unused
     #[arg(long)]
     defragment: bool,
-    /// The least free space for which a member is defragmented
+    /// Defragment only if at least this much of the database file is unused
     #[arg(long, value_name = "MIB", default_value = "100", requires = "defragment")]
     defragment_above: u32,
 }
@@ -55,7 +56,7 @@ pub async fn run(options: Options, stop: &CancellationToken) -> Result<()> {
         snapshots: options.snapshot_to.as_deref().map(|location| options.s3.locate(location)).transpose()?,
         snapshot_interval: options.snapshot_interval,
         keep: options.snapshot_keep.map(NonZeroUsize::get),
-        defragment_above: options.defragment.then_some(i64::from(options.defragment_above) << 20),
+        defragment_above_bytes: options.defragment.then_some(i64::from(options.defragment_above) << 20),
     };
     let (source, env, metrics) = (&options.source, options.source.env()?, Arc::new(Metrics::default()));
     start_http_server(&options.listen, metrics.clone()).await?;
@@ -65,9 +66,9 @@ pub async fn run(options: Options, stop: &CancellationToken) -> Result<()> {
     while let Some(state) = stop.run_until_cancelled(source.fetch()).await {
         let is_first_read = last_digest.is_none();
         let digest = state.as_ref().ok().map(stamp);
-        let changed_clusters =
+        let clusters_if_state_changed =
             state.and_then(|state| if digest == last_digest { Ok(None) } else { source.clusters(&state).map(Some) });
-        match changed_clusters {
+        match clusters_if_state_changed {
             Ok(None) => {}
             Ok(Some(clusters)) => {
                 if is_first_read {
@@ -85,6 +86,7 @@ pub async fn run(options: Options, stop: &CancellationToken) -> Result<()> {
                 metrics.state_read_failures.inc();
             }
         }
+        // Standard input can be read only once.
         if !source.can_be_reread() {
             stop.cancelled().await;
         }
@@ -123,8 +125,8 @@ struct Supervisors {
 }
 
 struct Running {
-    /// The `Cluster::version` that the supervisor was started with.
-    version: String,
+    /// The `Cluster::digest` that the supervisor was started with.
+    digest: String,
     stop: CancellationToken,
     task: JoinHandle<()>,
 }
@@ -133,13 +135,15 @@ impl Supervisors {
     /// Stops the supervisors of clusters that changed or left the state, and starts one for each cluster without one.
     async fn update(&mut self, clusters: BTreeMap<String, Cluster>, stop: &CancellationToken) {
         let is_outdated =
-            |address: &String, old: &mut Running| clusters.get(address).is_none_or(|new| new.version() != old.version);
+            |address: &String, old: &mut Running| clusters.get(address).is_none_or(|new| new.digest() != old.digest);
         let outdated: Vec<_> = self.running.extract_if(.., is_outdated).collect();
         outdated.iter().for_each(|(_, old)| old.stop.cancel());
         let mut changed = vec![];
         for (address, old) in outdated {
             old.task.await.ok();
-            self.metrics.forget(&address, clusters.contains_key(&address));
+            if !clusters.contains_key(&address) {
+                self.metrics.cluster_removed(&address);
+            }
             changed.push(address);
         }
         for (address, cluster) in clusters {
@@ -148,10 +152,10 @@ impl Supervisors {
             }
             tracing::info!("{address}: watching");
             self.metrics.watch(&address, changed.contains(&address));
-            let (version, stop) = (cluster.version(), stop.child_token());
+            let (digest, stop) = (cluster.digest(), stop.child_token());
             let supervisor =
                 ClusterSupervisor::new(&self.env, cluster, self.settings.clone(), self.metrics.clone(), stop.clone());
-            self.running.insert(address, Running { version, stop, task: tokio::spawn(supervisor.run()) });
+            self.running.insert(address, Running { digest, stop, task: tokio::spawn(supervisor.run()) });
         }
     }
 }

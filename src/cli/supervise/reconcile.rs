@@ -31,7 +31,7 @@ pub struct SupervisorSettings {
     pub snapshot_interval: Duration,
     pub keep: Option<usize>,
     /// In bytes.
-    pub defragment_above: Option<i64>,
+    pub defragment_above_bytes: Option<i64>,
 }
 
 /// Doubles the pause after each failure in a row.
@@ -190,7 +190,7 @@ impl ClusterSupervisor {
     async fn defragment(&self, reconciler: &mut Reconciler, inventory: &Inventory, backoff: &mut Backoff) {
         let due =
             |least: &i64| crate::cluster::planner::defragment::next_member(&inventory.observation, *least).is_some();
-        let Some(least) = self.settings.defragment_above.filter(due) else { return };
+        let Some(least) = self.settings.defragment_above_bytes.filter(due) else { return };
         match defragment(reconciler, least).await {
             Ok(()) => {
                 *backoff = Backoff::default();

@@ -23,7 +23,7 @@ impl CertificateSources<'_> {
         if member.peer.plain && member.server.plain {
             return;
         }
-        member.trusted = self.authority.bundle(self.config.shared.ca.as_ref());
+        member.trusted = self.authority.bundle(self.own_ca());
         if self.pending {
             // Until the new certificates are known, the plan assumes that the member keeps the ones it has.
             if let Some(prior) = self.prior {
@@ -45,7 +45,7 @@ impl CertificateSources<'_> {
     /// Takes the configured certificate, else one that the provider issues, else the current one.
     fn choose(&self, member: &Member, role: Role, errors: &mut Vec<ConfigError>) -> Option<Identity> {
         let identity = match (self.configured(role), &self.authority.signer) {
-            (None, Some(ca)) => self.issue(member, role, ca, errors)?,
+            (None, Some(ca)) => self.keep_or_issue(member, role, ca, errors)?,
             (configured, _) => {
                 let Some(identity) = configured.or(self.current(role)) else {
                     errors.push(missing_certificate_error(&member.name, role));
@@ -56,10 +56,10 @@ impl CertificateSources<'_> {
             }
         };
         let is_trusted = || member.trusted.iter().flat_map(Chain::iter).any(|ca| identity.chain.leads_to(ca));
-        if self.authority.signer.is_some() && self.config.shared.ca.is_some() && !is_trusted() {
+        if self.authority.signer.is_some() && self.own_ca().is_some() && !is_trusted() {
             let (name, attribute) = (&member.name, role.attribute());
             let message = format!(
-                "{name} has a ca_certificate of its own, which did not sign its {attribute}. Give it one from that CA."
+                "{name} has a ca_certificate of its own, which did not sign its {attribute}. Set {attribute} to a certificate that this CA has signed."
             );
             errors.push(ConfigError::new(attribute, message).of(name));
         }
@@ -68,11 +68,16 @@ impl CertificateSources<'_> {
 
     /// From the member's block, or else from `pki_yaml`.
     fn configured(&self, role: Role) -> Option<&Identity> {
-        let from_tree = self.authority.spare.get(&self.config.name);
+        let from_pki_yaml = self.authority.spare.get(&self.config.name);
         match role {
-            Role::Peer => self.config.peer.as_ref().or_else(|| from_tree?.peer.as_ref()),
-            Role::Server => self.config.server.as_ref().or_else(|| from_tree?.server.as_ref()),
+            Role::Peer => self.config.peer.as_ref().or_else(|| from_pki_yaml?.peer.as_ref()),
+            Role::Server => self.config.server.as_ref().or_else(|| from_pki_yaml?.server.as_ref()),
         }
+    }
+
+    /// The CA in the member's own block, as opposed to the cluster's.
+    fn own_ca(&self) -> Option<&Chain> {
+        self.config.shared.ca.as_ref()
     }
 
     fn current(&self, role: Role) -> Option<&Identity> {
@@ -85,7 +90,13 @@ impl CertificateSources<'_> {
     }
 
     /// Issues a certificate from `ca`, unless the current one is still good.
-    fn issue(&self, member: &Member, role: Role, ca: &Identity, errors: &mut Vec<ConfigError>) -> Option<Identity> {
+    fn keep_or_issue(
+        &self,
+        member: &Member,
+        role: Role,
+        ca: &Identity,
+        errors: &mut Vec<ConfigError>,
+    ) -> Option<Identity> {
         let current = self.current(role);
         let identity = match self.imported(role).filter(|imported| self.can_keep_imported(imported, member, role, ca)) {
             Some(imported) => imported.clone(),
@@ -98,6 +109,7 @@ impl CertificateSources<'_> {
         let certificate =
             MemberCertificate { member: &member.name, role, identity: &identity, trusted: Some(&ca.chain) };
         if let Some(error) = certificate.constraint_violation() {
+            // A certificate that the member already runs with gives only a warning.
             errors.push(if Some(&identity) == current { error.warning() } else { error });
         }
         Some(identity)
@@ -143,7 +155,8 @@ impl CertificateSources<'_> {
                 .prior
                 .is_some_and(|prior| endpoint(prior, role).address == *address && prior.trusted == member.trusted);
         // `terraform validate` has no state, so it knows neither the CA nor which certificates are in use.
-        let ca_may_be_in_state = self.authority.own && self.config.shared.ca.is_none();
+        let ca_may_be_in_state = self.authority.own && self.own_ca().is_none();
+        // An imported member's server certificate often lacks its address: one from `pki_yaml`, or one for 0.0.0.0.
         let may_be_in_use = role == Role::Server && (self.config.server.is_none() || is_unspecified(address));
         for error in &mut errors {
             error.fatal &= !is_in_use;

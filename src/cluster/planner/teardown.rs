@@ -99,7 +99,7 @@ pub struct FileCleanUp {
 pub enum DataCleanUp {
     Keep,
     /// `purge_data` is set, and this is why the data stays all the same.
-    SetAside(String),
+    KeepAndWarn(String),
     /// Deletes what the named directories below `parent` hold.
     Purge {
         parent: String,
@@ -142,11 +142,11 @@ pub fn file_clean_up(
     let data = match (disposal, other_user_of_data_dir, &inspection.missing_mount) {
         (Disposal::Keep, ..) => DataCleanUp::Keep,
         (_, Some(other), _) => {
-            DataCleanUp::SetAside(format!("{} keeps its data in {} too", other.entry.key, entry.key.data_dir))
+            DataCleanUp::KeepAndWarn(format!("{} keeps its data in {} too", other.entry.key, entry.key.data_dir))
         }
-        (_, _, Some(mount_point)) => DataCleanUp::SetAside(format!("Nothing is mounted at {mount_point}")),
+        (_, _, Some(mount_point)) => DataCleanUp::KeepAndWarn(format!("Nothing is mounted at {mount_point}")),
         (Disposal::SetAside, ..) => {
-            DataCleanUp::SetAside(format!("The data of {} is damaged, or another cluster's", entry.key))
+            DataCleanUp::KeepAndWarn(format!("The data of {} is damaged, or another cluster's", entry.key))
         }
         (Disposal::Purge(_), ..) => purge(entry),
     };

@@ -1,4 +1,4 @@
-//! Takes members off their hosts: containers and keys always, and data only where the planner says so.
+//! Takes members off their hosts: containers and private keys always, and data only where the planner says so.
 
 use super::Reconciler;
 use super::member_host::MemberHost;
@@ -14,24 +14,27 @@ use anyhow::{Context, Result};
 use futures::future::join_all;
 
 /// For a destroy, and for a create that failed or was killed.
-pub(super) async fn every_member(run: &Reconciler, inventory: &Inventory, purge_data: bool) -> Result<()> {
+pub(super) async fn remove_every_member(run: &Reconciler, inventory: &Inventory, purge_data: bool) -> Result<()> {
     let entries = &run.lock.newest_record(inventory).entries;
     let unrecorded = inventory.inspections.iter().filter(|(key, _)| entries.iter().all(|entry| entry.key != **key));
     let hosts: Vec<_> = unrecorded.map(|(_, inspection)| MemberHost::new(run, inventory, inspection)).collect();
+    // These hosts have no member of the cluster, so a failure there must not hold up the rest.
     join_all(hosts.iter().map(MemberHost::remove_leftovers)).await;
     let outcomes =
-        join_all(entries.iter().map(|entry| of_stopped_cluster(run, inventory, &entry.key, purge_data))).await;
+        join_all(entries.iter().map(|entry| remove_member_of_stopped_cluster(run, inventory, &entry.key, purge_data)))
+            .await;
+    // If most fail, so does the run, and the state keeps the cluster. An unreachable host is no failure: it gets a warning.
     let most_failed = outcomes.iter().filter(|outcome| outcome.is_err()).count() * 2 > outcomes.len();
     for (entry, outcome) in entries.iter().zip(outcomes) {
         match outcome {
-            Err(error) if !most_failed => warn_of_leftovers(run, inventory, &entry.key, &format!("{error:#}")),
+            Err(error) if !most_failed => warn_not_cleaned_up(run, inventory, &entry.key, &format!("{error:#}")),
             outcome => outcome?,
         }
     }
     Ok(())
 }
 
-pub(super) async fn of_stopped_cluster(
+pub(super) async fn remove_member_of_stopped_cluster(
     run: &Reconciler,
     inventory: &Inventory,
     key: &MemberKey,
@@ -39,11 +42,11 @@ pub(super) async fn of_stopped_cluster(
 ) -> Result<()> {
     let observed = inventory.observation.member(key);
     let disposal = observed.map_or(Disposal::Keep, |observed| disposal_at_destroy(purge_data, observed));
-    member(run, inventory, key, disposal, Departure::ClusterStops).await
+    remove_member(run, inventory, key, disposal, Departure::ClusterStops).await
 }
 
 #[boxed]
-pub(super) async fn member(
+pub(super) async fn remove_member(
     run: &Reconciler,
     inventory: &Inventory,
     key: &MemberKey,
@@ -52,7 +55,7 @@ pub(super) async fn member(
 ) -> Result<()> {
     let Some(inspection) = inventory.inspections.get(key) else {
         let host = inventory.record.entry(key).map(|entry| entry.route.to_string()).unwrap_or_default();
-        warn_of_leftovers(run, inventory, key, &format!("{host} cannot be reached"));
+        warn_not_cleaned_up(run, inventory, key, &format!("{host} cannot be reached"));
         return Ok(());
     };
     let host = MemberHost::new(run, inventory, inspection);
@@ -74,14 +77,14 @@ pub(super) async fn member(
 
 async fn clean_files(host: &MemberHost<'_>, plan: FileCleanUp) -> Result<()> {
     let (files, entry) = (host.files(None), host.entry);
-    // Docker's API cannot delete a file, so an imported member's keys are emptied.
+    // Docker's API cannot delete a single file, so an imported member's private keys are truncated.
     for path in &plan.keys_to_empty {
         let (directory, name) = parent_and_name(path);
         files.overwrite(directory, &[(name.into(), Item::File(File::private("")))], (0, 0)).await?;
     }
     match &plan.data {
         DataCleanUp::Keep => {}
-        DataCleanUp::SetAside(reason) => {
+        DataCleanUp::KeepAndWarn(reason) => {
             let detail =
                 format!("{reason}. Delete {}/member on {} once you no longer need it.", entry.data(), entry.route);
             host.run.warn("A member's data was not purged", detail);
@@ -97,6 +100,7 @@ async fn clean_files(host: &MemberHost<'_>, plan: FileCleanUp) -> Result<()> {
     {
         tracing::warn!("cannot mark the data of {}: {error:#}", entry.key);
     }
+    // The record stays, with the fence if this run has one, so that later runs know what became of the member.
     let kept = if host.run.lock.record().is_some() { host.run.lock.items() } else { host.setup.record.items() };
     let kept: Vec<_> = kept.into_iter().map(|(name, item)| (format!("{}/{name}", entry.key.name), item)).collect();
     files.empty(CONFIG_ROOT, &[&entry.key.name], &kept).await
@@ -110,10 +114,10 @@ async fn update_marker(host: &MemberHost<'_>, marker: &Marker) -> Result<()> {
     }
 }
 
-pub(super) fn warn_of_leftovers(run: &Reconciler, inventory: &Inventory, key: &MemberKey, cause: &str) {
-    if let Some(entry) = inventory.record.entry(key) {
+pub(super) fn warn_not_cleaned_up(run: &Reconciler, inventory: &Inventory, key: &MemberKey, cause: &str) {
+    if let Some(entry) = run.lock.newest_record(inventory).entry(key).or(inventory.record.entry(key)) {
         let detail = format!(
-            "{cause}. Once you can, remove the container {}, the keys in {} and the data in {}.",
+            "{cause}. Once you can, remove the container {}, the keys in {} and, if you no longer need it, the data in {}.",
             entry.paths.container,
             key.config_dir(),
             key.data_dir

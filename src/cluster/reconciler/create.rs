@@ -39,7 +39,7 @@ pub async fn create(run: &mut Reconciler, restore: Option<&Restore>, limit: Dura
         let limit = Duration::from_secs(if run.interruption.stop.is_cancelled() { 3 } else { 30 });
         let undo = async {
             let inventory = run.take_inventory().await?;
-            clean_up::every_member(run, &inventory, false).await
+            clean_up::remove_every_member(run, &inventory, false).await
         };
         timeout(limit, undo).await.ok();
     }
@@ -162,7 +162,7 @@ async fn remove_earlier_cluster(run: &Reconciler, old: &mut Record) -> Result<()
     *old = earlier_clusters::record_for_removal(actor, &inventory, created_at_revision)?;
     // The fence stops a create that is still running.
     removal.lock.raise_fence(&Inventory { record: old.clone(), ..inventory.clone() }).await?;
-    clean_up::every_member(&removal, &inventory, false).await?;
+    clean_up::remove_every_member(&removal, &inventory, false).await?;
     old.generation += 1;
     env.pending_creates().forget(&old.incarnation);
     removal.take_warnings().into_iter().for_each(|warning| run.warn(warning.summary, warning.detail));

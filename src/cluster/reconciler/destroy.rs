@@ -20,7 +20,7 @@ pub async fn destroy(run: &mut Reconciler, limit: Duration) -> Result<()> {
         inventory.record.phase = Phase::Destroyed;
         run.lock.raise_fence(&inventory).await?;
         run.lock.release().await;
-        clean_up::every_member(run, &inventory, run.observer.actor.spec.purge_data).await
+        clean_up::remove_every_member(run, &inventory, run.observer.actor.spec.purge_data).await
     };
     interrupt::within(run, limit, work).await
 }
@@ -35,7 +35,8 @@ pub async fn leave(run: &mut Reconciler, limit: Duration) -> Result<()> {
         Leave::RemoveFromCluster => return run.update(None, limit).await.map_err(with_way_out),
         Leave::CleanUp(keys) => {
             for key in &keys {
-                clean_up::of_stopped_cluster(run, &inventory, key, observer.actor.spec.purge_data).await?;
+                clean_up::remove_member_of_stopped_cluster(run, &inventory, key, observer.actor.spec.purge_data)
+                    .await?;
             }
         }
         Leave::DropFromRecord(keys) => {

@@ -21,10 +21,10 @@ pub(super) async fn execute(run: &mut Reconciler, inventory: &Inventory, steps: 
     match &steps[0] {
         Step::AllocateDataDir { member_key, .. } => allocate_data_dir(run, inventory, member_key).await?,
         Step::CleanUp(key, disposal) => {
-            match clean_up::member(run, inventory, key, *disposal, Departure::ClusterGoesOn).await {
+            match clean_up::remove_member(run, inventory, key, *disposal, Departure::ClusterGoesOn).await {
                 // A failing disk must not hold up its member's replacement.
                 Err(error) if run.observer.actor.wanted_member(key).is_none() && !error.is::<HostError>() => {
-                    clean_up::warn_of_leftovers(run, inventory, key, &format!("{error:#}"));
+                    clean_up::warn_not_cleaned_up(run, inventory, key, &format!("{error:#}"));
                 }
                 outcome => outcome?,
             }

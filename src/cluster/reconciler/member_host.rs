@@ -44,6 +44,7 @@ impl<'a> MemberHost<'a> {
         }
     }
 
+    /// Without a container, the files are reached through a helper container.
     pub fn files(&self, container: Option<&InspectedContainer>) -> Box<dyn HostFiles> {
         self.runtime.files(self.run.observer.helper(&self.entry.key), container)
     }

@@ -225,7 +225,7 @@ pub(super) async fn switch_over(run: &mut Reconciler, inventory: &Inventory) -> 
             }
             Shutdown::RemoveContainer(_) | Shutdown::Nothing => Ok(()),
             Shutdown::CleanUp => {
-                clean_up::member(run, inventory, &old.key, Disposal::Keep, Departure::ClusterGoesOn).await
+                clean_up::remove_member(run, inventory, &old.key, Disposal::Keep, Departure::ClusterGoesOn).await
             }
         });
     all_ok(shutdowns).await?;

@@ -20,7 +20,7 @@ pub struct RoleConfig {
 pub fn validate(role: &ConfigReader<RoleModel>) {
     let permissions = read_permissions(role);
     for (index, (block, permission)) in permissions.iter().enumerate() {
-        if permissions[..index].iter().any(|(_, earlier)| earlier.has_range_of(permission)) {
+        if permissions[..index].iter().any(|(_, earlier)| earlier.has_same_range(permission)) {
             block.error("Another permission has the same keys. Keep one, with readwrite if it is to allow both.");
         }
     }

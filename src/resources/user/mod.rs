@@ -40,7 +40,7 @@ impl Resource for User {
         let query = self.context.with_etcd(&spec, 1, async |etcd| {
             let Some(actual_roles) = auth::read_user(&etcd, &name).await? else { return Ok(None) };
             let password_works = match &password {
-                Some(password) => auth::password_holds(&etcd, &name, password).await?,
+                Some(password) => auth::password_is_accepted(&etcd, &name, password).await?,
                 None => true,
             };
             Ok(Some((actual_roles, password_works)))
