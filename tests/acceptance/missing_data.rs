@@ -8,6 +8,7 @@ crate::tests![
     a_cluster_whose_certificate_directories_are_all_deleted_is_repaired,
     the_version_is_checked_on_a_docker_with_no_log_driver,
     a_docker_restart_during_the_version_check_does_not_blame_the_image,
+    a_version_check_that_docker_stops_does_not_blame_the_image,
     a_member_whose_disk_is_not_mounted_waits_for_it,
     a_member_joins_again_on_an_empty_replacement_disk,
     a_cluster_is_not_created_empty_beside_a_disk_that_is_not_mounted,
@@ -56,6 +57,15 @@ fn the_version_is_checked_on_a_docker_with_no_log_driver() {
 }
 
 fn a_docker_restart_during_the_version_check_does_not_blame_the_image() {
+    survives_in_the_version_check(|lab| lab.restart_docker(1, "{}"));
+}
+
+/// A Docker that shuts down does this first, while it still answers.
+fn a_version_check_that_docker_stops_does_not_blame_the_image() {
+    survives_in_the_version_check(|lab| drop(lab.on(1, "docker stop $(docker ps -q -f name=flexkube-helper)")));
+}
+
+fn survives_in_the_version_check(disturb: fn(&Lab)) {
     let lab = Lab::new(1);
     let tf = lab.terraform();
     tf.set(&cluster(&members(&[1]))).apply_only();
@@ -72,7 +82,7 @@ fn a_docker_restart_during_the_version_check_does_not_blame_the_image() {
         lab.docker_host(1)
     ));
     let running = tf.set(&cluster(&(members(&[1]) + "image = \"lab/slow:1\""))).apply_until(&["/start took"]);
-    lab.restart_docker(1, "{}");
+    disturb(&lab);
     running.resume().exits(0);
     assert_eq!(lab.docker(1, "inspect -f {{.Config.Image}} etcd-m1"), "lab/slow:1");
 }
