@@ -93,7 +93,8 @@ fn header(kind: tar::EntryType, file: &File, size: u64, (user, group): FileOwner
     header
 }
 
-/// The plain files, by their path below the top entry. A lone file is its own top, and has the path "".
+/// The plain files but for temporary ones, by their path below the top entry.
+/// A lone file is its own top, and has the path "".
 pub(super) fn unpack(archive: &[u8]) -> Result<BTreeMap<String, File>> {
     let mut files = BTreeMap::new();
     for entry in tar::Archive::new(archive).entries()? {
@@ -113,5 +114,6 @@ pub(super) fn unpack(archive: &[u8]) -> Result<BTreeMap<String, File>> {
             files.extend(linked.map(|file| (path, file)));
         }
     }
+    files.retain(|path, _| !path.split('/').any(|part| part == TEMPORARY_DIRECTORY));
     Ok(files)
 }
