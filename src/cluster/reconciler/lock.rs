@@ -6,6 +6,7 @@ use super::lease::{Grant, Lease, Moment};
 use super::poller::Poller;
 use crate::cluster::config::Member;
 use crate::cluster::observer::Observer;
+use crate::cluster::planner::inspection::FileAccess;
 use crate::cluster::planner::inventory::Inventory;
 use crate::cluster::planner::preconditions::{self, Mode};
 use crate::cluster::record::{Entry, Fence, Record};
@@ -266,6 +267,8 @@ impl Lock {
     ) -> Result<()> {
         self.confirm().await?;
         let is_writable = |entry: &&Entry| match inventory.inspections.get(&entry.key) {
+            // A host with no image at all has been reinstalled, and offers no way to write.
+            Some(inspection) if inspection.file_access == FileAccess::NoImage => false,
             Some(inspection) => {
                 !inspection.name_taken || inspection.foreign_record(&inventory.record.incarnation).is_none()
             }
