@@ -73,6 +73,11 @@ impl Actor {
         })
     }
 
+    /// For a member resource whose `cluster` has changed. Its member may still admit only the earlier root certificate.
+    pub fn with_earlier_access(self, earlier: Option<Spec>) -> Self {
+        Self { earlier: earlier.into_iter().collect(), ..self }
+    }
+
     pub fn remembering(self, record: Option<&Record>) -> Self {
         let usable = |record: &&Record| record.incarnation == self.spec.incarnation && record.phase == Phase::Live;
         let remembered = record.filter(usable).map(|record| Record { staging: None, ..record.clone() });
@@ -82,7 +87,8 @@ impl Actor {
     /// Whether a supervisor that still has the earlier state would do harm, even where this apply has no step to take.
     pub fn changes_repairs(&self) -> bool {
         let settings = |spec: &Spec| (spec.purge_data, spec.auth_enabled);
-        self.earlier.first().is_some_and(|prior| settings(prior) != settings(&self.spec))
+        self.owner == Owner::Cluster
+            && self.earlier.first().is_some_and(|prior| settings(prior) != settings(&self.spec))
     }
 
     pub fn changes_ca(&self) -> bool {

@@ -10,6 +10,7 @@ crate::tests![
     one_apply_revives_a_cluster_whose_certificates_all_expired,
     a_new_ca_comes_in_three_passes_and_survives_kills,
     a_new_ca_waits_for_member_resources,
+    a_member_resource_gets_a_new_ca_with_auth_on,
     keys_from_openssl_work_however_they_were_saved,
     certificates_from_the_tls_provider_work,
 ];
@@ -200,6 +201,17 @@ fn a_new_ca_waits_for_member_resources() {
     let new = client_of(&tf, "main");
     assert!(THREE.iter().all(|&host| !Credentials { ca: new.ca.clone(), ..old.clone() }.is_admitted(&lab, host)));
     load.verify(&new, &THREE);
+}
+
+fn a_member_resource_gets_a_new_ca_with_auth_on() {
+    let lab = Lab::new(2);
+    let tf = lab.terraform();
+    let body = format!("pki_yaml = flexkube_pki.main.state_yaml\nauth_enabled = true\n{}", members(&[1]));
+    tf.set(&(pki("main", &[1, 2], "", "") + &cluster(&body) + &member_resource(2))).apply();
+    tf.run("apply -auto-approve -replace=flexkube_pki.main").exits(0);
+    tf.apply();
+    let new = client_of(&tf, "main");
+    assert!([1, 2].iter().all(|&host| new.is_admitted(&lab, host)));
 }
 
 fn keys_from_openssl_work_however_they_were_saved() {

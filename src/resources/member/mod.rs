@@ -193,7 +193,8 @@ impl EtcdMember {
     ) -> Option<(MemberModel, PrivateState)> {
         let old = private_state.member.as_ref();
         let (spec, member) = reread_config(diags, &planned, |config| config::resolve(config, old, now()))??;
-        let actor = private_state.member_actor(&spec, Some(&member))?;
+        let earlier = prior.as_ref().and_then(|prior| Spec::from_access(prior.cluster.as_str()?).ok());
+        let actor = private_state.member_actor(&spec, Some(&member))?.with_earlier_access(earlier);
         private_state.resource_id = actor.resource_id.clone();
         let mut reconciler = Reconciler::new(self.context.env.clone(), actor, &self.context.stop);
         reconciler.observer.suspect(private_state.unreachable_hosts());
