@@ -22,6 +22,7 @@ impl<'a> Model<'a> {
                 observation.observed_members.push(ObservedMember::unrecorded(key.clone(), member.location.clone()));
             }
         }
+        observation.observed_members.sort_by(|one, other| one.key.cmp(&other.key));
         Self { desired, observation }
     }
 
@@ -107,10 +108,13 @@ impl<'a> Model<'a> {
     /// The wanted members have the restored data and no container. Those of other resources will join anew.
     fn switch_to_restored_data(&mut self) {
         let keys: Vec<_> = self.observation.observed_members.iter().map(|member| member.key.clone()).collect();
-        keys.iter().for_each(|key| self.clean_up(key));
-        for key in self.desired.targets.keys() {
-            self.reset(key, Ownership::Own);
-            self.change_host(key, |host| host.has_data = true);
+        let wanted = &self.desired.targets;
+        keys.iter().filter(|key| !wanted.contains_key(key)).for_each(|key| self.clean_up(key));
+        for member in self.observation.observed_members.iter_mut().filter(|member| wanted.contains_key(&member.key)) {
+            member.ownership = Ownership::Own;
+            if let Ok(host) = &mut member.host_state {
+                (host.process, host.has_data, host.leftovers) = (None, true, false);
+            }
         }
         self.observation.member_list = None;
         self.observation.statuses.clear();
