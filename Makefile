@@ -5,7 +5,7 @@ ifneq ($(shell id -u),0)
 AS_ROOT := --config 'target."cfg(all())".runner=["sudo", "--preserve-env", "env", "PATH=$(PATH)"]'
 endif
 
-.PHONY: demo demo-down test bench soak dist
+.PHONY: demo demo-down test simulate bench soak dist
 
 demo:
 	scripts/tools.sh demo
@@ -24,6 +24,9 @@ test:
 	cargo test --locked --lib
 	cargo test --locked --lib $(AS_ROOT) -- --ignored contract
 	TF_ACC=1 cargo test --locked --test acceptance $(AS_ROOT) -- --test-threads 4 $(ONLY)
+
+simulate:
+	SEEDS=$(or $(SEEDS),100000) KILL_EVERY=1 cargo test --locked --release --lib simulation
 
 bench:
 	scripts/tools.sh test

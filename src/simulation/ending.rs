@@ -9,6 +9,7 @@ use super::story::{Command, Event, Player};
 use super::terraform::Action;
 use super::world::{Condition, Host, World, address};
 use crate::runtime::InspectedContainer;
+use std::time::Duration;
 
 /// A new CA takes up to three passes, and a member resource does one with each apply.
 const APPLIES_WITH_MEMBER_RESOURCES: usize = 4;
@@ -93,7 +94,7 @@ async fn take_way_out(player: &mut Player, config: &mut Config) -> bool {
             player.state(0).cluster.is_some(),
             has_data,
             has_lost_quorum(world, checker.clients.cluster),
-            checker.has_unfinished_destroy(),
+            checker.has_unfinished_destroy,
         )
     };
     if has_state && was_told_to_stop {
@@ -110,10 +111,25 @@ async fn take_way_out(player: &mut Player, config: &mut Config) -> bool {
         player.play(&Event::TakeSnapshot).await;
         let snapshot = player.simulation.lock().world.snapshots.len() - 1;
         config.restore = Some(Restore::Snapshot { id: 100 + snapshot as u8, snapshot });
+    } else if let Some(applied) = player.applied.clone().filter(|_| has_state && needs_repair_first(player)) {
+        let mut repair = Config { restore: None, ..applied };
+        correct_mistakes(player, &mut repair);
+        player.run(&Command::new(Action::Apply, repair)).await;
     } else {
         return false;
     }
     true
+}
+
+/// Whether an edit may be refused until the last applied configuration has been applied again. No resource repairs
+/// another's member, and no member that is leaving gets a new certificate.
+fn needs_repair_first(player: &Player) -> bool {
+    let Shared { world, checker, .. } = &*player.simulation.lock();
+    let mut members =
+        checker::newest_state(world, checker.clients.cluster).into_iter().flat_map(|state| state.members.iter());
+    let has_member_resources = members.any(|peer| peer.name.starts_with('r'));
+    let has_expired = |process| world.peer_certificate(process).is_some_and(|own| !world.accepts(process, own));
+    has_member_resources && checker.has_had_fault_since(Duration::ZERO) || world.processes.iter().any(has_expired)
 }
 
 /// Whether too few voters have their data to make a quorum.

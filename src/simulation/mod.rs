@@ -20,7 +20,9 @@ use process::{Disturbance, When};
 use rayon::prelude::*;
 use story::{Event, Played, Story};
 
+/// These two keep an unoptimised build to a few minutes. `make simulate` goes further.
 const SEEDS_BY_DEFAULT: u64 = 200;
+const KILL_EVERY_BY_DEFAULT: u64 = 16;
 
 fn setting(name: &str) -> Option<u64> {
     std::env::var(name).ok().map(|text| text.parse().expect("a number"))
@@ -66,9 +68,9 @@ fn written_stories_match_their_transcripts() {
     assert!(violations.is_empty(), "{violations:#?}");
 }
 
-/// A kill just before a side effect leaves the same behind as one just after the one before it.
+/// `KILL_EVERY=1` kills after every side effect. A kill just before a side effect leaves the same behind as one just after the one before it.
 #[test]
-fn written_stories_survive_a_kill_after_every_side_effect() {
+fn written_stories_survive_kills() {
     let mut killed = vec![];
     for stories::Written { name, story, .. } in stories::all() {
         // All stories begin with a create, which is killed in those that are about nothing else.
@@ -83,6 +85,8 @@ fn written_stories_survive_a_kill_after_every_side_effect() {
             }
         }
     }
+    let killed: Vec<_> =
+        killed.into_iter().step_by(setting("KILL_EVERY").unwrap_or(KILL_EVERY_BY_DEFAULT) as usize).collect();
     println!("{} kills", killed.len());
     assert_all_pass(killed.into_par_iter());
 }

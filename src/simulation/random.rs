@@ -86,7 +86,12 @@ impl Author {
                     _ => Event::Suffer(self.fault()),
                 });
             }
-            events.push(Event::Run(self.command()));
+            let command = self.command();
+            let is_update = command.action == Action::Apply
+                && command.state == WhichState::Newest
+                && command.while_frozen.is_none();
+            events.push(Event::Run(command));
+            events.extend((is_update && self.one_in(12)).then_some(Event::DropLastState));
         }
         events
     }

@@ -280,6 +280,11 @@ fn purges() -> Vec<Written> {
     let returns = || [apply(on(&[1, 2])), apply(purging(three()))].into_iter();
     let restored_and_destroyed = [Event::TakeSnapshot, apply(restoring(purging(three()))), destroy(purging(three()))];
     vec![
+        story(
+            "destroy-on-reinstalled-hosts",
+            three(),
+            [fault(Reinstalled, 2), fault(Reinstalled, 3), destroy(three())],
+        ),
         story("destroy-with-purge", purging(three()), [destroy(purging(three()))]),
         story("damaged-member-leaves", purging(three()), [fault(DataDamaged, 3), apply(purging(on(&[1, 2])))])
             .needs(DamagedDataIsSetAside, "damaged data was purged"),
@@ -290,12 +295,14 @@ fn purges() -> Vec<Written> {
 
 fn member_resources() -> Vec<Written> {
     let two = || with_resources(&[2, 3], on(&[1]));
+    let with_auth = |ca| Config { ca, auth_enabled: Some(true), ..with_resources(&[2], on(&[1])) };
     let replace = |create_before_destroy, config| {
         Event::Run(Command::new(Action::ReplaceMember { address: 3, create_before_destroy }, config))
     };
     let moved = Config { member_resources: vec![Placement::on(2), Placement { host: 4, ..Placement::on(3) }], ..two() };
     vec![
         story("member-resources-join-and-leave", on(&[1]), [apply(two()), apply(on(&[1]))]),
+        story("member-resource-gets-a-new-ca-with-auth", with_auth(None), [apply(with_auth(Some(0)))]),
         story("member-resource-is-replaced", two(), [replace(false, two())]),
         story("member-resource-is-moved-and-deposed", two(), [replace(true, moved)])
             .needs(ResourcesOwnById, "intact data was removed"),

@@ -36,7 +36,7 @@ pub enum Event {
     /// Adds one to `World::snapshots`, if the cluster serves. The first is number 0.
     TakeSnapshot,
     PassDays(u64),
-    /// As if Terraform had been killed just before it saved the state.
+    /// As if Terraform had been killed just before it saved the state of an update.
     DropLastState,
     /// One round, with the state as it was so many commands ago.
     Supervise {
@@ -98,7 +98,8 @@ impl Story {
         WAIVED.set(waived);
         let played = runtime.block_on(async {
             let simulation = Simulation::new(self.environment, self.seed);
-            let mut player = Player { simulation, states: vec![State::default()], config: None, last_effects: 0 };
+            let mut player =
+                Player { simulation, states: vec![State::default()], config: None, applied: None, last_effects: 0 };
             let mut effects = vec![];
             for event in &self.events {
                 player.play(event).await;
@@ -123,6 +124,8 @@ pub struct Player {
     pub states: Vec<State>,
     /// Of the last command.
     pub config: Option<Config>,
+    /// Of the last apply that succeeded, or else of the first.
+    pub applied: Option<Config>,
     last_effects: usize,
 }
 
@@ -152,6 +155,7 @@ impl Player {
                 shared.say(format_args!("! {days} days pass"));
                 shared.skip(Duration::from_secs(days * 86_400));
             }
+            Event::DropLastState if self.state(1).cluster.is_none() => {}
             Event::DropLastState => {
                 self.simulation.lock().say("! the state is not saved");
                 self.states.pop();
@@ -203,6 +207,9 @@ impl Player {
         let is_found_again = command.state != WhichState::Newest && !matches!(outcome, Some(Ok(())));
         self.states.push(if is_found_again { self.state(0).clone() } else { last_saved });
         self.config = Some(command.config.clone());
+        if self.applied.is_none() || matches!(outcome, Some(Ok(()))) {
+            self.applied = self.config.clone();
+        }
         self.last_effects = lock(&process.progress).effects;
         outcome
     }

@@ -231,6 +231,10 @@ impl Terraform<'_> {
         if !private.unfinished && forecast.as_ref().is_none_or(Forecast::is_idle) && spec == old {
             return Ok(());
         }
+        // A refresh asks whether auth is on only if the state manages it, and the forecast leaves other resources out.
+        let has_all_facts = (old.auth_enabled.is_some() || spec.auth_enabled.is_none())
+            && private.record.iter().flat_map(|record| &record.entries).all(|entry| actor.owns(entry));
+        let forecast = forecast.filter(|_| has_all_facts || self.action == Action::ExpectNoChanges);
         let work = async |run: &mut Reconciler| run.update(restore.as_ref(), TIME_LIMIT).await;
         let (reconciler, outcome) = self.reconcile((Operation::Update, actor), &mut private, forecast, work).await?;
         if outcome.is_err() {
@@ -262,6 +266,7 @@ impl Terraform<'_> {
             spec.member(&placement.member_config('r'), private.member.as_ref(), false, self.now(), &mut errors);
         refuse_if_invalid(errors)?;
         let actor = private.member_actor(&spec, Some(&member)).expect("the resource wants a member");
+        let actor = actor.with_earlier_access(old.as_ref().map(|old| old.spec.clone()));
         let is_idle = !private.unfinished && private.forecast(&actor).is_none_or(|forecast| forecast.is_idle());
         if is_idle && private.member.as_ref() == Some(&member) && old.as_ref().is_some_and(|old| old.spec == spec) {
             return Ok(());

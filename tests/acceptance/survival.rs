@@ -107,6 +107,6 @@ fn a_learner_that_somebody_else_added_is_left_alone() {
     tf.set(&cluster(&members(&[1]))).apply_only();
     tf.etcdctl(1, "member add x --learner --peer-urls=https://10.77.0.12:9380");
     tf.has_no_changes().says(&["https://10.77.0.12:9380 is not managed here"]);
-    tf.set(&cluster(&members(&[1, 2]))).refuses(&["which we do not manage, is a learner"]);
+    tf.set(&cluster(&members(&[1, 2]))).refuses(&["which no resource manages, is a learner"]);
     assert_eq!(tf.member_names(1), ["?", "m1"]);
 }

@@ -23,6 +23,7 @@ pub struct Checker {
     /// The first one.
     pub violation: Option<String>,
     pub clients: Clients,
+    pub has_unfinished_destroy: bool,
     runs: Vec<Run>,
     last_fault: Option<Duration>,
     /// Data that a new member found in its directory, which no purge may touch.

@@ -70,6 +70,7 @@ impl Checker {
         self.clients
             .permitted_restores
             .extend(intent.restore.filter(|restore| matches!(restore, Restore::Snapshot { .. })));
+        self.has_unfinished_destroy |= intent.operation == Operation::Destroy;
         let hosts = world.hosts.values();
         let crashing =
             hosts.filter(|host| host.containers.iter().any(|container| container.log.contains("invalid database")));
@@ -154,15 +155,6 @@ impl Checker {
         }
     }
 
-    pub fn has_unfinished_destroy(&self) -> bool {
-        let mut lifetimes = self
-            .runs
-            .iter()
-            .map(|run| run.intent.operation)
-            .filter(|it| matches!(it, Operation::Create | Operation::Destroy));
-        lifetimes.next_back() == Some(Operation::Destroy)
-    }
-
     /// A helper container is lost sight of on a host that was unreachable, or after a create that never ended.
     pub fn can_find_all_helpers(&self) -> bool {
         let is_plain_update = |run: &Run| {
@@ -212,6 +204,7 @@ impl Checker {
     }
 
     fn check_create(&mut self, id: RunId, world: &World) {
+        self.has_unfinished_destroy = false;
         self.clients.permitted_restores.clear();
         let mut made = self.data_found(id, world).into_iter().map(|store| &world.stores[store]);
         let Some(new) = self.data_in_use(id, world).next().or(made.next_back()) else { return };

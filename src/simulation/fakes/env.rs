@@ -59,6 +59,7 @@ impl Env for FakeEnv {
     /// The file's name is its index in `World::snapshots`.
     async fn open_snapshot(&self, location: &StorageLocation) -> Result<Box<dyn SnapshotFile>> {
         let index = location.to_string().rsplit('/').next().and_then(|name| name.parse().ok());
+        let index = index.filter(|index| *index < self.simulation.lock().world.snapshots.len());
         Ok(self.snapshot_file(index.context("no such snapshot")?))
     }
 
