@@ -18,7 +18,7 @@ impl Situation<'_> {
                 self.observation.status_at(member).map_or(peer.name == member.key.name, |status| status.id == peer.id)
             };
             let peer = self.observation.unmanaged_peers().find(is_it)?;
-            Some(Decision::Refuse(Refusal::Readdressed { member_key: member.key.clone(), peer: peer.clone() }))
+            Some(Decision::Refuse(Refusal::Readdressed { member_key: member.key.clone(), peer: peer.clone().into() }))
         })
     }
 

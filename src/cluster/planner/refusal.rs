@@ -43,7 +43,7 @@ pub enum Refusal {
     NameTaken(MemberKey),
     Readdressed {
         member_key: MemberKey,
-        peer: Peer,
+        peer: Box<Peer>,
     },
     Conflict {
         member_key: MemberKey,

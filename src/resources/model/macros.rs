@@ -36,7 +36,8 @@ macro_rules! model {
         }
 
         // Outputs get methods too, and nothing reads most of those from a configuration.
-        #[allow(dead_code)]
+        // A method has its attribute's name, which may begin with `from_`.
+        #[allow(dead_code, clippy::wrong_self_convention)]
         impl<'a> $crate::resources::model::ConfigReader<'a, $name> {
             $(pub fn $field(
                 &self,

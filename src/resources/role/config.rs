@@ -62,7 +62,7 @@ fn read_permissions<'a>(role: &ConfigReader<'a, RoleModel>) -> Vec<(ConfigReader
 /// A range that is not a prefix cannot be configured. It is shown as the key "a up to b", and an apply revokes it.
 pub fn permission_block(permission: &Permission) -> PermissionBlock {
     let access = ACCESS_NAMES.iter().find(|(_, access)| *access == permission.access);
-    let prefix = permission.as_prefix().map(String::from);
+    let prefix = permission.as_prefix();
     let mut key = String::from_utf8_lossy(&permission.key).into_owned();
     if !permission.range_end.is_empty() {
         key += &format!(" up to {}", String::from_utf8_lossy(&permission.range_end));
