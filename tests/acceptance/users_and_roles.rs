@@ -154,7 +154,7 @@ fn a_user_that_can_have_no_password_is_refused() {
     let tf = with_auth_on(&lab, &[1]);
     tf.etcdctl(1, "user delete app");
     tf.etcdctl(1, "user add app --no-password");
-    tf.refuses(&["was made with --no-password"]);
+    tf.refuses(&["was made with `etcdctl user add --no-password`"]);
     tf.etcdctl(1, "user delete app");
     tf.apply();
     assert!(may(&tf, "nobody", "--user=app:pw get app/a"));
