@@ -79,7 +79,7 @@ impl PrivateKey {
         let key = Self::from_der(bytes.to_vec())?;
         let mut cache = lock(&CACHE);
         if cache.len() == CAPACITY {
-            cache.pop_first();
+            cache.clear();
         }
         cache.insert(bytes.to_vec(), key.clone());
         Some(key)
