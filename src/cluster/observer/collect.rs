@@ -152,7 +152,7 @@ pub(super) async fn complete(observer: &Observer, entry: &Entry, facts: &mut Mem
     facts.entry = entry.clone();
     let Ok(inspection) = &mut facts.inspection else { return };
     if std::mem::replace(&mut inspection.entry, entry.clone()).paths != entry.paths {
-        inspection.files = inspection.files.after_writing(entry, []);
+        inspection.files = inspection.files.with_paths_of(entry);
     }
     let inspector = Inspector::new(observer, entry);
     let check = async {

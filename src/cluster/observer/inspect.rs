@@ -50,7 +50,7 @@ impl<'a> Inspector<'a> {
             let before = &cached.inspection;
             let has_same_paths = before.entry.paths == self.entry.paths;
             inspection.files =
-                if has_same_paths { before.files.clone() } else { before.files.after_writing(self.entry, []) };
+                if has_same_paths { before.files.clone() } else { before.files.with_paths_of(self.entry) };
             (inspection.data, inspection.cause_of_death) = (before.data.clone(), before.cause_of_death);
             return Ok(());
         }

@@ -69,9 +69,7 @@ impl MemberFiles {
         let text = |flag: &str| Some(by_path.get(entry.paths.files.get(flag)?)?.text());
         let identity = |certificate: &str, key: &str| Identity::parse(&text(certificate)?, &text(key)?);
         let cas = text(flags::PEER_CA).or_else(|| text(flags::CA)).and_then(|text| Chain::parse(&text).ok());
-        let prefix = format!("{}/", entry.key.config_dir());
-        let by_name = |(path, file): (&String, &File)| Some((path.strip_prefix(&prefix)?.to_owned(), file.clone()));
-        let config_dir = by_path.iter().filter_map(by_name).collect();
+        let config_dir = config_dir_among(entry, &by_path);
         Arc::new(Self {
             record: Record::read(&config_dir),
             fence: Fence::read(&config_dir),
@@ -82,9 +80,29 @@ impl MemberFiles {
         })
     }
 
+    /// The same files, for a member whose flags may name other certificates among them.
+    pub fn with_paths_of(&self, entry: &Entry) -> Arc<Self> {
+        Self::new(entry, self.by_path.clone())
+    }
+
     /// The same files after `written` have replaced some of them.
-    pub fn after_writing(&self, entry: &Entry, written: impl IntoIterator<Item = (String, File)>) -> Arc<Self> {
-        Self::new(entry, self.by_path.clone().into_iter().chain(written).collect())
+    pub fn after_writing(&self, entry: &Entry, written: BTreeMap<String, File>) -> Arc<Self> {
+        let changes_certificates = entry.paths.files.values().any(|path| written.contains_key(path));
+        let mut by_path = self.by_path.clone();
+        by_path.extend(written);
+        if changes_certificates {
+            return Self::new(entry, by_path);
+        }
+        // Most writes are of the record, and a certificate that is parsed again has its signature checked again.
+        let config_dir = config_dir_among(entry, &by_path);
+        Arc::new(Self {
+            record: Record::read(&config_dir),
+            fence: Fence::read(&config_dir),
+            server: self.server.clone(),
+            peer: self.peer.clone(),
+            ca_file: self.ca_file.clone(),
+            by_path,
+        })
     }
 
     pub fn identities(&self) -> impl Iterator<Item = &Identity> {
@@ -95,6 +113,13 @@ impl MemberFiles {
     pub fn current_versions_of<'a>(&self, paths: impl Iterator<Item = &'a String>) -> BTreeMap<String, File> {
         paths.filter_map(|path| Some((path.clone(), self.by_path.get(path)?.clone()))).collect()
     }
+}
+
+/// The files in the member's configuration directory, by name.
+fn config_dir_among(entry: &Entry, by_path: &BTreeMap<String, File>) -> BTreeMap<String, File> {
+    let prefix = format!("{}/", entry.key.config_dir());
+    let by_name = |(path, file): (&String, &File)| Some((path.strip_prefix(&prefix)?.to_owned(), file.clone()));
+    by_path.iter().filter_map(by_name).collect()
 }
 
 /// What a container was started with.

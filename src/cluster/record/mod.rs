@@ -144,16 +144,16 @@ impl Record {
 
     pub fn read(config_dir: &BTreeMap<String, File>) -> Result<Option<Self>, UserError> {
         for file in COPIES.iter().filter_map(|name| config_dir.get(*name)) {
-            let Ok(value) = serde_json::from_slice::<serde_json::Value>(&file.content) else { continue };
-            if value["format"].as_u64() > Some(FORMAT.into()) {
+            let record = serde_json::from_slice::<Self>(&file.content).ok();
+            // A newer format may not parse as a record at all.
+            let stated_format = || serde_json::from_slice::<serde_json::Value>(&file.content).ok()?["format"].as_u64();
+            if record.as_ref().map_or_else(stated_format, |record| Some(record.format.into())) > Some(FORMAT.into()) {
                 return Err(UserError::new(
                     "The cluster is newer than this provider",
                     "A newer release wrote the record on this host. Upgrade the provider.",
                 ));
             }
-            if let Some(record) =
-                serde_json::from_value::<Self>(value).ok().filter(|record| !record.incarnation.is_empty())
-            {
+            if let Some(record) = record.filter(|record| !record.incarnation.is_empty()) {
                 return Ok(Some(record));
             }
         }
