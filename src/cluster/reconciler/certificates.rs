@@ -41,6 +41,8 @@ pub(super) async fn reload(host: &MemberHost<'_>, trust: &TrustBundle, certifica
         return Ok(());
     }
     let Some(failure) = prober.first_failure(&before).await else { return Ok(()) };
+    // The files that this run finds wrong may be those of a newer run.
+    host.run.lock.confirm().await?;
     let log = member_host::log_excerpt_of(host.run, host.setup.inventory, key).await;
     let outcome = match host.write(&inspection.files.current_versions_of(written.keys()), container).await {
         Ok(()) => "Its old files were put back, and no member was changed after it.".to_owned(),
