@@ -65,15 +65,20 @@ impl<'a> MemberSetup<'a> {
         let guarded = format!("{}/member/snap", entry.data_path);
         let ends = guarded.match_indices('/').map(|(end, _)| end).chain([guarded.len()]).filter(|end| *end > 0);
         let directories = ends.map(|end| (guarded[1..end].to_owned(), Item::Directory));
-        directories.chain(Marker::new(self.record, entry).items()).collect()
+        // If the data has been wiped since it was seen, the guard mount must keep the member from starting.
+        directories.filter(|_| !self.inspection.has_data()).chain(Marker::new(self.record, entry).items()).collect()
     }
 
     /// None if nothing says how to start the member. One that is leaving keeps its container, with only its trust changed.
     pub fn container(&self, trust: &TrustBundle) -> Option<Container> {
         let (entry, spec) = (&self.inspection.entry, &self.actor.spec);
         let current = self.inspection.container.as_ref().map(|container| &container.config);
-        let is_leaving = self.actor.wanted_member(&entry.key).is_none();
-        if let Some(current) = current.filter(|current| is_leaving && current.labels.contains_key(labels::MEMBER_KEY)) {
+        // A container that does not run may have the settings of an edit that failed, so the last applied ones are used.
+        let keeps_container = self.actor.wanted_member(&entry.key).is_none()
+            && (self.inspection.runs() || self.actor.former_member(&entry.key).is_none());
+        if let Some(current) =
+            current.filter(|current| keeps_container && current.labels.contains_key(labels::MEMBER_KEY))
+        {
             let mut settings = flags::parse(&current.args);
             settings.remove(flags::ALLOWED_CN);
             settings.extend(trust.common_names.as_ref().map(|names| (flags::ALLOWED_CN.into(), join(names, ","))));

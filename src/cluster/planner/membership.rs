@@ -106,6 +106,15 @@ impl Situation<'_> {
         if let Some(learner) = unmanaged().find(|peer| peer.learner) {
             return Some(Refusal::OtherLearner { member_key, learner: learner.label() });
         }
+        // This resource widens only what its own members trust, so it would remove a blocker and then fail.
+        let mut by = self.members_rejecting(&member_key, self.wanted[&member_key].peer_certificate.as_ref());
+        by.retain(|name| self.own_members().all(|own| own.key.name != *name));
+        if !by.is_empty()
+            && self.observation.peer_at(member).is_none()
+            && !self.desired.former.contains_key(&member_key)
+        {
+            return Some(Refusal::NotAdmitted { member_key, by });
+        }
         let name_taken = member.host_state.as_ref().is_ok_and(|host_state| host_state.name_taken)
             && self.blocker_of(&member_key).is_none();
         self.unreachable(member).or(name_taken.then_some(Refusal::NameTaken(member_key)))

@@ -66,7 +66,14 @@ pub fn plan(desired: &DesiredState, observation: &Observation, history: &History
         Situation::shrink,
         Situation::set_alarm_and_auth,
     ];
-    rules.iter().find_map(|rule| rule(&situation)).unwrap_or(Decision::Done)
+    match rules.iter().find_map(|rule| rule(&situation)) {
+        Some(Decision::Refuse(refusal))
+            if refusal.may_be_for_members_down() && !situation.left_to_others().is_empty() =>
+        {
+            Decision::Done
+        }
+        decision => decision.unwrap_or(Decision::Done),
+    }
 }
 
 /// What a user should hear about a cluster, whatever happens next.

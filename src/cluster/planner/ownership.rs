@@ -1,7 +1,7 @@
 //! Decides which containers and members belong to the cluster, and to which of its resources.
 
 use super::inspection::Inspection;
-use super::inventory::{FactsByMember, Inventory};
+use super::inventory::{FactsByMember, Inventory, MemberFacts};
 use super::observation::{ObservedMember, Ownership};
 use crate::cluster::Actor;
 use crate::cluster::config::{Member, MemberKey, labels};
@@ -76,6 +76,11 @@ pub(super) fn of_member(actor: &Actor, inventory: &Inventory, key: &MemberKey) -
 /// After a restore such a container is a leftover instead: its host was unreachable then, and it still runs the cluster
 /// that was replaced.
 pub fn enter_unrecorded_members(actor: &Actor, record: &mut Record, collected: &mut FactsByMember) {
+    // An old copy of the record may name another resource's member that has left since. Its container is a leftover.
+    let has_left = |facts: &MemberFacts| {
+        record.entry(&facts.entry.key).is_none() && !actor.owns(&facts.entry) && facts.answer().is_none()
+    };
+    collected.retain(|key, facts| !has_left(facts) || actor.member(key).is_some());
     for facts in collected.values_mut() {
         let is_in_cluster = facts.answer().is_some_and(|answer| Some(answer.status.cluster_id) == record.cluster_id);
         let (entry, Ok(inspection)) = (&facts.entry, &mut facts.inspection) else { continue };
@@ -168,6 +173,20 @@ pub fn is_replaced(actor: &Actor, inventory: &Inventory) -> bool {
             && inspection.foreign_record(&record.incarnation).is_some()
     };
     !inventory.recorded && actor.remembered.is_some() && inventory.inspections.values().any(is_taken)
+}
+
+/// Whether a later cluster has the name of a member that is still being created, as after that create was suspended.
+/// The fence does not show this, because it is compared only with those of the same cluster.
+pub fn has_lost_hosts_to_another_create(inventory: &Inventory) -> bool {
+    let own = &inventory.record;
+    let is_taken = |inspection: &Inspection| {
+        inspection.foreign_record(&own.incarnation).is_some_and(|other| {
+            let has_the_name = other.entries.iter().any(|entry| entry.key.name == inspection.entry.key.name);
+            has_the_name && other.phase != Phase::Destroyed && other.generation >= own.generation
+        })
+    };
+    own.phase.is_creating()
+        && inventory.inspections.values().filter(|found| own.entry(&found.entry.key).is_some()).any(is_taken)
 }
 
 /// Whether a container of the actor's own members has that port on that host.

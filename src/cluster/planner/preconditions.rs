@@ -64,6 +64,9 @@ pub fn check<'a>(mode: Mode, actor: &'a Actor, inventory: &Inventory) -> Result<
                       state, or `terraform state rm` and import.";
         return Err(UserError::new("Another cluster runs on these hosts", detail));
     }
+    if ownership::has_lost_hosts_to_another_create(inventory) {
+        return Err(superseded("Another create has used these hosts meanwhile, so this one stops. Plan again."));
+    }
     let is_wanted = |key: &MemberKey| actor.wanted_member(key).is_some();
     if let Some((key, cause)) =
         inventory.causes.iter().find(|(key, _)| inventory.denied.contains(key) && is_wanted(key))

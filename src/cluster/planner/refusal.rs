@@ -72,6 +72,17 @@ pub enum Refusal {
 }
 
 impl Refusal {
+    /// Whether the refusal may go away once members that are down serve again.
+    pub(super) fn may_be_for_members_down(&self) -> bool {
+        matches!(
+            self,
+            Self::NoQuorum { .. }
+                | Self::WouldCostQuorum { .. }
+                | Self::JoinBlocked { .. }
+                | Self::LockedOut { failure: ConnectionFailure::CertificateRejected, .. }
+        )
+    }
+
     pub fn summary(&self) -> &'static str {
         match self {
             Self::NoQuorum { .. } | Self::NoLeader => "The cluster has no quorum",

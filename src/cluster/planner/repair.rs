@@ -3,7 +3,8 @@
 use super::certificates::has_broken_certificate;
 use super::observation::{HostState, Observation, ObservedMember, Ownership};
 use super::situation::{Situation, all};
-use super::{Decision, LeafCertificates, Refusal, Step, Wait};
+use super::{Decision, DesiredMember, LeafCertificates, Refusal, Step, Wait};
+use crate::cluster::config::MemberKey;
 use crate::cluster::rule::Rule;
 use crate::etcd::{ConnectionFailure, quorum};
 use crate::runtime::RunState;
@@ -88,23 +89,50 @@ impl Situation<'_> {
         })
     }
 
-    /// The members that the quorum lacks, if only their own resources can start them. Terraform skips the resources that
-    /// depend on one that fails, so this resource must then succeed without a quorum.
+    /// The members of other resources that are down, if they may be what keeps this resource from repairing its own.
+    ///
+    /// Terraform skips the resources that depend on one that fails, so a cluster whose members are not edited must then
+    /// succeed. Otherwise those members would never be repaired.
     pub fn left_to_others(&self) -> Vec<String> {
-        let as_wanted = |member: &ObservedMember| {
-            let target = self.wanted.get(&member.key).filter(|_| takes_part(member));
-            target.zip(member.process()).is_some_and(|(target, process)| target.hash == process.hash)
+        let is_unedited = |(key, target): (&MemberKey, &DesiredMember)| {
+            let loaded = || Some(&self.observation.member(key)?.process()?.hash);
+            self.desired
+                .former
+                .get(key)
+                .map(|former| &former.hash)
+                .into_iter()
+                .chain(loaded())
+                .any(|hash| *hash == target.hash)
         };
-        let idle = self.own_members().count() == self.wanted.len() && self.own_members().all(as_wanted);
-        let running = self
-            .observation
-            .observed_members
-            .iter()
-            .filter(|member| member.ownership != Ownership::Unrecorded && takes_part(member))
-            .count();
-        let needed = quorum(self.recorded_count());
-        let decisive = running < needed && running + self.others_down().count() >= needed;
-        self.others_down().filter(|_| idle && decisive).map(|member| member.key.name.clone()).collect()
+        let is_idle =
+            self.desired.targets.iter().all(is_unedited) && self.own_members().all(|member| self.is_wanted(member));
+        let is_down = |member: &&ObservedMember| {
+            let is_repairable = member.ownership == Ownership::OtherResource && member.host_state.is_ok();
+            is_repairable && self.observation.peer_at(member).is_some_and(|peer| !self.observation.serves(peer))
+        };
+        let needs_repair = |key: &MemberKey| {
+            let member =
+                self.observation.member(key).filter(|member| !member.lacks_data() && !self.needs_restart(member));
+            !member
+                .and_then(|member| self.observation.peer_at(member))
+                .is_some_and(|peer| self.observation.serves(peer))
+        };
+        let down: Vec<_> = match self.observation.member_list {
+            None if self.running_count() + self.others_down().count() >= quorum(self.recorded_count()) => {
+                self.others_down().collect()
+            }
+            Some(_) if self.desired.is_cluster_resource && self.desired.targets.keys().any(needs_repair) => {
+                self.observation.observed_members.iter().filter(is_down).collect()
+            }
+            _ => vec![],
+        };
+        down.into_iter().filter(|_| is_idle).map(|member| member.key.name.clone()).collect()
+    }
+
+    /// Of the recorded members, those that take part.
+    fn running_count(&self) -> usize {
+        let members = self.observation.observed_members.iter();
+        members.filter(|member| member.ownership != Ownership::Unrecorded && takes_part(member)).count()
     }
 
     /// What gets a member that has its data to serve again. None if it serves, or if this run has nothing left to try.
@@ -177,7 +205,7 @@ impl Situation<'_> {
     pub fn await_quorum(&self) -> Option<Decision> {
         if self.observation.member_list.is_some() {
             return None;
-        } else if !self.left_to_others().is_empty() {
+        } else if !self.left_to_others().is_empty() && self.running_count() < quorum(self.recorded_count()) {
             return Some(Decision::Done);
         }
         let members = || self.observation.current_members();

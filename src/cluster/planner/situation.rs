@@ -208,7 +208,8 @@ impl<'a> Situation<'a> {
             notes.extend(foreign.map(|peer| Note::Foreign(peer.label())));
             notes.extend(self.observation.alarms().into_iter().map(Note::Alarm));
         }
-        notes.extend(Some(self.left_to_others()).filter(|names| !names.is_empty()).map(Note::OthersDown));
+        let note = if self.observation.member_list.is_some() { Note::RepairWaits } else { Note::OthersDown };
+        notes.extend(Some(self.left_to_others()).filter(|names| !names.is_empty()).map(note));
         let by = self.awaited();
         notes.extend((!by.is_empty()).then_some(Note::Deferred { by }));
         notes

@@ -95,7 +95,7 @@ async fn start_members(run: &mut Reconciler, restore: Option<&Restore>) -> Resul
     }
     await_writes(run, &last.observation).await?;
     // While it bootstraps, the planner only starts the members.
-    if observer.actor.spec.auth_enabled == Some(true) {
+    if observer.actor.spec.auth_enabled == Some(true) || !last.observation.alarms().is_empty() {
         run.lock.update_record(&last, |record| record.phase = Phase::StartingOnData).await?;
         run.converge().await?;
     }

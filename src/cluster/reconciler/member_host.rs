@@ -155,6 +155,8 @@ impl<'a> MemberHost<'a> {
             Err(error) => error,
         };
         drop(downtime);
+        // The member may have failed to serve only because a newer run has changed it.
+        run.lock.confirm().await?;
         let mut log = String::new();
         if let Some(id) = &new_id {
             log = log_excerpt(&**runtime, id, key).await;
