@@ -14,6 +14,7 @@ mod step_log;
 mod stories;
 mod story;
 mod terraform;
+mod ways_out;
 mod world;
 
 use process::{Disturbance, When};
@@ -50,7 +51,10 @@ fn random_stories_keep_the_promise() {
         return assert_eq!(played.violation, None);
     }
     let first = setting("FIRST_SEED").unwrap_or(0);
-    let seeds = first..first + setting("SEEDS").unwrap_or(SEEDS_BY_DEFAULT);
+    let seeds: Vec<u64> = match std::env::var("SEED_LIST") {
+        Ok(list) => list.split_whitespace().map(|seed| seed.parse().expect("a number")).collect(),
+        Err(_) => (first..first + setting("SEEDS").unwrap_or(SEEDS_BY_DEFAULT)).collect(),
+    };
     assert_all_pass(seeds.into_par_iter().map(|seed| (format!("SEED={seed}"), random::story(seed))));
 }
 

@@ -70,6 +70,7 @@ pub struct Progress {
     /// The steps that the process has logged.
     pub steps: Vec<String>,
     pub pending: Vec<(When, Disturbance)>,
+    pub has_lost_a_reply: bool,
     tears_next_write: bool,
 }
 

@@ -23,6 +23,12 @@ pub struct Instance {
     pub private: PrivateState,
 }
 
+impl State {
+    pub fn incarnation(&self) -> Option<&String> {
+        Some(&self.cluster.as_ref()?.spec.incarnation)
+    }
+}
+
 impl Instance {
     /// Of a member resource that is to stay as it is.
     pub fn member_actor(&self) -> Actor {

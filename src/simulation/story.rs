@@ -155,7 +155,7 @@ impl Player {
                 shared.say(format_args!("! {days} days pass"));
                 shared.skip(Duration::from_secs(days * 86_400));
             }
-            Event::DropLastState if self.state(1).cluster.is_none() => {}
+            Event::DropLastState if self.state(1).incarnation() != self.state(0).incarnation() => {}
             Event::DropLastState => {
                 self.simulation.lock().say("! the state is not saved");
                 self.states.pop();

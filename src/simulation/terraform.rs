@@ -13,14 +13,14 @@ use crate::cluster::config::placement::Hints;
 use crate::cluster::config::{ConfigError, Member, Spec};
 use crate::cluster::observer::Observer;
 use crate::cluster::planner::preconditions::Mode;
-use crate::cluster::planner::{Forecast, teardown};
+use crate::cluster::planner::{Forecast, Step, teardown};
 use crate::cluster::private_state::PrivateState;
 use crate::cluster::reconciler::{Reconciler, create, destroy};
 use crate::env::Env;
 use crate::support::{UserError, all_ok, lock, random_id};
 use anyhow::{Result, bail};
 use std::cell::RefCell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -124,7 +124,7 @@ impl Terraform<'_> {
         FakeEnv { simulation: self.simulation.clone(), process: self.process.clone(), run }
     }
 
-    fn unchanged_members(&self) -> BTreeSet<String> {
+    fn unchanged_members(&self) -> BTreeMap<String, String> {
         let state = self.state.borrow();
         let own = state.cluster.iter().flat_map(|cluster| cluster.spec.members.values());
         let kept = state.members.iter().filter(|(address, _)| !self.destroys_first(**address));
@@ -137,7 +137,7 @@ impl Terraform<'_> {
         };
         own.chain(kept.filter_map(|(_, instance)| instance.private.member.as_ref()))
             .filter(is_configured)
-            .map(|member| member.peer.url())
+            .map(|member| (member.peer.url(), member.data_dir.clone()))
             .collect()
     }
 
@@ -193,8 +193,17 @@ impl Terraform<'_> {
         shared.checker.end_run(env.run, &outcome, &mut shared.world);
         if let Some(forecast) = forecast.filter(|_| self.checks_forecast && outcome.is_ok()) {
             let taken = lock(&self.process.progress).steps[earlier_steps..].to_vec();
-            if forecast.refusal.is_some() || taken != forecast.steps.iter().map(ToString::to_string).collect::<Vec<_>>()
-            {
+            let expected = forecast.steps.iter().map(ToString::to_string).collect();
+            // Nobody can know who wins the election after a restore, and the order of restarts depends on that.
+            let has_election = forecast.steps.contains(&Step::SwitchToRestoredData);
+            let comparable = |mut steps: Vec<String>| {
+                if has_election {
+                    steps.retain(|step| !step.starts_with("move leadership"));
+                    steps.sort();
+                }
+                steps
+            };
+            if forecast.refusal.is_some() || comparable(taken) != comparable(expected) {
                 shared.checker.fail(format!("the steps differ from the forecast:\n{forecast}\n{:?}", forecast.refusal));
             }
         }

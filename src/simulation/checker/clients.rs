@@ -69,7 +69,15 @@ impl Checker {
         else {
             return;
         };
-        let Some(snapshot) = new.state.restored_from else { return self.fail("a second cluster was bootstrapped") };
+        let Some(snapshot) = new.state.restored_from else {
+            // With its state and all of its data lost, the old cluster has left nothing to be found.
+            let on_disk = world.hosts.values().flat_map(|host| host.disk.stores_below("/var")).map(|(_, store)| store);
+            let mut stores = on_disk.chain(world.processes.iter().map(|process| process.store));
+            if !self.has_had_create_without_state() || stores.any(|store| world.stores[store].cluster == old) {
+                self.fail("a second cluster was bootstrapped");
+            }
+            return self.clients.cluster = None;
+        };
         let is_it = |restore: &&Restore| match restore {
             Restore::Snapshot { snapshot: wanted, .. } => *wanted == snapshot,
             Restore::FromMember { .. } => true,

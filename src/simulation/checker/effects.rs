@@ -2,6 +2,7 @@
 
 use super::runs::{Operation, Overtaken};
 use super::{Checker, RunId, leader_of};
+use crate::runtime::within;
 use crate::simulation::fakes::Effect;
 use crate::simulation::world::disk::{DataDisk, Node};
 use crate::simulation::world::{ClusterState, EtcdProcess, HostNumber, StoreId, World, host_at};
@@ -67,6 +68,7 @@ impl Checker {
     pub fn after_effect(&mut self, run: RunId, effect: Effect, before: &Summary, world: &mut World) {
         self.take_incidents(Some(run), world);
         self.follow_restores(world);
+        self.note_staleness(run, world);
         if effect == Effect::Members {
             self.check_right_to_act(run, world);
         }
@@ -91,7 +93,8 @@ impl Checker {
 
     fn may_have_missed_a_fault(&self, run: RunId, world: &World) -> bool {
         let run = &self.runs[run];
-        self.has_had_fault_since(run.began.max(world.now.saturating_sub(UNSEEN_FOR))) || run.overtaken != Overtaken::No
+        let since = run.began.max(world.now.saturating_sub(UNSEEN_FOR));
+        self.has_had_fault_since(since) || self.last_stale_effect > Some(since) || run.overtaken != Overtaken::No
     }
 
     fn check_quorum(&mut self, run: RunId, before: &Summary, after: &Summary, world: &World) {
@@ -102,7 +105,13 @@ impl Checker {
         stopped.retain(|member| state.is_some_and(|state| state.is_voter(*member)));
         let has_expired_ca =
             world.processes.iter().any(|process| process.cas.iter().all(|ca| ca.expired(world.clock_of(process.host))));
-        self.runs[run].has_met_expired_ca |= has_expired_ca;
+        // Expired certificates cannot be renewed under a CA that the configuration no longer has.
+        let has_unknown_ca = |process: &EtcdProcess| {
+            world.peer_certificate(process).is_some_and(|own| !process.cas.iter().any(|ca| own.first().signed_by(ca)))
+        };
+        let skips_renewal =
+            self.runs[run].began_with_expired_certificates && world.processes.iter().any(has_unknown_ca);
+        self.runs[run].has_met_expired_ca |= has_expired_ca || skips_renewal;
         if self.runs[run].stopped.len() > 1 && before.leader.is_some() && !self.runs[run].has_met_expired_ca {
             self.fail("two voters were stopped at once");
         }
@@ -110,7 +119,11 @@ impl Checker {
         let is_stop = after.running.len() < before.running.len();
         // One or two members cannot spare any.
         let is_unavoidable = is_stop && state.voters().count() <= 2 && state.voters().count() == before.serving.len();
-        if before.has_lasting_quorum && !after.has_lasting_quorum && !is_unavoidable {
+        if before.has_lasting_quorum
+            && !after.has_lasting_quorum
+            && !is_unavoidable
+            && !self.runs[run].has_met_expired_ca
+        {
             self.fail("a side effect cost the quorum");
         }
         if !after.running.contains(leader) && before.sound.contains(leader) && before.sound.len() > 1 {
@@ -126,13 +139,18 @@ impl Checker {
         if has_copy(old) && !has_copy(new) {
             self.fail("the member with the last copy of the data was removed");
         }
-        if !self.runs[run].intent.unchanged_members.contains(&removed.peer_url) {
-            return;
-        }
-        let is_own = |node: &Node| matches!(node, Node::Wal(store) if world.stores[*store].member == removed.id);
-        if matches!(&world.hosts[&host].disk.data_disk, DataDisk::Unmounted(hidden) if hidden.values().any(is_own)) {
+        let Some(data_dir) = self.runs[run].intent.unchanged_members.get(&removed.peer_url) else { return };
+        let is_own = |(path, node): (&String, &Node)| {
+            within(path, data_dir).is_some()
+                && matches!(node, Node::Wal(store) if world.stores[*store].member == removed.id)
+        };
+        let disk = &world.hosts[&host].disk;
+        if matches!(&disk.data_disk, DataDisk::Unmounted(hidden) if hidden.iter().any(is_own)) {
             self.fail("a wanted member was given up because its disk is not mounted");
-        } else if has_data_on_disk(world, removed.id) && (before.sound.contains(&removed.id) || !world.has_ssh(host)) {
+        } else if disk.below(data_dir).any(is_own)
+            && has_data_on_disk(world, removed.id)
+            && (before.sound.contains(&removed.id) || !world.has_ssh(host))
+        {
             self.fail("a wanted member with intact data was removed");
         }
     }

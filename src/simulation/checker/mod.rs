@@ -24,8 +24,11 @@ pub struct Checker {
     pub violation: Option<String>,
     pub clients: Clients,
     pub has_unfinished_destroy: bool,
+    has_unfinished_restore: bool,
     runs: Vec<Run>,
     last_fault: Option<Duration>,
+    /// When a run last acted on what it had seen before it was frozen, although another run had been at work meanwhile.
+    last_stale_effect: Option<Duration>,
     /// Data that a new member found in its directory, which no purge may touch.
     set_aside: BTreeSet<StoreId>,
     /// The members that are or have been voters.
@@ -44,6 +47,10 @@ impl Checker {
         if matches!(kind, FaultKind::Reinstalled | FaultKind::ConfigDirectoryDeleted) {
             self.last_recorded_apply = None;
         }
+    }
+
+    pub fn has_had_stale_effect(&self) -> bool {
+        self.last_stale_effect.is_some()
     }
 
     pub fn has_had_fault_since(&self, time: Duration) -> bool {

@@ -2,10 +2,10 @@
 
 use super::{Checker, Restore, RunId, leader_of, newest_state};
 use crate::simulation::process::Process;
-use crate::simulation::world::{Condition, HostNumber, Store, StoreId, World};
-use crate::support::{ErrorKind, UserError};
+use crate::simulation::world::{Condition, EtcdProcess, HostNumber, Store, StoreId, World};
+use crate::support::{ErrorKind, UserError, lock};
 use anyhow::Result;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -27,8 +27,8 @@ pub struct Intent {
     pub purge_data: bool,
     /// Of the members that the resource wants.
     pub data_dirs: Vec<(HostNumber, String)>,
-    /// The peer URLs of the members that neither this resource nor another is to move or remove.
-    pub unchanged_members: BTreeSet<String>,
+    /// The members that neither this resource nor another is to move or remove: by peer URL, their data directories.
+    pub unchanged_members: BTreeMap<String, String>,
     pub restore: Option<Restore>,
     /// False if a later state has been saved.
     pub has_newest_state: bool,
@@ -44,7 +44,11 @@ pub struct Run {
     pub plainly_damaged: Vec<StoreId>,
     /// The cluster that served on a reachable host at the run's last inventory that found one.
     pub has_seen_serving: Option<u64>,
+    /// No member could make a new connection whatever the run did, so it may restart them all at once.
     pub has_met_expired_ca: bool,
+    pub began_with_expired_certificates: bool,
+    /// Another run has had a side effect while this one was frozen, and this one has taken no inventory since.
+    pub is_stale: bool,
     process: Arc<Process>,
     has_changed_members: bool,
     began_healthy: bool,
@@ -70,6 +74,7 @@ impl Checker {
         self.clients
             .permitted_restores
             .extend(intent.restore.filter(|restore| matches!(restore, Restore::Snapshot { .. })));
+        self.has_unfinished_restore |= intent.operation == Operation::Update && intent.restore.is_some();
         self.has_unfinished_destroy |= intent.operation == Operation::Destroy;
         let hosts = world.hosts.values();
         let crashing =
@@ -83,6 +88,10 @@ impl Checker {
             plainly_damaged: stores.filter(|store| world.stores[*store].is_damaged).collect(),
             has_seen_serving: None,
             has_met_expired_ca: false,
+            began_with_expired_certificates: world.processes.iter().any(|process| {
+                world.peer_certificate(process).is_some_and(|own| own.first().expired(world.clock_of(process.host)))
+            }),
+            is_stale: false,
             process: process.clone(),
             has_changed_members: false,
             began_healthy: all_hosts_work(world) && self.before_effect(world).is_healthy(),
@@ -93,6 +102,7 @@ impl Checker {
 
     pub fn note_inventory(&mut self, run: RunId, world: &World) {
         let (run, cluster) = (&mut self.runs[run], self.clients.cluster);
+        run.is_stale = false;
         if run.overtaken == Overtaken::Unaware {
             run.overtaken = if run.has_changed_members { Overtaken::Informed } else { Overtaken::No };
         }
@@ -109,6 +119,15 @@ impl Checker {
         } else if !self.clients.permitted_restores.contains(&restore) {
             self.clients.permitted_restores.push(restore);
         }
+    }
+
+    /// For any side effect on files or members.
+    pub(super) fn note_staleness(&mut self, id: RunId, world: &World) {
+        if self.runs[id].is_stale {
+            self.last_stale_effect = Some(world.now);
+        }
+        let frozen = self.runs.iter_mut().filter(|other| other.process.is_frozen() && !other.has_ended);
+        frozen.for_each(|other| other.is_stale = true);
     }
 
     /// For a side effect on members.
@@ -141,18 +160,35 @@ impl Checker {
             (Ok(()), Operation::Destroy) => self.clients.cluster = None,
             (Err(error), Operation::Update) if is_undisturbed => {
                 let is_newest = self.runs[id + 1..].is_empty();
-                if run.process.stop.is_cancelled() && leader_of(world, self.clients.cluster).is_none() {
+                // A run puts a member back only while it knows how far the restart has got.
+                let has_lost_a_reply = lock(&run.process.progress).has_lost_a_reply;
+                // A restore, and a restart of one of two members, leave no quorum that could hold the lease.
+                let has_had_lease = run.intent.restore.is_none() && run.intent.data_dirs.len() > 2;
+                if run.process.stop.is_cancelled()
+                    && !has_lost_a_reply
+                    && leader_of(world, self.clients.cluster).is_none()
+                {
                     self.fail("Ctrl-C left the cluster down");
-                } else if UserError::kind_of(error) == ErrorKind::Superseded && is_newest {
+                } else if UserError::kind_of(error) == ErrorKind::Superseded && is_newest && has_had_lease {
                     self.fail("a run that had the lock was evicted by an earlier one");
                 } else if UserError::kind_of(error) == ErrorKind::Quorum && self.before_effect(world).is_healthy() {
                     self.fail("a cluster that serves was said to have no quorum");
-                } else if is_newest && run.intent.restore.is_none() && !self.before_effect(world).all_voters_serve() {
+                } else if is_newest
+                    && run.intent.restore.is_none()
+                    && !has_lost_a_reply
+                    && self.last_stale_effect < Some(run.began)
+                    && !self.before_effect(world).all_voters_serve()
+                {
                     self.fail("an apply that failed left a voter down");
                 }
             }
             _ => {}
         }
+    }
+
+    /// Whether a cluster may have been created that the newest state lacks.
+    pub fn has_had_create_without_state(&self) -> bool {
+        self.runs.iter().any(|run| run.intent.operation == Operation::Create && !run.intent.has_newest_state)
     }
 
     /// A helper container is lost sight of on a host that was unreachable, or after a create that never ended.
@@ -185,6 +221,7 @@ impl Checker {
     }
 
     fn check_update(&mut self, id: RunId, world: &World) {
+        self.has_unfinished_restore = false;
         self.clients.permitted_restores.clear();
         let run = &self.runs[id];
         if run.has_changed_members
@@ -206,11 +243,15 @@ impl Checker {
     fn check_create(&mut self, id: RunId, world: &World) {
         self.has_unfinished_destroy = false;
         self.clients.permitted_restores.clear();
-        let mut made = self.data_found(id, world).into_iter().map(|store| &world.stores[store]);
-        let Some(new) = self.data_in_use(id, world).next().or(made.next_back()) else { return };
+        let is_of_a_member =
+            |process: &&EtcdProcess| self.runs[id].intent.data_dirs.iter().any(|(host, _)| *host == process.host);
+        let started_last = world.processes.iter().rfind(is_of_a_member).map(|process| process.store);
+        let made = started_last.or(self.data_found(id, world).pop()).map(|store| &world.stores[store]);
+        let Some(new) = self.data_in_use(id, world).next().or(made) else { return };
+        let finishes_a_restore = std::mem::take(&mut self.has_unfinished_restore) && new.state.restored_from.is_some();
         let (clients, intent) = (&self.clients, &self.runs[id].intent);
         let found: Vec<_> = self.data_found(id, world).into_iter().map(|store| &world.stores[store]).collect();
-        let is_resumed = clients.acknowledged.contains_key(&new.cluster);
+        let is_resumed = clients.acknowledged.contains_key(&new.cluster) || finishes_a_restore;
         let is_whole = |cluster: &u64| {
             let voters: Vec<_> =
                 newest_state(world, Some(*cluster)).into_iter().flat_map(|state| state.voters()).collect();

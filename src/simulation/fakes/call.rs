@@ -60,6 +60,7 @@ impl FakeEnv {
             }
         }
         self.process.until_running().await;
+        lock(&self.process.progress).has_lost_a_reply |= is_reply_lost;
         is_reply_lost
     }
 

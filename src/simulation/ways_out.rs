@@ -1,0 +1,253 @@
+//! What a user does after a refusal, as the guides describe it. Each way out is open only where the world shows its
+//! cause, and only once.
+
+use super::checker::{self, Restore};
+use super::config::{Config, Flags};
+use super::faults::{self, Fault, FaultKind};
+use super::shared::Shared;
+use super::state::State;
+use super::story::{Command, Event, Player};
+use super::terraform::Action;
+use super::world::{EtcdProcess, HOSTS, World, nat_address};
+use crate::cluster::config::labels;
+use crate::etcd::Peer;
+use crate::pki::Chain;
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+/// A new CA takes up to three passes, and a member resource does one with each apply.
+pub const APPLIES_WITH_MEMBER_RESOURCES: usize = 4;
+
+/// Takes out of the configuration what can never work.
+pub fn correct_mistakes(player: &Player, config: &mut Config) {
+    let shared = player.simulation.lock();
+    if !matches!(config.flags, Flags::Working(_)) {
+        config.flags = Flags::Working(0);
+    }
+    config.names_nat_addresses |= shared.world.environment.is_behind_nat;
+    if shared.world.stores.iter().any(|store| store.state.minor_version > 4) {
+        config.version = config.version.max(1);
+    }
+    let can_be_read = |restore: &Restore| matches!(restore, Restore::Snapshot { snapshot, .. } if *snapshot < shared.world.snapshots.len());
+    config.restore = config.restore.filter(can_be_read);
+}
+
+#[derive(Default)]
+pub struct WaysOut {
+    taken: BTreeSet<&'static str>,
+}
+
+impl WaysOut {
+    /// False if the world shows no cause for a refusal, or its way out has not worked.
+    pub async fn take_one(&mut self, player: &mut Player, config: &mut Config) -> bool {
+        let has_state = player.state(0).cluster.is_some();
+        let is_being_destroyed = player.simulation.lock().checker.has_unfinished_destroy;
+        if self.takes(player, "the destroy is finished", has_state && is_being_destroyed) {
+            if !matches!(player.run(&Command::new(Action::Destroy, config.clone())).await, Some(Ok(()))) {
+                forget(player, |state| (state.members, state.deposed) = Default::default());
+                player.run(&Command::new(Action::Destroy, config.clone())).await;
+            }
+            return true;
+        }
+        self.forget_a_replaced_cluster(player)
+            || self.remove_containers_of_earlier_clusters(player)
+            || self.restart_members_that_miss_their_files(player)
+            || self.remove_members_of_no_state(player)
+            || self.delete_old_data(player, config)
+            || self.restore(player, config).await
+            || self.repair_before_editing(player).await
+            || self.change_the_ca_before_adding_members(player, config).await
+    }
+
+    fn takes(&mut self, player: &Player, way_out: &'static str, has_cause: bool) -> bool {
+        let takes_it = has_cause && self.taken.insert(way_out);
+        if takes_it {
+            player.simulation.lock().say(format_args!("! {way_out}"));
+        }
+        takes_it
+    }
+
+    /// A create with a lost state has put another cluster on the hosts.
+    fn forget_a_replaced_cluster(&mut self, player: &mut Player) -> bool {
+        let is_replaced = {
+            let Shared { world, checker, .. } = &*player.simulation.lock();
+            let own = player.state(0).incarnation();
+            let mut containers = world.hosts.values().flat_map(|host| &host.containers);
+            let has_container =
+                containers.any(|found| own.is_some() && found.inspected.config.labels.get(labels::INCARNATION) == own);
+            own.is_some() && checker.has_had_create_without_state() && !has_container
+        };
+        if !self.takes(player, "the cluster is taken out of the state", is_replaced) {
+            return false;
+        }
+        forget(player, |state| *state = State::default());
+        player.simulation.lock().checker.clients.cluster = None;
+        true
+    }
+
+    /// A destroy warns of the containers that it leaves on a host that it cannot reach.
+    fn remove_containers_of_earlier_clusters(&mut self, player: &Player) -> bool {
+        let mut left = vec![];
+        {
+            let Shared { world, checker, .. } = &*player.simulation.lock();
+            for (number, host) in world
+                .hosts
+                .iter()
+                .filter(|_| checker.has_had_fault_since(Duration::ZERO) || checker.has_had_stale_effect())
+            {
+                let containers = host.containers.iter().map(|container| &container.inspected);
+                let of_another = containers.filter(|found| {
+                    found
+                        .config
+                        .labels
+                        .get(labels::INCARNATION)
+                        .is_some_and(|id| Some(id) != player.state(0).incarnation())
+                });
+                left.extend(of_another.map(|found| (*number, found.id.clone())));
+            }
+        }
+        self.takes(player, "the containers of earlier clusters are removed", !left.is_empty()) && {
+            change_world(player, |world| left.iter().for_each(|(host, id)| world.remove_container(*host, id)));
+            true
+        }
+    }
+
+    /// A member whose directory was deleted under it answers nobody, and may be what the quorum rests on. The provider
+    /// cannot know, and so does not stop it while another voter is down.
+    fn restart_members_that_miss_their_files(&mut self, player: &Player) -> bool {
+        let blind: Vec<_> = {
+            let world = &player.simulation.lock().world;
+            let is_blind = |process: &&EtcdProcess| world.peer_certificate(process).is_none();
+            world.processes.iter().filter(is_blind).map(|process| (process.host, process.container.clone())).collect()
+        };
+        self.takes(player, "the members that have lost their certificates are stopped", !blind.is_empty()) && {
+            change_world(player, |world| blind.iter().for_each(|(host, id)| world.stop_container(*host, id)));
+            true
+        }
+    }
+
+    /// Such are a member resource whose state was never saved, and a learner that a frozen run added as it woke up.
+    pub fn remove_members_of_no_state(&mut self, player: &Player) -> bool {
+        let state = player.state(0);
+        let of_resources =
+            state.members.values().chain(&state.deposed).filter_map(|found| found.private.member.as_ref());
+        let known: BTreeSet<_> = of_resources.map(|member| member.peer.url()).collect();
+        let unmanaged: Vec<_> = {
+            let Shared { world, checker, .. } = &*player.simulation.lock();
+            let is_unmanaged = |peer: &&Peer| {
+                peer.name.starts_with('r') && !known.contains(&peer.peer_url)
+                    || peer.learner && checker.has_had_stale_effect()
+            };
+            let leader = checker::leader_of(world, checker.clients.cluster).into_iter();
+            let peers = leader.flat_map(|leader| {
+                world.store_of(leader).state.members.iter().filter(is_unmanaged).map(|peer| (leader.id, peer.id))
+            });
+            peers.collect()
+        };
+        self.takes(player, "the members that no state has are removed with etcdctl", !unmanaged.is_empty()) && {
+            change_world(player, |world| {
+                for (leader, id) in unmanaged {
+                    world.change_member(leader, id, |members, index| drop(members.remove(index))).ok();
+                }
+            });
+            true
+        }
+    }
+
+    fn delete_old_data(&mut self, player: &Player, config: &Config) -> bool {
+        let has_data = {
+            let world = &player.simulation.lock().world;
+            config.members.iter().any(|member| world.hosts[&member.host].disk.stores_below("/var").next().is_some())
+        };
+        self.takes(player, "the old data is deleted", player.state(0).cluster.is_none() && has_data) && {
+            player.simulation.lock().checker.clients.cluster = None;
+            change_world(player, |world| {
+                for host in 1..=HOSTS {
+                    Fault(FaultKind::Reinstalled, host).strike(world);
+                    faults::wipe_data(world, host);
+                }
+            });
+            true
+        }
+    }
+
+    async fn restore(&mut self, player: &mut Player, config: &mut Config) -> bool {
+        let has_lost_quorum = {
+            let Shared { world, checker, .. } = &*player.simulation.lock();
+            let has_data = |peer: &&Peer| checker::has_data_on_disk(world, peer.id);
+            let newest = checker::newest_state(world, checker.clients.cluster);
+            newest.is_some_and(|state| state.voters().filter(has_data).count() * 2 <= state.voters().count())
+        };
+        if !self.takes(player, "a snapshot is restored", player.state(0).cluster.is_some() && has_lost_quorum) {
+            return false;
+        }
+        // Terraform would destroy these first, and they cannot leave without a quorum.
+        let is_configured = |address: &u8| config.member_resources.iter().any(|member| member.name == *address);
+        forget(player, |state| state.members.retain(|address, _| is_configured(address)));
+        player.play(&Event::TakeSnapshot).await;
+        let snapshot = player.simulation.lock().world.snapshots.len() - 1;
+        config.restore = Some(Restore::Snapshot { id: 100 + snapshot as u8, snapshot });
+        true
+    }
+
+    /// No resource repairs another's member, and no member that is leaving gets a new certificate.
+    async fn repair_before_editing(&mut self, player: &mut Player) -> bool {
+        let has_cause = {
+            let Shared { world, checker, .. } = &*player.simulation.lock();
+            let is_rejected = |process: &EtcdProcess| {
+                let lacks_address =
+                    |own: &Chain| world.environment.is_behind_nat && !own.first().covers(&nat_address(process.host));
+                world.peer_certificate(process).is_some_and(|own| !world.accepts(process, own) || lacks_address(own))
+            };
+            has_member_resources(world, checker.clients.cluster) && checker.has_had_fault_since(Duration::ZERO)
+                || world.processes.iter().any(is_rejected)
+        };
+        let Some(applied) = player.applied.clone().filter(|_| player.state(0).cluster.is_some()) else { return false };
+        self.takes(player, "the last applied configuration is applied again", has_cause) && {
+            apply_until_settled(player, Config { restore: None, ..applied }).await;
+            true
+        }
+    }
+
+    /// A member resource trusts a new CA only after the cluster's apply, so no member can join with that CA until then.
+    async fn change_the_ca_before_adding_members(&mut self, player: &mut Player, config: &Config) -> bool {
+        let Some(applied) = player.applied.clone().filter(|_| player.state(0).cluster.is_some()) else { return false };
+        let has_cause = {
+            let Shared { world, checker, .. } = &*player.simulation.lock();
+            has_member_resources(world, checker.clients.cluster) && config.ca.is_some()
+        };
+        self.takes(player, "the new CA is applied by itself", has_cause) && {
+            apply_until_settled(player, Config { ca: config.ca, restore: None, ..applied }).await;
+            true
+        }
+    }
+}
+
+fn has_member_resources(world: &World, cluster: Option<u64>) -> bool {
+    checker::newest_state(world, cluster)
+        .is_some_and(|state| state.members.iter().any(|peer| peer.name.starts_with('r')))
+}
+
+async fn apply_until_settled(player: &mut Player, mut config: Config) {
+    correct_mistakes(player, &mut config);
+    for _ in 0..APPLIES_WITH_MEMBER_RESOURCES {
+        if matches!(player.run(&Command::new(Action::ExpectNoChanges, config.clone())).await, Some(Ok(()))) {
+            return;
+        }
+        player.run(&Command::new(Action::Apply, config.clone())).await;
+    }
+}
+
+/// As by `terraform state rm`.
+fn forget(player: &mut Player, change: impl FnOnce(&mut State)) {
+    let mut state = player.state(0).clone();
+    change(&mut state);
+    player.states.push(state);
+}
+
+fn change_world(player: &Player, change: impl FnOnce(&mut World)) {
+    let Shared { world, checker, .. } = &mut *player.simulation.lock();
+    change(world);
+    world.settle();
+    checker.run_clients(world);
+}
