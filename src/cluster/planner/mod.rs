@@ -10,6 +10,7 @@ mod decision;
 pub mod defragment;
 mod desired;
 pub mod earlier_clusters;
+pub mod fencing;
 mod forecast;
 mod history;
 pub mod inspection;
@@ -67,9 +68,7 @@ pub fn plan(desired: &DesiredState, observation: &Observation, history: &History
         Situation::set_alarm_and_auth,
     ];
     match rules.iter().find_map(|rule| rule(&situation)) {
-        Some(Decision::Refuse(refusal))
-            if refusal.may_be_for_members_down() && !situation.left_to_others().is_empty() =>
-        {
+        Some(Decision::Refuse(refusal)) if refusal.may_depend_on_others() && !situation.left_to_others().is_empty() => {
             Decision::Done
         }
         decision => decision.unwrap_or(Decision::Done),

@@ -28,7 +28,7 @@ pub enum Note {
     Alarm(String),
     /// The quorum needs members that other resources must start.
     OthersDown(Vec<String>),
-    /// There is a quorum, but it cannot spare the member that must be repaired until other resources have started theirs.
+    /// There is a quorum, but a member can be repaired only after other resources have started or restarted theirs.
     RepairWaits(Vec<String>),
 }
 
@@ -65,7 +65,7 @@ impl fmt::Display for Note {
             ),
             Self::Deferred { by } => write!(f, "The next pass waits for {}. All that is safe is done; the next plan shows the rest.", join(by, ", ")),
             Self::OthersDown(names) => write!(f, "It comes back with {}, which their own resources start.", join(names, ", ")),
-            Self::RepairWaits(names) => write!(f, "The quorum may first need {}, which their own resources repair. The next plan shows what is left.", join(names, ", ")),
+            Self::RepairWaits(names) => write!(f, "The repair may first need a change to {}, which their own resources make. The next plan shows what is left.", join(names, ", ")),
             Self::Alarm(alarm) if alarm == "NOSPACE" => f.write_str(
                 "The cluster takes no writes. Raise quota-backend-bytes in extra_args, or compact and defragment; an apply then clears the alarm.",
             ),

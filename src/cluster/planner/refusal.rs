@@ -72,13 +72,14 @@ pub enum Refusal {
 }
 
 impl Refusal {
-    /// Whether the refusal may go away once members that are down serve again.
-    pub(super) fn may_be_for_members_down(&self) -> bool {
+    /// Whether the refusal may go away once other resources have repaired or restarted their members.
+    pub(super) fn may_depend_on_others(&self) -> bool {
         matches!(
             self,
             Self::NoQuorum { .. }
                 | Self::WouldCostQuorum { .. }
                 | Self::JoinBlocked { .. }
+                | Self::NotAdmitted { .. }
                 | Self::LockedOut { failure: ConnectionFailure::CertificateRejected, .. }
         )
     }

@@ -89,7 +89,8 @@ impl Situation<'_> {
         })
     }
 
-    /// The members of other resources that are down, if they may be what keeps this resource from repairing its own.
+    /// The members of other resources that may keep this resource from repairing its own, by being down or by not
+    /// trusting a new CA yet.
     ///
     /// Terraform skips the resources that depend on one that fails, so a cluster whose members are not edited must then
     /// succeed. Otherwise those members would never be repaired.
@@ -108,7 +109,15 @@ impl Situation<'_> {
             self.desired.targets.iter().all(is_unedited) && self.own_members().all(|member| self.is_wanted(member));
         let is_down = |member: &&ObservedMember| {
             let is_repairable = member.ownership == Ownership::OtherResource && member.host_state.is_ok();
-            is_repairable && self.observation.peer_at(member).is_some_and(|peer| !self.observation.serves(peer))
+            let rejects = |(key, target): (&MemberKey, &DesiredMember)| {
+                self.observation.member(key).is_none_or(|own| self.observation.peer_at(own).is_none())
+                    && self.members_rejecting(key, target.peer_certificate.as_ref()).contains(&member.key.name)
+            };
+            is_repairable
+                && self
+                    .observation
+                    .peer_at(member)
+                    .is_some_and(|peer| !self.can_rely_on(peer) || self.desired.targets.iter().any(rejects))
         };
         let needs_repair = |key: &MemberKey| {
             let member =

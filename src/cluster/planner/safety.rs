@@ -1,5 +1,6 @@
 //! When a voter may stop or leave, and when its data may be deleted.
 
+use super::certificates::has_broken_certificate;
 use super::observation::{ObservedMember, Ownership};
 use super::situation::Situation;
 use super::{Decision, Disposal, Refusal, Step, Wait};
@@ -25,12 +26,20 @@ pub fn disposal_at_destroy(purge_data: bool, member: &ObservedMember) -> Disposa
 }
 
 impl Situation<'_> {
+    /// A member whose certificate is broken serves only for as long as its connections last. This resource repairs its
+    /// own before it relies on them, but cannot repair another resource's.
+    pub fn can_rely_on(&self, peer: &Peer) -> bool {
+        let is_broken =
+            |member: &ObservedMember| member.ownership == Ownership::OtherResource && has_broken_certificate(member);
+        self.observation.serves(peer) && !self.observation.member_of(peer).is_some_and(is_broken)
+    }
+
     fn others_serving(&self, peer: &Peer) -> usize {
-        self.observation.voters().filter(|other| other.id != peer.id && self.observation.serves(other)).count()
+        self.observation.voters().filter(|other| other.id != peer.id && self.can_rely_on(other)).count()
     }
 
     pub fn voters_down(&self) -> Vec<String> {
-        self.observation.voters().filter(|peer| !self.observation.serves(peer)).map(Peer::label).collect()
+        self.observation.voters().filter(|peer| !self.can_rely_on(peer)).map(Peer::label).collect()
     }
 
     pub fn can_spare(&self, peer: &Peer) -> bool {

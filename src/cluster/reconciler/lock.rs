@@ -6,6 +6,7 @@ use super::lease::{Grant, Lease, Moment};
 use super::poller::Poller;
 use crate::cluster::config::Member;
 use crate::cluster::observer::Observer;
+use crate::cluster::planner::fencing;
 use crate::cluster::planner::inspection::FileAccess;
 use crate::cluster::planner::inventory::Inventory;
 use crate::cluster::planner::preconditions::{self, Mode};
@@ -149,17 +150,14 @@ impl Lock {
         self.fences_checked = Some(Moment::now(&*self.observer.env));
         // The lease may be the newer run's by now, so it is left to expire.
         self.fail_if_superseded(inventory).inspect_err(|_| self.lease = LeaseState::None)?;
-        // A run that had the lease earlier may have woken up, and written its fence over this one.
         if let Some(claim) = &mut self.claim {
-            let is_rival = |fence: &Fence| fence.generation == claim.fence.generation && *fence != claim.fence;
-            claim.is_on_hosts &= !inventory.fences.iter().any(is_rival);
+            claim.is_on_hosts &= !fencing::is_overwritten(&claim.fence, inventory);
         }
         Ok(())
     }
 
     fn fail_if_superseded(&self, inventory: &Inventory) -> Result<()> {
-        let is_superseded = |claim: &Claim| inventory.fences.iter().any(|fence| fence.supersedes(&claim.fence));
-        if self.claim.as_ref().is_some_and(is_superseded) && Rule::NewerFenceStopsTheRun.holds() {
+        if self.claim.as_ref().is_some_and(|claim| fencing::is_superseded(&claim.fence, inventory)) {
             let detail = "The hosts show a newer run than this one, which therefore stops. Plan again once the other has finished.";
             bail!(preconditions::superseded(detail));
         }
