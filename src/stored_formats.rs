@@ -209,7 +209,7 @@ fn the_pending_create_file_keeps_its_name_and_fields() {
     golden["directory"] = json!(std::env::current_dir().unwrap());
     std::fs::create_dir(".terraform").unwrap();
     std::fs::write(path, golden.to_string()).unwrap();
-    let notes = WorkingDirectory { process: "another".into() };
+    let notes = WorkingDirectory::new("another");
     assert_eq!(notes.left_by_earlier_run(id), Some(7));
 
     std::fs::remove_file(path).unwrap();

@@ -24,7 +24,7 @@ pub struct SystemEnv {
 impl Default for SystemEnv {
     fn default() -> Self {
         let process = ProviderProcess::default();
-        Self { pool: Arc::default(), working_directory: WorkingDirectory { process: process.id.clone() }, process }
+        Self { pool: Arc::default(), working_directory: WorkingDirectory::new(&process.id), process }
     }
 }
 

@@ -22,7 +22,12 @@ pub fn is_predictable(shared: &Shared, config: &Config) -> bool {
     let is_member = |container: &InspectedContainer| {
         world.processes.iter().any(|process| process.container == container.id && world.serves(process))
     };
-    let is_tidy = |host: &Host| works(host) && host.containers.iter().all(|container| is_member(&container.inspected));
+    let is_tidy = |host: &Host| {
+        let certificates = host.disk.below("/etc").filter(|(path, _)| path.ends_with("/peer.crt"));
+        works(host)
+            && host.containers.iter().all(|container| is_member(&container.inspected))
+            && certificates.count() <= host.containers.len()
+    };
     (is_new || shared.checker.before_effect(world).is_healthy() && world.serving_leaders().count() == 1)
         && world.hosts.values().all(is_tidy)
         && matches!(config.flags, Flags::Working(_))
@@ -48,6 +53,7 @@ pub async fn converge(player: &mut Player) {
     let mut ways_out = WaysOut::default();
     while !player.has_failed() {
         let Some(Err(plan)) = player.run(&Command::new(Action::ExpectNoChanges, config.clone())).await else {
+            ways_out.remove_containers_of_earlier_clusters(player);
             let shared = &mut *player.simulation.lock();
             return check_hosts(shared, &config).unwrap_or_else(|violation| shared.checker.fail(violation));
         };

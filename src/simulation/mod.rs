@@ -25,6 +25,15 @@ use story::{Event, Played, Story};
 const SEEDS_BY_DEFAULT: u64 = 200;
 const KILL_EVERY_BY_DEFAULT: u64 = 16;
 
+/// Seeds beyond the default ones that have found a fault in the provider, each with that fault.
+const SEEDS_THAT_FOUND_FAULTS: &[(u64, &str)] = &[
+    (3564, "a repair waited for a member resource that only the cluster's success would restart"),
+    (4976, "a suspended create took over the cluster that another had made meanwhile"),
+    (6810, "a restart relied on a member resource whose certificate was deleted"),
+    (13077, "a supervisor wrote its fence over that of a restore, and both went on"),
+    (14737, "a restart relied on a member resource whose certificate had expired"),
+];
+
 fn setting(name: &str) -> Option<u64> {
     std::env::var(name).ok().map(|text| text.parse().expect("a number"))
 }
@@ -56,6 +65,12 @@ fn random_stories_keep_the_promise() {
         Err(_) => (first..first + setting("SEEDS").unwrap_or(SEEDS_BY_DEFAULT)).collect(),
     };
     assert_all_pass(seeds.into_par_iter().map(|seed| (format!("SEED={seed}"), random::story(seed))));
+}
+
+#[test]
+fn faults_that_seeds_have_found_stay_fixed() {
+    let stories = SEEDS_THAT_FOUND_FAULTS.par_iter();
+    assert_all_pass(stories.map(|(seed, fault)| (format!("SEED={seed} ({fault})"), random::story(*seed))));
 }
 
 /// `UPDATE_EXPECT=1` rewrites the transcripts.

@@ -55,6 +55,7 @@ enum Status {
 
 pub struct Process {
     pub provider: ProviderProcess,
+    pub began: Instant,
     /// Cancelled by Ctrl-C.
     pub stop: CancellationToken,
     pub unreachable_since: Mutex<BTreeMap<HostNumber, Instant>>,
@@ -78,6 +79,7 @@ impl Process {
     pub fn new(disturbances: &[(When, Disturbance)], frozen_other: Option<Arc<Self>>) -> Arc<Self> {
         Arc::new(Self {
             provider: ProviderProcess::default(),
+            began: Instant::now(),
             stop: CancellationToken::new(),
             unreachable_since: Mutex::default(),
             progress: Mutex::new(Progress { pending: disturbances.to_vec(), ..Progress::default() }),
@@ -143,6 +145,14 @@ impl Process {
             Disturbance::Freeze if !self.has_ended() => drop(self.status.send_replace(Status::Frozen)),
             Disturbance::ThawTheOther => self.frozen_other.iter().for_each(|other| other.thaw()),
             _ => {}
+        }
+    }
+
+    /// Two creates that are both at work are outside the promise, so a create lets no other process go on meanwhile.
+    pub async fn run_alone(&self) {
+        lock(&self.progress).pending.retain(|(_, disturbance)| *disturbance != Disturbance::ThawTheOther);
+        if let Some(other) = self.frozen_other.as_ref().filter(|other| !other.is_frozen()) {
+            other.until(Status::Ended).await;
         }
     }
 

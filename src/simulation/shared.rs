@@ -24,8 +24,8 @@ pub struct Shared {
     pub world: World,
     pub checker: Checker,
     pub transcript: String,
-    /// The notes in Terraform's working directory: by cluster, the process that wrote each and etcd's revision.
-    pub pending_creates: BTreeMap<String, (String, i64)>,
+    /// The notes in Terraform's working directory: by cluster, when each was written, and etcd's revision.
+    pub pending_creates: BTreeMap<String, (Instant, i64)>,
     /// Every side effect goes into the transcript.
     pub is_traced: bool,
     latencies: fastrand::Rng,
@@ -94,7 +94,7 @@ impl Shared {
         action: impl FnOnce(&mut World) -> Result<T>,
     ) -> Result<T> {
         if effect == Effect::ListContainers {
-            self.checker.note_inventory(run, &self.world);
+            self.checker.note_inventory(run, host, &self.world);
         }
         if !matches!(effect, Effect::Files | Effect::Members) {
             return action(&mut self.world);

@@ -194,11 +194,11 @@ impl Terraform<'_> {
         if let Some(forecast) = forecast.filter(|_| self.checks_forecast && outcome.is_ok()) {
             let taken = lock(&self.process.progress).steps[earlier_steps..].to_vec();
             let expected = forecast.steps.iter().map(ToString::to_string).collect();
-            // Nobody can know who wins the election after a restore, and the order of restarts depends on that.
+            // Nobody can know whether a snapshot has auth on, or who wins the election after its restore.
             let has_election = forecast.steps.contains(&Step::SwitchToRestoredData);
             let comparable = |mut steps: Vec<String>| {
                 if has_election {
-                    steps.retain(|step| !step.starts_with("move leadership"));
+                    steps.retain(|step| !step.starts_with("move leadership") && !step.starts_with("turn auth"));
                     steps.sort();
                 }
                 steps
@@ -217,6 +217,7 @@ impl Terraform<'_> {
     }
 
     async fn create_cluster(&self) -> Result<()> {
+        self.process.run_alone().await;
         let (spec, restore) = (self.resolve(None)?, self.config.cluster_config().restore);
         let (actor, mut private) = (Actor::for_cluster(&spec, None, None), PrivateState::default());
         // The forecast of a create takes the hosts to be empty.
@@ -243,6 +244,10 @@ impl Terraform<'_> {
         // A refresh asks whether auth is on only if the state manages it, and the forecast leaves other resources out.
         let has_all_facts = (old.auth_enabled.is_some() || spec.auth_enabled.is_none())
             && private.record.iter().flat_map(|record| &record.entries).all(|entry| actor.owns(entry));
+        // Once a restore has removed the containers, nothing shows a CA that only an unsaved state had.
+        let in_use = private.observation.iter().flat_map(|observation| observation.peer_certificates_in_use());
+        let knows_every_ca = in_use.flat_map(|peer| &peer.signers).all(|ca| actor.cas().contains_key(&ca.fingerprint));
+        let has_all_facts = has_all_facts && (knows_every_ca || restore.is_none());
         let forecast = forecast.filter(|_| has_all_facts || self.action == Action::ExpectNoChanges);
         let work = async |run: &mut Reconciler| run.update(restore.as_ref(), TIME_LIMIT).await;
         let (reconciler, outcome) = self.reconcile((Operation::Update, actor), &mut private, forecast, work).await?;

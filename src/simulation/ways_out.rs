@@ -8,7 +8,8 @@ use super::shared::Shared;
 use super::state::State;
 use super::story::{Command, Event, Player};
 use super::terraform::Action;
-use super::world::{EtcdProcess, HOSTS, World, nat_address};
+use super::world::{EtcdProcess, HOSTS, World, host_at, nat_address};
+use crate::cluster::config::Member;
 use crate::cluster::config::labels;
 use crate::etcd::Peer;
 use crate::pki::Chain;
@@ -53,6 +54,7 @@ impl WaysOut {
             || self.remove_containers_of_earlier_clusters(player)
             || self.restart_members_that_miss_their_files(player)
             || self.remove_members_of_no_state(player)
+            || self.move_away_foreign_data(player)
             || self.delete_old_data(player, config)
             || self.restore(player, config).await
             || self.repair_before_editing(player).await
@@ -72,7 +74,10 @@ impl WaysOut {
         let is_replaced = {
             let Shared { world, checker, .. } = &*player.simulation.lock();
             let own = player.state(0).incarnation();
-            let mut containers = world.hosts.values().flat_map(|host| &host.containers);
+            let members = player.state(0).cluster.iter().flat_map(|cluster| cluster.spec.members.values());
+            let mut containers = members
+                .filter_map(|member| host_at(&member.peer.address))
+                .flat_map(|host| &world.hosts[&host].containers);
             let has_container =
                 containers.any(|found| own.is_some() && found.inspected.config.labels.get(labels::INCARNATION) == own);
             own.is_some() && checker.has_had_create_without_state() && !has_container
@@ -86,7 +91,7 @@ impl WaysOut {
     }
 
     /// A destroy warns of the containers that it leaves on a host that it cannot reach.
-    fn remove_containers_of_earlier_clusters(&mut self, player: &Player) -> bool {
+    pub fn remove_containers_of_earlier_clusters(&mut self, player: &Player) -> bool {
         let mut left = vec![];
         {
             let Shared { world, checker, .. } = &*player.simulation.lock();
@@ -154,6 +159,27 @@ impl WaysOut {
         }
     }
 
+    /// A disk that is mounted late may put another cluster's data under a member.
+    fn move_away_foreign_data(&mut self, player: &Player) -> bool {
+        let misled: Vec<_> = {
+            let Shared { world, checker, .. } = &*player.simulation.lock();
+            let is_misled = |process: &&EtcdProcess| {
+                checker.has_had_unmounted_disk
+                    && checker.clients.cluster.is_some_and(|own| own != world.store_of(process).cluster)
+            };
+            world.processes.iter().filter(is_misled).map(|process| (process.host, process.container.clone())).collect()
+        };
+        self.takes(player, "another cluster's data is moved away", !misled.is_empty()) && {
+            change_world(player, |world| {
+                for (host, id) in misled {
+                    world.stop_container(host, &id);
+                    faults::wipe_data(world, host);
+                }
+            });
+            true
+        }
+    }
+
     fn delete_old_data(&mut self, player: &Player, config: &Config) -> bool {
         let has_data = {
             let world = &player.simulation.lock().world;
@@ -174,7 +200,14 @@ impl WaysOut {
     async fn restore(&mut self, player: &mut Player, config: &mut Config) -> bool {
         let has_lost_quorum = {
             let Shared { world, checker, .. } = &*player.simulation.lock();
-            let has_data = |peer: &&Peer| checker::has_data_on_disk(world, peer.id);
+            let record = player.state(0).cluster.as_ref().and_then(|cluster| cluster.private.record.as_ref());
+            // Nothing repairs a member resource's member that was taken off the record, or that the cluster never learnt of.
+            let is_recorded = |peer: &Peer| {
+                record.iter().flat_map(|record| &record.entries).any(|entry| entry.key.peer_url == peer.peer_url)
+            };
+            let has_data = |peer: &&Peer| {
+                checker::has_data_on_disk(world, peer.id) && (!peer.name.starts_with('r') || is_recorded(peer))
+            };
             let newest = checker::newest_state(world, checker.clients.cluster);
             newest.is_some_and(|state| state.voters().filter(has_data).count() * 2 <= state.voters().count())
         };
@@ -201,6 +234,13 @@ impl WaysOut {
             };
             has_member_resources(world, checker.clients.cluster) && checker.has_had_fault_since(Duration::ZERO)
                 || world.processes.iter().any(is_rejected)
+                || player
+                    .state(0)
+                    .cluster
+                    .iter()
+                    .flat_map(|cluster| cluster.spec.members.values())
+                    .flat_map(Member::identities)
+                    .any(|own| own.certificate().expired(world.clock_of(1)))
         };
         let Some(applied) = player.applied.clone().filter(|_| player.state(0).cluster.is_some()) else { return false };
         self.takes(player, "the last applied configuration is applied again", has_cause) && {

@@ -4,6 +4,7 @@
 
 use super::{json, stamp};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 /// Notes by resource ID.
@@ -24,7 +25,9 @@ pub trait PendingCreates: Send + Sync {
 /// Keeps the notes in `.terraform/`.
 pub struct WorkingDirectory {
     /// The ID of this provider process.
-    pub process: String,
+    process: String,
+    /// The files that were there when this process began. A later note is of a create that ran at the same time.
+    files_at_start: BTreeSet<PathBuf>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -44,6 +47,11 @@ fn path(id: &str) -> PathBuf {
 }
 
 impl WorkingDirectory {
+    pub fn new(process: &str) -> Self {
+        let files = std::fs::read_dir(data_dir()).into_iter().flatten().flatten();
+        Self { process: process.into(), files_at_start: files.map(|file| file.path()).collect() }
+    }
+
     fn note(&self, revision: i64) -> PendingCreate {
         let selected = || std::fs::read_to_string(data_dir().join("environment")).ok();
         let workspace = std::env::var("TF_WORKSPACE").ok().or_else(selected).unwrap_or("default".into());
@@ -62,7 +70,7 @@ impl PendingCreates for WorkingDirectory {
         let (stored, own): (PendingCreate, _) =
             (serde_json::from_slice(&std::fs::read(path(id)).ok()?).ok()?, self.note(0));
         let is_from_here = (stored.directory, stored.workspace) == (own.directory, own.workspace);
-        (is_from_here && stored.process != own.process).then_some(stored.revision)
+        (is_from_here && self.files_at_start.contains(&path(id))).then_some(stored.revision)
     }
 
     fn exists(&self, id: &str) -> bool {

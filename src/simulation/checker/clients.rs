@@ -73,7 +73,10 @@ impl Checker {
             // With its state and all of its data lost, the old cluster has left nothing to be found.
             let on_disk = world.hosts.values().flat_map(|host| host.disk.stores_below("/var")).map(|(_, store)| store);
             let mut stores = on_disk.chain(world.processes.iter().map(|process| process.store));
-            if !self.has_had_create_without_state() || stores.any(|store| world.stores[store].cluster == old) {
+            let is_lost = self.has_had_create_without_state() && stores.all(|store| world.stores[store].cluster != old);
+            // A destroy that was killed at its very end has done its work.
+            let is_destroyed = self.has_unfinished_destroy && leader_of(world, Some(old)).is_none();
+            if !is_lost && !is_destroyed {
                 self.fail("a second cluster was bootstrapped");
             }
             return self.clients.cluster = None;

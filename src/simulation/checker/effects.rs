@@ -31,6 +31,10 @@ impl Summary {
         self.leader.as_ref().is_some_and(|(_, state)| state.voters().count() == self.serving.len())
     }
 
+    pub fn can_grant_lease(&self) -> bool {
+        self.leader.as_ref().is_some_and(|(_, state)| !state.has_space_alarm) && !self.sound.is_empty()
+    }
+
     pub fn is_healthy(&self) -> bool {
         self.leader.as_ref().is_some_and(|(_, state)| state.members.len() == self.sound.len() && !state.has_space_alarm)
     }
@@ -82,8 +86,11 @@ impl Checker {
             }
             return;
         }
-        let may_stop_the_cluster =
-            self.runs[run].intent.operation == Operation::Destroy || !self.clients.permitted_restores.is_empty();
+        let may_stop_the_cluster = match self.runs[run].intent.operation {
+            Operation::Destroy => true,
+            Operation::OnMember if self.has_unfinished_destroy => true,
+            _ => !self.clients.permitted_restores.is_empty(),
+        };
         if !may_stop_the_cluster {
             let after = self.before_effect(world);
             self.check_quorum(run, before, &after, world);
@@ -117,6 +124,14 @@ impl Checker {
         }
         let Some((leader, state)) = &before.leader else { return };
         let is_stop = after.running.len() < before.running.len();
+        // A crashing container may have come up in the moment since the inventory.
+        let has_seen = |member: &u64| self.runs[run].has_seen_running.values().any(|members| members.contains(member));
+        if is_stop
+            && !before.running.difference(&after.running).any(has_seen)
+            && !self.runs[run].has_seen_running.is_empty()
+        {
+            return;
+        }
         // One or two members cannot spare any.
         let is_unavoidable = is_stop && state.voters().count() <= 2 && state.voters().count() == before.serving.len();
         if before.has_lasting_quorum

@@ -24,10 +24,11 @@ pub struct Checker {
     pub violation: Option<String>,
     pub clients: Clients,
     pub has_unfinished_destroy: bool,
+    pub has_had_unmounted_disk: bool,
     has_unfinished_restore: bool,
     runs: Vec<Run>,
     last_fault: Option<Duration>,
-    /// When a run last acted on what it had seen before it was frozen, although another run had been at work meanwhile.
+    /// When a run last acted while another was at work unnoticed, because it had been frozen or there was no lease.
     last_stale_effect: Option<Duration>,
     /// Data that a new member found in its directory, which no purge may touch.
     set_aside: BTreeSet<StoreId>,
@@ -44,6 +45,7 @@ impl Checker {
 
     pub fn note_fault(&mut self, Fault(kind, _): Fault, world: &World) {
         self.last_fault = Some(world.now);
+        self.has_had_unmounted_disk |= kind == FaultKind::RebootedWithoutDataDisk;
         if matches!(kind, FaultKind::Reinstalled | FaultKind::ConfigDirectoryDeleted) {
             self.last_recorded_apply = None;
         }

@@ -49,6 +49,12 @@ pub struct Run {
     pub began_with_expired_certificates: bool,
     /// Another run has had a side effect while this one was frozen, and this one has taken no inventory since.
     pub is_stale: bool,
+    /// By host, the members that ran there when the run last listed its containers.
+    pub has_seen_running: BTreeMap<HostNumber, Vec<u64>>,
+    /// etcd could grant no lease when the run began, so only the fence keeps it apart from other runs.
+    began_without_lease: bool,
+    /// When it last changed files or members.
+    last_effect: Option<Duration>,
     process: Arc<Process>,
     has_changed_members: bool,
     began_healthy: bool,
@@ -92,6 +98,9 @@ impl Checker {
                 world.peer_certificate(process).is_some_and(|own| own.first().expired(world.clock_of(process.host)))
             }),
             is_stale: false,
+            has_seen_running: BTreeMap::new(),
+            began_without_lease: !self.before_effect(world).can_grant_lease(),
+            last_effect: None,
             process: process.clone(),
             has_changed_members: false,
             began_healthy: all_hosts_work(world) && self.before_effect(world).is_healthy(),
@@ -100,9 +109,11 @@ impl Checker {
         self.runs.len() - 1
     }
 
-    pub fn note_inventory(&mut self, run: RunId, world: &World) {
+    pub fn note_inventory(&mut self, run: RunId, host: HostNumber, world: &World) {
         let (run, cluster) = (&mut self.runs[run], self.clients.cluster);
         run.is_stale = false;
+        let running = world.processes.iter().filter(|process| process.host == host);
+        run.has_seen_running.insert(host, running.map(|process| world.store_of(process).member).collect());
         if run.overtaken == Overtaken::Unaware {
             run.overtaken = if run.has_changed_members { Overtaken::Informed } else { Overtaken::No };
         }
@@ -123,7 +134,17 @@ impl Checker {
 
     /// For any side effect on files or members.
     pub(super) fn note_staleness(&mut self, id: RunId, world: &World) {
-        if self.runs[id].is_stale {
+        self.runs[id].last_effect = Some(world.now);
+        let run = &self.runs[id];
+        // The fence stops the earlier of two runs only at its next inventory, so the steps in hand may overlap.
+        let overlaps = |other: &Run| {
+            let is_at_work = !other.has_ended && !other.process.has_ended() && other.last_effect.is_some();
+            is_at_work
+                && !Arc::ptr_eq(&other.process, &run.process)
+                && !other.process.is_frozen()
+                && (other.began_without_lease || run.began_without_lease)
+        };
+        if run.is_stale || self.runs.iter().any(overlaps) {
             self.last_stale_effect = Some(world.now);
         }
         let frozen = self.runs.iter_mut().filter(|other| other.process.is_frozen() && !other.has_ended);
@@ -222,7 +243,12 @@ impl Checker {
 
     fn check_update(&mut self, id: RunId, world: &World) {
         self.has_unfinished_restore = false;
-        self.clients.permitted_restores.clear();
+        let is_under_way = |restore: &Restore| {
+            self.runs
+                .iter()
+                .any(|run| !run.has_ended && !run.process.has_ended() && run.intent.restore == Some(*restore))
+        };
+        self.clients.permitted_restores.retain(is_under_way);
         let run = &self.runs[id];
         if run.has_changed_members
             && all_hosts_work(world)

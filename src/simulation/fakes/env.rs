@@ -21,6 +21,7 @@ use futures::future::BoxFuture;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 use tokio::task::JoinHandle;
+use tokio::time::Instant;
 
 #[derive(Clone)]
 pub struct FakeEnv {
@@ -140,12 +141,12 @@ impl Network for FakeEnv {
 
 impl PendingCreates for FakeEnv {
     fn write(&self, id: &str, revision: i64) {
-        self.simulation.lock().pending_creates.insert(id.into(), (self.process.provider.id.clone(), revision));
+        self.simulation.lock().pending_creates.insert(id.into(), (Instant::now(), revision));
     }
 
     fn left_by_earlier_run(&self, id: &str) -> Option<i64> {
-        let (process, revision) = self.simulation.lock().pending_creates.get(id)?.clone();
-        (process != self.process.provider.id).then_some(revision)
+        let (written, revision) = *self.simulation.lock().pending_creates.get(id)?;
+        (written <= self.process.began).then_some(revision)
     }
 
     fn exists(&self, id: &str) -> bool {
