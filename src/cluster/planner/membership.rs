@@ -1,5 +1,6 @@
 //! Adds and removes members: one voter at a time, as a learner first, and adding before removing.
 
+use super::Disposal;
 use super::observation::{ObservedMember, Ownership, Process};
 use super::situation::{Situation, all, collide, only};
 use super::{Decision, LeafCertificates, Refusal, Step, Wait, safety};
@@ -84,6 +85,29 @@ impl Situation<'_> {
         refusal.or_else(|| Some(Refusal::NameTaken(name_taken()?.key.clone()))).map(Decision::Refuse)
     }
 
+    /// The members of other resources that have the name, the ports or the directory that `joiner` needs.
+    fn others_in_the_way(&self, joiner: &ObservedMember) -> impl Iterator<Item = &ObservedMember> {
+        // A member resource may share its name with the one that it replaces.
+        let is_in_the_way = move |other: &&ObservedMember| {
+            other.key == joiner.key
+                || self.desired.is_cluster_resource && other.key.name == joiner.key.name
+                || collide((&joiner.key, &joiner.location), (&other.key, &other.location))
+        };
+        self.observation
+            .observed_members
+            .iter()
+            .filter(|other| other.ownership == Ownership::OtherResource)
+            .filter(is_in_the_way)
+    }
+
+    /// A member resource that is in no state stays in the record after `etcdctl member remove`. Its data is not this
+    /// resource's to purge.
+    pub fn clean_up_removed_members_in_the_way(&self) -> Option<Decision> {
+        let mut others = self.joiners().into_iter().flat_map(|joiner| self.others_in_the_way(joiner));
+        let removed = others.find(|other| other.host_state.is_ok() && self.observation.peer_at(other).is_none())?;
+        only(Step::CleanUp(removed.key.clone(), Disposal::Keep))
+    }
+
     /// Why the member can never join as things are.
     fn obstacle_to(&self, member: &ObservedMember) -> Option<Refusal> {
         let member_key = member.key.clone();
@@ -91,15 +115,7 @@ impl Situation<'_> {
             return Some(Refusal::JoinFailed(member_key));
         }
         let unmanaged = || self.observation.unmanaged_peers();
-        let theirs =
-            self.observation.observed_members.iter().filter(|other| other.ownership == Ownership::OtherResource);
-        // A member resource may share its name with the one that it replaces.
-        let in_the_way = |other: &&ObservedMember| {
-            other.key == member_key
-                || self.desired.is_cluster_resource && other.key.name == member_key.name
-                || collide((&member_key, &member.location), (&other.key, &other.location))
-        };
-        let holder = theirs.into_iter().find(in_the_way).map(|other| other.key.name.clone());
+        let holder = self.others_in_the_way(member).next().map(|other| other.key.name.clone());
         if let Some(by) = holder.or(unmanaged().find(|peer| peer.peer_url == member_key.peer_url).map(Peer::label)) {
             return Some(Refusal::Conflict { member_key, by });
         }

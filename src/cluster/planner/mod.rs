@@ -56,6 +56,7 @@ pub fn plan(desired: &DesiredState, observation: &Observation, history: &History
         Situation::await_quorum,
         Situation::refuse_a_changed_peer_url,
         Situation::remove_learners_and_clean_up,
+        Situation::clean_up_removed_members_in_the_way,
         Situation::refuse_what_cannot_work,
         Situation::remove_dead_voters,
         Situation::write_files,

@@ -10,6 +10,7 @@ use crate::cluster::observer::{Observer, data_dir};
 use crate::cluster::planner::Refusal;
 use crate::cluster::planner::bootstrap::{self, InitialMember, Source};
 use crate::cluster::planner::earlier_clusters::{self, EarlierClusters, FoundRecord};
+use crate::cluster::planner::inspection::Inspection;
 use crate::cluster::planner::inventory::Inventory;
 use crate::cluster::planner::observation::Observation;
 use crate::cluster::planner::preconditions::Mode;
@@ -179,7 +180,9 @@ async fn first_record(observer: &Observer, inventory: &Inventory, old: Option<&R
     let members =
         wanted.iter().zip(&markers).map(|(member, marker)| initial_member(observer, inventory, member, old, marker));
     let members = all_ok(members).await?;
-    let generations = markers.iter().flatten().map(|marker| marker.generation).chain(old.map(|old| old.generation));
+    let records = inventory.inspections.values().filter_map(Inspection::record).chain(old);
+    let generations =
+        markers.iter().flatten().map(|marker| marker.generation).chain(records.map(|record| record.generation));
     let blank = Record {
         generation: generations.max().unwrap_or(0),
         staging: old.and_then(|old| old.staging.clone()),
