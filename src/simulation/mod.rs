@@ -27,9 +27,11 @@ const KILL_EVERY_BY_DEFAULT: u64 = 16;
 
 /// Seeds beyond the default ones that have found a fault in the provider, each with that fault.
 const SEEDS_THAT_FOUND_FAULTS: &[(u64, &str)] = &[
+    (2616, "a create took the record of one that was killed twice for that of a newer create"),
     (3564, "a repair waited for a member resource that only the cluster's success would restart"),
     (4976, "a suspended create took over the cluster that another had made meanwhile"),
     (6810, "a restart relied on a member resource whose certificate was deleted"),
+    (10378, "the entry of a member that was removed with etcdctl kept a new member from joining"),
     (13077, "a supervisor wrote its fence over that of a restore, and both went on"),
     (14737, "a restart relied on a member resource whose certificate had expired"),
 ];

@@ -8,6 +8,7 @@ use super::shared::Shared;
 use super::state::State;
 use super::story::{Command, Event, Player};
 use super::terraform::Action;
+use super::world::disk::Node;
 use super::world::{EtcdProcess, HOSTS, World, host_at, nat_address};
 use crate::cluster::config::Member;
 use crate::cluster::config::labels;
@@ -75,12 +76,17 @@ impl WaysOut {
             let Shared { world, checker, .. } = &*player.simulation.lock();
             let own = player.state(0).incarnation();
             let members = player.state(0).cluster.iter().flat_map(|cluster| cluster.spec.members.values());
-            let mut containers = members
-                .filter_map(|member| host_at(&member.peer.address))
-                .flat_map(|host| &world.hosts[&host].containers);
-            let has_container =
-                containers.any(|found| own.is_some() && found.inspected.config.labels.get(labels::INCARNATION) == own);
-            own.is_some() && checker.has_had_create_without_state() && !has_container
+            let hosts: Vec<_> =
+                members.filter_map(|member| host_at(&member.peer.address)).map(|host| &world.hosts[&host]).collect();
+            let mut containers = hosts.iter().flat_map(|host| &host.containers);
+            let has_container = containers.any(|found| found.inspected.config.labels.get(labels::INCARNATION) == own);
+            let is_anothers_record = |(path, node): (&String, &Node)| {
+                path.ends_with("/record.json")
+                    && matches!(node, Node::File(stored) if own.is_some_and(|own| !stored.file.text().contains(own)))
+            };
+            checker.has_had_create_without_state()
+                && !has_container
+                && hosts.iter().flat_map(|host| host.disk.below("/etc")).any(is_anothers_record)
         };
         if !self.takes(player, "the cluster is taken out of the state", is_replaced) {
             return false;

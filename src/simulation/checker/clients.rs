@@ -70,9 +70,15 @@ impl Checker {
             return;
         };
         let Some(snapshot) = new.state.restored_from else {
-            // With its state and all of its data lost, the old cluster has left nothing to be found.
-            let on_disk = world.hosts.values().flat_map(|host| host.disk.stores_below("/var")).map(|(_, store)| store);
-            let mut stores = on_disk.chain(world.processes.iter().map(|process| process.store));
+            // With its state lost, the old cluster can be found only by what it has on the new one's hosts.
+            let is_new_host = |host: u8| {
+                world
+                    .processes
+                    .iter()
+                    .any(|process| process.host == host && world.store_of(process).cluster == new.cluster)
+            };
+            let new_hosts = world.hosts.iter().filter(|(number, _)| is_new_host(**number));
+            let mut stores = new_hosts.flat_map(|(_, host)| host.disk.stores_below("/var")).map(|(_, store)| store);
             let is_lost = self.has_had_create_without_state() && stores.all(|store| world.stores[store].cluster != old);
             // A destroy that was killed at its very end has done its work.
             let is_destroyed = self.has_unfinished_destroy && leader_of(world, Some(old)).is_none();
