@@ -118,6 +118,18 @@ etcd() {
   "$dir/root/usr/local/bin/etcd" --version | sed -n 's/^etcd Version: //p' >"$dir/version"
 }
 
+# Packs one suite's etcd like a release, below the path that it has on a mirror: .tools/etcd/releases/v<version>/
+etcd_release() {
+  local version name dir
+  version=$(cat "$tools/etcd/$1/version")
+  name=etcd-v$version-linux-$(dpkg --print-architecture)
+  dir=$tools/etcd/releases/v$version
+  [ -s "$dir/SHA256SUMS" ] && return 0
+  mkdir -p "$dir"
+  tar -C "$tools/etcd/$1/root/usr/local" --transform "s/^bin/$name/" -c bin | gzip -1 >"$dir/$name.tar.gz"
+  (cd "$dir" && sha256sum "$name.tar.gz" >SHA256SUMS)
+}
+
 # A recent Docker for the lab, beside the machine's own: .tools/docker/{bin/,version}
 recent_docker() {
   local dir=$tools/docker
@@ -156,14 +168,19 @@ case ${1:-} in
     build
     docker_engine
     packages sshd=openssh-server ssh=openssh-client ip=iproute2 nft=nftables openssl=openssl git=git zip=zip curl=curl \
-      shellcheck=shellcheck docker-registry=docker-registry htpasswd=apache2-utils faketime=faketime
+      shellcheck=shellcheck docker-registry=docker-registry htpasswd=apache2-utils faketime=faketime \
+      /lib/systemd/systemd=systemd podman=podman crun=crun sudo=sudo tcsh=tcsh rootlesskit=rootlesskit \
+      slirp4netns=slirp4netns newuidmap=uidmap iptables=iptables
     program terraform terraform
     program tofu opentofu
     program weed seaweedfs
     program actionlint actionlint
     tls_provider
     recent_docker
-    for suite in bookworm trixie forky; do etcd "$suite"; done
+    for suite in bookworm trixie forky; do
+      etcd "$suite"
+      etcd_release "$suite"
+    done
     ;;
   etcd) etcd "$2" ;;
   *) echo "usage: $0 build|demo|test|dist|etcd <Debian suite>" >&2; exit 2 ;;

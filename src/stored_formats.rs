@@ -187,7 +187,10 @@ fn the_hash_of_certificate_files_stays() {
 /// A later run finds the helper containers of a killed run by these labels, and removes them.
 #[test]
 fn a_helper_containers_labels_keep_their_names() {
-    let labels = Helper { owner: "etcd-m1".into(), image: "etcd".into(), process: "1".into() }.container().labels;
+    let labels =
+        Helper { owner: "etcd-m1".into(), image: "etcd".into(), runtime: Default::default(), process: "1".into() }
+            .container()
+            .labels;
     assert_eq!(labels["io.flexkube.helper"], "etcd-m1");
     assert!(labels.contains_key("io.flexkube.process"));
 }

@@ -8,6 +8,7 @@ use super::config::{Member, Spec};
 use super::planner::Forecast;
 use super::planner::inventory::Inventory;
 use super::planner::observation::{Observation, Ownership};
+use super::planner::runtimes;
 use super::reconciler::Reconciler;
 use super::record::{Entry, Owner, Phase, Record};
 use crate::etcd::Url;
@@ -131,7 +132,7 @@ impl PrivateState {
         let is_anothers = |entry: &Entry| entry.resource_id.is_some() && entry.resource_id != actor.resource_id;
         self.unfinished = record.restoring.is_some()
             || record.phase != Phase::Live
-            || own_entries().any(|entry| entry.joining || is_anothers(entry));
+            || own_entries().any(|entry| entry.joining || is_anothers(entry) || runtimes::has_unused(inventory, entry));
         self.refresh_id = random_id();
         (self.now, self.observation) = (Some(now), Some(observation.clone()));
     }

@@ -79,7 +79,10 @@ rules! {
     StoppedMembersOutlastCtrlC,
     /// The record names a new host before any container is made on it.
     NewHostsAreAnnounced,
-}
+/// The record names every runtime that may hold a container of a member.
+RecordNamesEveryRuntime,
+/// A member that does not run as root gets its files before it starts.
+FilesFollowTheirUser, }
 
 #[cfg(not(test))]
 impl Rule {

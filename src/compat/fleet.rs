@@ -1,10 +1,11 @@
 //! Plain containers with their files, across hosts: what `flexkube_containers` manages.
 
-use crate::runtime::docker::{Docker, DockerHosts};
+use crate::runtime::docker::Docker;
 use crate::runtime::{
     Container, File, GRACEFUL_STOP, Helper, InspectedContainer, Item, Mount, NoImage, RunState, Runtime,
     parent_and_name,
 };
+use crate::runtime::{HostRuntimes, ImageSource};
 use crate::ssh::{HostError, Route};
 use crate::support::{UserError, all_ok, json, stamp};
 use anyhow::{Context, Result};
@@ -76,9 +77,9 @@ impl HostedContainer {
 }
 
 /// Reads the containers and files back. Gives a note for each that could not be seen, and keeps it as it was.
-pub async fn refresh(hosts: &DockerHosts, fleet: &mut Fleet) -> Vec<String> {
+pub async fn refresh(hosts: &HostRuntimes, fleet: &mut Fleet) -> Vec<String> {
     let notes = fleet.iter_mut().map(async |(key, hosted)| {
-        match tokio::time::timeout(REFRESH_TIMEOUT, inspect(&hosts.get(&hosted.route), hosted)).await {
+        match tokio::time::timeout(REFRESH_TIMEOUT, inspect(&hosts.docker(&hosted.route), hosted)).await {
             Ok(Ok(seen)) => *hosted = seen,
             Ok(Err(error)) => return Some(format!("{key} on {}: {error:#}", hosted.route)),
             Err(_) => return Some(format!("{key} on {}: no answer within 10 s", hosted.route)),
@@ -107,13 +108,13 @@ async fn inspect(docker: &Docker, hosted: &HostedContainer) -> Result<HostedCont
     Ok(seen)
 }
 
-pub async fn import(hosts: &DockerHosts, route: Route, name: &str) -> Result<HostedContainer> {
-    let docker = hosts.get(&route);
+pub async fn import(hosts: &HostRuntimes, route: Route, name: &str) -> Result<HostedContainer> {
+    let docker = hosts.docker(&route);
     docker.reach().await?;
     let found = docker.inspect(name).await?.with_context(|| format!("{route} has no container {name}"))?;
     let container = docker.as_configured(&found).await?;
     anyhow::ensure!(
-        !found.removes_itself,
+        found.can_be_renamed,
         "{name} was started with --rm, so Docker cannot keep it running. Start it without"
     );
     let beyond_schema = container.mounts.iter().any(|mount| mount.volume.is_some() || mount.read_only)
@@ -127,9 +128,9 @@ pub async fn import(hosts: &DockerHosts, route: Route, name: &str) -> Result<Hos
 }
 
 /// The resources that made the containers which hold the wanted names, on the hosts that answer.
-pub async fn holders(hosts: &DockerHosts, wanted: &Fleet) -> Vec<String> {
+pub async fn holders(hosts: &HostRuntimes, wanted: &Fleet) -> Vec<String> {
     let holders = wanted.values().map(async |hosted| {
-        let found = hosts.get(&hosted.route).inspect(&hosted.container.name).await;
+        let found = hosts.docker(&hosted.route).inspect(&hosted.container.name).await;
         found.ok()??.config.labels.remove(OWNER_LABEL)
     });
     join_all(holders).await.into_iter().flatten().collect()
@@ -137,7 +138,7 @@ pub async fn holders(hosts: &DockerHosts, wanted: &Fleet) -> Vec<String> {
 
 /// Changes the containers in `fleet` to those in `wanted`, and returns warnings. Even after a failure, `fleet`
 /// describes what exists.
-pub async fn reconcile(hosts: &DockerHosts, owner: &str, fleet: &mut Fleet, wanted: &Fleet) -> Result<Vec<String>> {
+pub async fn reconcile(hosts: &HostRuntimes, owner: &str, fleet: &mut Fleet, wanted: &Fleet) -> Result<Vec<String>> {
     update_routes(hosts, fleet, wanted).await?;
     let needs_change = |key: &String| !fleet.get(key).is_some_and(|hosted| hosted.is_settled_as(&wanted[key]));
     let pending: Vec<_> = wanted.iter().filter(|(key, _)| needs_change(key)).collect();
@@ -147,14 +148,14 @@ pub async fn reconcile(hosts: &DockerHosts, owner: &str, fleet: &mut Fleet, want
     // All old containers go first, since new ones may take their names and ports.
     for (key, new) in &pending {
         if let Some(old) = fleet.get_mut(*key).filter(|old| old.needs_recreating_as(new)) {
-            stop_and_remove(&hosts.get(&old.route), &old.status.id)
+            stop_and_remove(&hosts.docker(&old.route), &old.status.id)
                 .await
                 .with_context(|| format!("cannot replace {key}"))?;
             old.status = Seen::of(None);
         }
     }
     for (key, hosted) in pending {
-        create_and_start(&hosts.get(&hosted.route), owner, key, hosted, fleet)
+        create_and_start(&hosts.docker(&hosted.route), owner, key, hosted, fleet)
             .await
             .with_context(|| format!("cannot run {key}"))?;
     }
@@ -162,12 +163,12 @@ pub async fn reconcile(hosts: &DockerHosts, owner: &str, fleet: &mut Fleet, want
 }
 
 /// Takes the new SSH and Docker settings of each container that stays on the same machine.
-async fn update_routes(hosts: &DockerHosts, fleet: &mut Fleet, wanted: &Fleet) -> Result<()> {
+async fn update_routes(hosts: &HostRuntimes, fleet: &mut Fleet, wanted: &Fleet) -> Result<()> {
     for (key, hosted) in fleet.iter_mut() {
         let Some(route) = wanted.get(key).map(|wanted| &wanted.route) else { continue };
         // Another address or port may lead to the same machine.
         let has_the_container = async {
-            let docker = hosts.get(route);
+            let docker = hosts.docker(route);
             docker.reach().await.with_context(|| format!("cannot reach the host of {key}"))?;
             anyhow::Ok(!hosted.status.id.is_empty() && docker.inspect(&hosted.status.id).await?.is_some())
         };
@@ -180,13 +181,13 @@ async fn update_routes(hosts: &DockerHosts, fleet: &mut Fleet, wanted: &Fleet) -
 
 /// Removes the containers that are no longer wanted on their host. An unreachable host gives only a warning, unless
 /// the whole resource is being destroyed.
-async fn remove_unwanted(hosts: &DockerHosts, fleet: &mut Fleet, wanted: &Fleet) -> Result<Vec<String>> {
+async fn remove_unwanted(hosts: &HostRuntimes, fleet: &mut Fleet, wanted: &Fleet) -> Result<Vec<String>> {
     let mut notes = vec![];
     let leaves_its_host = |(key, hosted): &(&String, &HostedContainer)| {
         wanted.get(*key).is_none_or(|new| hosted.route.engine_id() != new.route.engine_id())
     };
     for (key, hosted) in fleet.clone().iter().filter(leaves_its_host) {
-        let docker = hosts.get(&hosted.route);
+        let docker = hosts.docker(&hosted.route);
         let is_unreachable = |error: &anyhow::Error| !matches!(error.downcast_ref(), Some(HostError::Denied(_)));
         match docker.reach().await {
             Err(error) if is_unreachable(&error) && !wanted.is_empty() => {
@@ -203,13 +204,13 @@ async fn remove_unwanted(hosts: &DockerHosts, fleet: &mut Fleet, wanted: &Fleet)
 }
 
 async fn check_name_and_image(
-    hosts: &DockerHosts,
+    hosts: &HostRuntimes,
     owner: &str,
     fleet: &Fleet,
     key: &str,
     hosted: &HostedContainer,
 ) -> Result<()> {
-    let docker = hosts.get(&hosted.route);
+    let docker = hosts.docker(&hosted.route);
     docker.reach().await.with_context(|| format!("cannot reach the host of {key}"))?;
     if let Some(holder) = docker.inspect(&hosted.container.name).await?
         && !fleet.values().any(|managed| managed.status.id == holder.id)
@@ -222,7 +223,11 @@ async fn check_name_and_image(
         );
         return Err(UserError::new("The container's name is taken", detail).into());
     }
-    docker.ensure_image(&hosted.container.image, &[]).await.map(drop).with_context(|| key.to_owned())
+    docker
+        .ensure_image(&ImageSource { name: hosted.container.image.clone(), ..ImageSource::default() })
+        .await
+        .map(drop)
+        .with_context(|| key.to_owned())
 }
 
 async fn stop_and_remove(docker: &Docker, id: &str) -> Result<()> {

@@ -42,7 +42,7 @@ pub fn read(containers: &serde_json::Value) -> Result<Fleet, String> {
             .and_then(|docker| docker.get("host"))
             .filter(|url| !["", Socket::DEFAULT].contains(&url.as_str()));
         HostedContainer {
-            route: Route { ssh: host.ssh, docker: docker.cloned(), recorded_keys: None },
+            route: Route { ssh: host.ssh, docker: docker.cloned(), ..Route::default() },
             container: container.config,
             files: config_files,
             status: container.status,

@@ -12,7 +12,7 @@ pub use system::SystemEnv;
 use crate::backup::{StorageLocation, Verified};
 use crate::etcd::{Etcd, Url};
 use crate::pki::{Certificate, Identity};
-use crate::runtime::{ByteStream, Runtime};
+use crate::runtime::{ByteStream, Runtime, RuntimeKind};
 use crate::ssh::{HostKeys, Route};
 use crate::support::Timestamp;
 use crate::support::pending_create::PendingCreates;
@@ -50,7 +50,7 @@ pub trait Env: Send + Sync {
 
 #[async_trait]
 pub trait Network: Send + Sync {
-    fn runtime(&self, route: &Route) -> Arc<dyn Runtime>;
+    fn runtime(&self, route: &Route, kind: RuntimeKind) -> Arc<dyn Runtime>;
 
     /// The host keys that were known, and those met since.
     fn host_keys(&self) -> HostKeys;

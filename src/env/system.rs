@@ -1,11 +1,11 @@
-//! The real world: this machine's clock and disk, SSH, Docker and etcd.
+//! The real world: this machine's clock and disk, SSH, the runtimes and etcd.
 
 use super::{Env, Network, ProviderProcess, SnapshotFile};
 use crate::backup::{self, StorageLocation, Verified};
 use crate::etcd::{Etcd, GrpcClient, Url};
 use crate::pki::{Certificate, Identity};
-use crate::runtime::docker::DockerHosts;
-use crate::runtime::{ByteStream, Runtime};
+use crate::runtime::systemd::Downloads;
+use crate::runtime::{ByteStream, HostRuntimes, Runtime, RuntimeKind};
 use crate::ssh::{HostKeys, Hosts, Pool, Route};
 use crate::support::pending_create::{PendingCreates, WorkingDirectory};
 use anyhow::Result;
@@ -19,19 +19,25 @@ pub struct SystemEnv {
     pub pool: Arc<Pool>,
     process: ProviderProcess,
     working_directory: WorkingDirectory,
+    downloads: Arc<Downloads>,
 }
 
 impl Default for SystemEnv {
     fn default() -> Self {
         let process = ProviderProcess::default();
-        Self { pool: Arc::default(), working_directory: WorkingDirectory::new(&process.id), process }
+        Self {
+            pool: Arc::default(),
+            downloads: Arc::default(),
+            working_directory: WorkingDirectory::new(&process.id),
+            process,
+        }
     }
 }
 
 impl SystemEnv {
-    /// For work that is about Docker itself: plain containers, and imports.
-    pub fn docker_hosts(&self, known_keys: HostKeys) -> DockerHosts {
-        DockerHosts::new(Hosts::new(&self.pool, known_keys), &self.process.id)
+    /// For work that needs more than the `Runtime` trait: plain containers, and imports.
+    pub fn runtimes(&self, known_keys: HostKeys) -> HostRuntimes {
+        HostRuntimes::new(Hosts::new(&self.pool, known_keys), &self.process.id, self.downloads.clone())
     }
 }
 
@@ -54,7 +60,7 @@ impl Env for SystemEnv {
     }
 
     fn network(&self, known_keys: HostKeys) -> Arc<dyn Network> {
-        Arc::new(self.docker_hosts(known_keys))
+        Arc::new(self.runtimes(known_keys))
     }
 
     async fn open_snapshot(&self, location: &StorageLocation) -> Result<Box<dyn SnapshotFile>> {
@@ -68,9 +74,9 @@ impl Env for SystemEnv {
 }
 
 #[async_trait]
-impl Network for DockerHosts {
-    fn runtime(&self, route: &Route) -> Arc<dyn Runtime> {
-        Arc::new(self.get(route))
+impl Network for HostRuntimes {
+    fn runtime(&self, route: &Route, kind: RuntimeKind) -> Arc<dyn Runtime> {
+        self.open(route, kind)
     }
 
     fn host_keys(&self) -> HostKeys {

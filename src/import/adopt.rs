@@ -18,14 +18,18 @@ pub fn paths(container: &Container, settings: &Settings) -> Result<Paths> {
         })?;
         files.insert(flag.to_string(), path);
     }
-    Ok(Paths { container: container.name.clone(), files })
+    let wal_dir = settings.flags.get(flags::WAL_DIR).map(|inside| {
+        let on_host = container.host_path(inside.trim_end_matches('/')).map(|(path, _)| path);
+        on_host.context("its --wal-dir is not on a mount or a volume, so a new container would lose it")
+    });
+    Ok(Paths { container: container.name.clone(), files, wal_dir: wal_dir.transpose()?, ..Paths::default() })
 }
 
 /// `hosted.files` must hold the files that `paths` names. `data_path` is empty, unless the provider created the member
 /// in a subdirectory of its `data_dir`.
 pub fn member(hosted: &HostedContainer, settings: &Settings, data_path: &str) -> Result<Member> {
     let (container, flag) = (&hosted.container, |name: &str| settings.flags.get(name));
-    ensure_supported(container, settings)?;
+    ensure_user_is_known(container)?;
     let data_dir_flag = flag("data-dir").map(|path| path.trim_end_matches('/')).unwrap_or_default();
     let data_dir_inside = data_dir_flag.strip_suffix(data_path).unwrap_or(data_dir_flag);
     let (data_dir, _) = container
@@ -35,19 +39,25 @@ pub fn member(hosted: &HostedContainer, settings: &Settings, data_path: &str) ->
     let paths = paths(container, settings)?;
     let tls = TlsFiles { paths: &paths, contents: &hosted.files };
     let (client_cas, peer_cas) = (tls.ca_bundle(flags::CA)?, tls.ca_bundle(flags::PEER_CA)?);
-    if let (Some(client_cas), Some(peer_cas)) = (&client_cas, &peer_cas) {
-        let fingerprints = |bundle: &Chain| bundle.iter().map(|ca| ca.fingerprint()).collect::<BTreeSet<_>>();
-        ensure!(
-            fingerprints(client_cas) == fingerprints(peer_cas),
-            "it trusts different CAs for clients and for peers, and the provider keeps one set for both. Give both files \
-             the same bundle first"
-        );
-    }
+    let has_foreign_client_tls = separate_client_tls(hosted, settings)?.is_some();
     let peer_url = first_url(settings, "initial-advertise-peer-urls", "http://localhost:2380")?;
-    let peer = tls.endpoint(peer_url, flags::PEER_CERTIFICATE, flags::PEER_KEY)?;
+    // etcd ignores --peer-auto-tls where it is given a certificate.
+    let auto_tls = !peer_url.plain && settings.is_on("peer-auto-tls") && flag(flags::PEER_CERTIFICATE).is_none();
+    let peer = match auto_tls {
+        true => Endpoint { address: peer_url.host, port: peer_url.port, auto_tls, ..Endpoint::default() },
+        false => tls.endpoint(peer_url, flags::PEER_CERTIFICATE, flags::PEER_KEY)?,
+    };
     let client_url = first_url(settings, "advertise-client-urls", "http://localhost:2379")?;
-    let server = tls.endpoint(client_url, flags::SERVER_CERTIFICATE, flags::SERVER_KEY)?;
-    ensure!(peer.plain || peer_cas.is_some(), "it names no CA for its peers. Give it --peer-trusted-ca-file first");
+    ensure!(
+        client_url.plain || !settings.is_on("auto-tls") || flag(flags::SERVER_CERTIFICATE).is_some(),
+        "it uses auto-TLS for its clients, so the provider cannot verify it. Give it --cert-file and --key-file first"
+    );
+    let mut server = tls.endpoint(client_url, flags::SERVER_CERTIFICATE, flags::SERVER_KEY)?;
+    server.identity.take_if(|_| has_foreign_client_tls);
+    ensure!(
+        !peer.has_certificate_files() || peer_cas.is_some(),
+        "it names no CA for its peers. Give it --peer-trusted-ca-file first"
+    );
 
     let mut inherited = settings.flags.clone();
     inherited.insert("data-dir".into(), data_dir_inside.into());
@@ -59,22 +69,33 @@ pub fn member(hosted: &HostedContainer, settings: &Settings, data_path: &str) ->
         ..container.clone()
     };
     template.mounts.retain(|mount| mount.target != StartOptions::GUARD);
-    (template.labels, template.rotate_logs) = Default::default();
+    // These are not stored with the container, and would make it differ from its stored form.
+    (template.labels, template.rotate_logs, template.runtime, template.unset_env, template.host_options) =
+        Default::default();
+    let is_replaced = |name: &&String| flags::of_variable(name).is_some() && !settings.env.contains_key(*name);
     // The provider leaves alone the TLS files of an endpoint that uses plain HTTP.
-    let in_use = |flag: &String| if flag.starts_with("peer-") { !peer.plain } else { !server.plain };
-    let paths = Paths { files: paths.files.clone().into_iter().filter(|(flag, _)| in_use(flag)).collect(), ..paths };
+    let in_use = |flag: &String| if flag.starts_with("peer-") { peer.has_certificate_files() } else { !server.plain };
+    let paths = Paths {
+        files: paths.files.clone().into_iter().filter(|(flag, _)| in_use(flag)).collect(),
+        has_foreign_client_tls,
+        ..paths
+    };
     Ok(Member {
-        name: flag("name").cloned().unwrap_or("default".into()),
+        name: settings.name().into(),
+        runtime: container.runtime,
         route: hosted.route.clone(),
         data_dir,
         image: container.image.clone(),
-        trusted: peer_cas.filter(|_| !peer.plain).or(client_cas.filter(|_| !server.plain)),
+        trusted: peer_cas.filter(|_| peer.has_certificate_files()).or(client_cas.filter(|_| !server.plain)),
         allowed_cns: flag(flags::ALLOWED_CN).map(|names| names.split(',').map(String::from).collect()),
         takeover: Some(Takeover {
             container_id: hosted.status.id.clone(),
             container: template,
             flags: inherited,
             paths,
+            runtime: container.runtime,
+            host_options: container.host_options.clone(),
+            unset_env: container.env.keys().filter(is_replaced).cloned().collect(),
             ..Takeover::default()
         }),
         peer,
@@ -83,23 +104,34 @@ pub fn member(hosted: &HostedContainer, settings: &Settings, data_path: &str) ->
     })
 }
 
-fn ensure_supported(container: &Container, settings: &Settings) -> Result<()> {
-    let is_set = |flag: &str| settings.flags.get(flag).is_some_and(|value| value != "false");
+fn ensure_user_is_known(container: &Container) -> Result<()> {
+    let mut ids = container.user.iter().chain(&container.group);
     ensure!(
-        !is_set("auto-tls") && !is_set("peer-auto-tls"),
-        "it uses auto-TLS, which provides no authentication. Give it certificates first"
-    );
-    ensure!(
-        !is_set("wal-dir"),
-        "it keeps its log apart from its data, in --wal-dir, which the provider does not support. Move the log into the \
-         data directory first"
-    );
-    ensure!(
-        container.user.iter().chain(&container.group).all(|id| id == "root" || id.parse::<u32>().is_ok()),
-        "it runs as a user that only its image knows by name, so the provider cannot set the owner of its files. Start it \
-         with --user <uid>:<gid> first"
+        container.runtime.is_systemd() || ids.all(|id| id == "root" || id.parse::<u32>().is_ok()),
+        "it runs as a user that only its image knows by name. Import it from its host, where the provider can look that name up"
     );
     Ok(())
+}
+
+/// The clients' side of a member whose clients have other CAs than its peers.
+pub struct ClientTls {
+    pub cas: Chain,
+    pub server: Identity,
+}
+
+/// One bundle for both would let any client join as a peer, so the provider then manages only the peers' files.
+pub fn separate_client_tls(hosted: &HostedContainer, settings: &Settings) -> Result<Option<ClientTls>> {
+    let paths = paths(&hosted.container, settings)?;
+    let tls = TlsFiles { paths: &paths, contents: &hosted.files };
+    let Some((cas, peer_cas)) = tls.ca_bundle(flags::CA)?.zip(tls.ca_bundle(flags::PEER_CA)?) else { return Ok(None) };
+    let fingerprints = |bundle: &Chain| bundle.iter().map(|ca| ca.fingerprint()).collect::<BTreeSet<_>>();
+    let peer_url = first_url(settings, "initial-advertise-peer-urls", "http://localhost:2380")?;
+    if peer_url.plain || fingerprints(&cas) == fingerprints(&peer_cas) {
+        return Ok(None);
+    }
+    let client_url = first_url(settings, "advertise-client-urls", "http://localhost:2379")?;
+    let server = tls.endpoint(client_url, flags::SERVER_CERTIFICATE, flags::SERVER_KEY)?.identity;
+    Ok(server.map(|server| ClientTls { cas, server }))
 }
 
 fn first_url(settings: &Settings, flag: &str, default: &str) -> Result<Url> {
@@ -135,7 +167,13 @@ impl TlsFiles<'_> {
         let texts = self.read(certificate_flag)?.zip(self.read(key_flag)?);
         let identity = texts.and_then(|(certificate, key)| Identity::parse(certificate, key));
         ensure!(url.plain || identity.is_some(), "its --{certificate_flag} and --{key_flag} are not a usable pair");
-        Ok(Endpoint { address: url.host, port: url.port, plain: url.plain, identity: identity.filter(|_| !url.plain) })
+        Ok(Endpoint {
+            address: url.host,
+            port: url.port,
+            plain: url.plain,
+            auto_tls: false,
+            identity: identity.filter(|_| !url.plain),
+        })
     }
 }
 

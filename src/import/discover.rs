@@ -1,7 +1,8 @@
 //! From one member's host, finds the others, their containers and their files.
 
 use super::assemble::assemble;
-use super::external_managers::refuse_if_managed;
+use super::external_managers::{KUBEADM_MANIFEST, kubelet_refusal, refuse_if_managed};
+use super::running::{self, RunningEtcd};
 use super::settings::Settings;
 use super::{Imported, adopt};
 use crate::cluster::Actor;
@@ -14,15 +15,14 @@ use crate::compat::fleet::{HostedContainer, Seen};
 use crate::env::{Network, SystemEnv};
 use crate::etcd::{ConnectionFailure, Peer, Url};
 use crate::pki::PrivateKey;
-use crate::runtime::docker::{Docker, DockerHosts};
-use crate::runtime::{HostFiles, InspectedContainer, Runtime, file_name};
+use crate::runtime::{HostRuntimes, InspectedContainer, RuntimeKind};
 use crate::ssh::{Route, Ssh};
 use crate::support::{UserError, all_ok, join, json, now, stamp};
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use std::collections::BTreeSet;
 use tokio::time::timeout;
 
-/// Where an import starts: a host, and optionally the name of a container on it.
+/// Where an import starts: a host, and optionally the name of a container or unit on it.
 pub struct Origin {
     pub route: Route,
     pub container: Option<String>,
@@ -35,17 +35,22 @@ impl Origin {
         let malformed = || {
             UserError::new(
                 "The import ID is malformed",
-                format!("{id:?} is not of the form [user@]host[:port][/container]."),
+                format!("{id:?} is not of the form [user@]host[:port][/container or unit]."),
             )
         };
         let ssh = Ssh::parse_target(target).ok_or_else(malformed)?;
         let local = ssh.address.as_deref().is_some_and(is_local) && ssh.user.is_none() && ssh.port.is_none();
-        Ok(Self { route: if local { Route::default() } else { Route::over(ssh) }, container })
+        Ok(Self {
+            route: if local { Route { follows_docker_context: true, ..Route::default() } } else { Route::over(ssh) },
+            container,
+        })
     }
 }
 
 struct Discovered {
     member: Member,
+    /// Set where the clients have a CA of their own.
+    client_tls: Option<adopt::ClientTls>,
     settings: Settings,
     found: InspectedContainer,
     record: Option<Record>,
@@ -54,17 +59,14 @@ struct Discovered {
 
 /// Asks the member at `origin` for the member list, and then finds every member's container.
 pub async fn cluster(env: &SystemEnv, origin: Origin) -> Result<Imported> {
-    let hosts = env.docker_hosts(Default::default());
-    let docker = hosts.get(&origin.route);
-    let mut etcd_containers = etcd_containers(&docker).await?;
-    etcd_containers.retain(|found| origin.container.as_ref().is_none_or(|name| found.config.name == *name));
-    let first = match &etcd_containers[..] {
-        [only] => examine(&docker, only).await?,
-        [] => bail!("{}", no_container(&origin.route)),
+    let hosts = env.runtimes(Default::default());
+
+    let first = match &search(&hosts, &origin.route, Wanted::Named(origin.container.as_deref())).await?[..] {
+        [only] => examine(only).await?,
         several => bail!(
-            "{} runs several etcd containers. Add one to the ID, after a slash: {}",
+            "{} runs etcd several times. Add one of these to the ID, after a slash: {}",
             origin.route,
-            join(several.iter().map(|found| &found.config.name), ", ")
+            join(several.iter().map(|etcd| &etcd.found.config.name), ", ")
         ),
     };
     let (cluster_id, member_list) = read_member_list(&hosts, &first)
@@ -79,7 +81,11 @@ pub async fn cluster(env: &SystemEnv, origin: Origin) -> Result<Imported> {
     let record = all.iter().filter_map(|discovered| discovered.record.clone()).max_by_key(Record::age);
     // etcd's cluster ID is not enough for a new incarnation: the same data may have been imported, and destroyed,
     // before.
-    let containers: BTreeSet<_> = all.iter().map(|discovered| &discovered.found.id).collect();
+    // A unit's ID is only its name, so its current run counts too.
+    let id_of = |found: &InspectedContainer| {
+        if found.config.runtime.is_systemd() { format!("{}{}", found.id, found.started_at) } else { found.id.clone() }
+    };
+    let containers: BTreeSet<_> = all.iter().map(|discovered| id_of(&discovered.found)).collect();
     let new_incarnation = stamp(json(&(cluster_id, containers)))[..16].to_owned();
     let incarnation = record.as_ref().map_or(new_incarnation, |record| record.incarnation.clone());
     let token_key = all.iter().find_map(|discovered| discovered.token_key.clone());
@@ -87,6 +93,7 @@ pub async fn cluster(env: &SystemEnv, origin: Origin) -> Result<Imported> {
         assemble(incarnation, all.into_iter().map(|discovered| (discovered.member, discovered.settings)).collect());
     ensure!(spec.members.len() == member_list.len(), "two members have the same name. Rename one first");
     spec.defaults.pinned.token_key = token_key;
+    spec.defaults.pinned.client_cas = first.client_tls.map(|tls| tls.cas);
     spec.remember_hosts(hosts.host_keys());
     let Some(record) = record else { return Ok(Imported { spec, apart: Default::default(), record: None }) };
     (spec.name, spec.next_index) = (record.name.clone(), record.next_index);
@@ -97,29 +104,68 @@ pub async fn cluster(env: &SystemEnv, origin: Origin) -> Result<Imported> {
     Ok(Imported { spec, apart, record: Some(record) })
 }
 
-fn no_container(route: &Route) -> String {
-    format!(
-        "no such etcd container runs in Docker on {route}. Start it if it is stopped. An etcd that systemd or a kubelet runs cannot be imported"
-    )
+enum Wanted<'a> {
+    /// By the name of its container or unit. None stands for any.
+    Named(Option<&'a str>),
+    Member {
+        name: &'a str,
+        peer_port: u16,
+    },
 }
 
-async fn etcd_containers(docker: &Docker) -> Result<Vec<InspectedContainer>> {
-    docker.reach().await?;
-    let runs_etcd = |command: &str| {
-        command.split_whitespace().any(|word| file_name(word.trim_matches(['\'', '"'])) == Some("etcd"))
-    };
-    let listed = docker.list().await?;
-    let found = all_ok(
-        listed
-            .iter()
-            .filter(|listed| listed.running && runs_etcd(&listed.command))
-            .map(|listed| docker.inspect(&listed.id)),
-    );
-    Ok(found.await?.into_iter().flatten().collect())
+impl Wanted<'_> {
+    async fn matches(&self, etcd: &RunningEtcd) -> Result<bool> {
+        match *self {
+            Self::Named(name) => Ok(name.is_none_or(|name| etcd.is_named(name))),
+            Self::Member { name, peer_port } => {
+                let settings = etcd.settings().await?;
+                // The flag counts at the first start only, and the member list has the address that is in use.
+                let advertised = settings
+                    .flags
+                    .get("initial-advertise-peer-urls")
+                    .and_then(|urls| Url::parse(urls.split(',').next()?));
+                Ok(settings.name() == name && advertised.is_none_or(|advertised| advertised.port == peer_port))
+            }
+        }
+    }
+}
+
+/// The matches in the first runtime that has any. Most hosts lack some runtime, so that is an error only if none has.
+async fn search(hosts: &HostRuntimes, route: &Route, wanted: Wanted<'_>) -> Result<Vec<RunningEtcd>> {
+    hosts.hosts.get(route).reach().await?;
+    let (mut causes, mut unreadable) = (String::new(), None);
+    for kind in RuntimeKind::ALL {
+        let running = running::on_host(hosts, route, kind).await;
+        let mut found = vec![];
+        for etcd in running
+            .map_err(|error| {
+                causes += &format!(
+                    "
+{kind}: {error:#}"
+                )
+            })
+            .unwrap_or_default()
+        {
+            match wanted.matches(&etcd).await {
+                Ok(is_match) => found.extend(is_match.then_some(etcd)),
+                Err(error) => unreadable = Some(error),
+            }
+        }
+        if !found.is_empty() {
+            return Ok(found);
+        }
+    }
+    let files = hosts.open(route, RuntimeKind::Systemd).files(hosts.docker(route).helper("", ""), None);
+    if files.exists(KUBEADM_MANIFEST).await.unwrap_or(false) {
+        bail!(kubelet_refusal(&format!("etcd on {route}")));
+    }
+    Err(unreadable.unwrap_or_else(|| {
+        anyhow!("no such etcd runs under Docker, Podman or systemd on {route}. Start it if it is stopped.{causes}")
+    }))
 }
 
 /// Finds the container of one entry in etcd's member list, on the host that its peer URL names.
-async fn find_member(hosts: &DockerHosts, first: &Discovered, peer: &Peer) -> Result<Discovered> {
+async fn find_member(hosts: &HostRuntimes, first: &Discovered, peer: &Peer) -> Result<Discovered> {
     ensure!(
         !peer.name.is_empty() && !peer.learner,
         "it has not finished joining. Promote or remove it with etcdctl first"
@@ -136,44 +182,20 @@ async fn find_member(hosts: &DockerHosts, first: &Discovered, peer: &Peer) -> Re
         _ if url.host == first.member.peer.address || is_local(&url.host) => first.member.route.clone(),
         ssh => Route::over(Ssh { address: Some(address), ..ssh.unwrap_or_default() }),
     };
-    let docker = hosts.get(&route);
-    let mut last_error = None;
-    for found in etcd_containers(&docker).await? {
-        match settings_of(&docker, &found).await {
-            Ok(settings) if settings.flags.get("name").map_or("default", String::as_str) == peer.name => {
-                let mut discovered = examine(&docker, &found).await?;
-                // The flag counts at the first start only; the member list has the URL that is in use.
-                let same_port = discovered.member.peer.port == url.port
-                    || !settings.flags.contains_key("initial-advertise-peer-urls");
-                if same_port {
-                    (discovered.member.peer.address, discovered.member.peer.port) = (url.host, url.port);
-                    return Ok(discovered);
-                }
-            }
-            Ok(_) => {}
-            Err(error) => last_error = Some(error),
-        }
-    }
-    Err(last_error.unwrap_or_else(|| anyhow::anyhow!(no_container(&route))))
-}
-
-async fn settings_of(docker: &Docker, found: &InspectedContainer) -> Result<Settings> {
-    let container = crate::runtime::Container { env: docker.as_configured(found).await?.env, ..found.config.clone() };
-    let settings = Settings::new(&container, None)?;
-    let Some(inside) = settings.config_file() else { return Ok(settings) };
-    let (path, _) =
-        container.host_path(inside).with_context(|| format!("its configuration file {inside} is not on a mount"))?;
-    let file = files(docker, found).read_file(&path).await?.with_context(|| format!("{path} cannot be read"))?;
-    Settings::new(&container, Some(&file.text()))
+    let mut discovered =
+        examine(&search(hosts, &route, Wanted::Member { name: &peer.name, peer_port: url.port }).await?[0]).await?;
+    (discovered.member.peer.address, discovered.member.peer.port) = (url.host, url.port);
+    Ok(discovered)
 }
 
 /// Reads a container's settings, certificates and record, and describes it as a member.
-async fn examine(docker: &Docker, found: &InspectedContainer) -> Result<Discovered> {
-    let (files, container) = (files(docker, found), &found.config);
+async fn examine(etcd: &RunningEtcd) -> Result<Discovered> {
+    let (files, found) = (etcd.files(), &etcd.found);
     refuse_if_managed(&*files, found).await?;
-    let settings = settings_of(docker, found).await?;
+    let settings = etcd.settings().await?;
+    let container = &etcd.container(&settings).await?;
     let mut hosted = HostedContainer {
-        route: docker.route().clone(),
+        route: etcd.runtime.route().clone(),
         container: container.clone(),
         files: Default::default(),
         status: Seen::of(Some(found)),
@@ -206,11 +228,17 @@ async fn examine(docker: &Docker, found: &InspectedContainer) -> Result<Discover
         .get("token.key")
         .filter(|_| uses_provider_token_key)
         .and_then(|file| PrivateKey::parse(&file.text()).ok());
-    Ok(Discovered { member: adopt::with_current_hash(member), settings, found: found.clone(), record, token_key })
-}
-
-fn files(docker: &Docker, found: &InspectedContainer) -> Box<dyn HostFiles> {
-    docker.files(docker.helper(&found.config.name, &found.image_id), Some(found))
+    if let Some(takeover) = &mut member.takeover {
+        takeover.version = etcd.version().await?;
+    }
+    Ok(Discovered {
+        client_tls: adopt::separate_client_tls(&hosted, &settings)?,
+        member: adopt::with_current_hash(member),
+        settings,
+        found: found.clone(),
+        record,
+        token_key,
+    })
 }
 
 /// Gives the cluster's ID and its member list.
@@ -219,8 +247,9 @@ async fn read_member_list(network: &dyn Network, first: &Discovered) -> Result<(
     let actor = Actor::as_applied(&Spec { members: [(member.name.clone(), member.clone())].into(), ..Spec::default() });
     let inspection = Inspection { container: Some(first.found.clone()), ..Inspection::empty(&actor.entry_for(member)) };
     let mut options = ConnectOptions::new(&actor, &inspection, now());
-    options.logins.extend(member.identities().cloned());
-    options.anchors.extend(member.identities().map(|identity| identity.certificate().clone()));
+    let identities = || first.client_tls.iter().map(|tls| &tls.server).chain(member.identities());
+    options.logins.extend(identities().cloned());
+    options.anchors.extend(identities().map(|identity| identity.certificate().clone()));
     let asked = async { options.open(network).await?.status(ETCD_TIMEOUT).await };
     match timeout(ETCD_TIMEOUT * 3, asked).await.context("it does not answer")? {
         Ok((status, member_list)) => Ok((status.cluster_id, member_list.context("it has no quorum")?)),

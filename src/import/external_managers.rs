@@ -3,12 +3,21 @@
 use crate::runtime::{HostFiles, InspectedContainer};
 use anyhow::{Result, bail, ensure};
 
+pub(super) const KUBEADM_MANIFEST: &str = "/etc/kubernetes/manifests/etcd.yaml";
+
+pub(super) fn kubelet_refusal(subject: &str) -> String {
+    format!(
+        "a kubelet runs {subject} as a static pod, and would undo the provider's changes to it. Save a snapshot with etcdctl, \
+create a cluster from it with a restore block, and give that cluster's endpoints to kubeadm as etcd.external"
+    )
+}
+
 pub(super) async fn refuse_if_managed(files: &dyn HostFiles, found: &InspectedContainer) -> Result<()> {
     let name = &found.config.name;
-    ensure!(
-        !found.config.labels.keys().any(|label| label.starts_with("io.kubernetes.")),
-        "a kubelet runs {name}, and would undo the provider's changes to it. Move it out of the static pods into a plain container first"
-    );
+    ensure!(!found.config.labels.keys().any(|label| label.starts_with("io.kubernetes.")), kubelet_refusal(name));
+    if found.config.runtime.is_systemd() {
+        return Ok(());
+    }
     let mut units = files.read_directory("/usr/lib/systemd/system").await?;
     units.extend(files.read_directory("/etc/systemd/system").await?);
     let unit = units.iter().find(|(path, file)| runs(path, &file.text(), name)).map(|(path, _)| path);

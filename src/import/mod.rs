@@ -4,6 +4,7 @@ mod adopt;
 mod assemble;
 mod discover;
 mod external_managers;
+mod running;
 mod settings;
 
 pub use discover::Origin;
@@ -30,7 +31,7 @@ pub struct Imported {
     pub record: Option<Record>,
 }
 
-/// `id` is `[user@]host[:port][/container]` or `file:<directory>`.
+/// `id` is `[user@]host[:port][/container or unit]` or `file:<directory>`.
 #[boxed]
 pub async fn import(env: &SystemEnv, id: &str) -> Result<Imported> {
     let imported = match id.trim().strip_prefix("file:") {

@@ -36,7 +36,7 @@ impl Settings {
         let (binary, args) = command.split_first().context("its container has no command")?;
         ensure!(
             file_name(binary) == Some("etcd"),
-            "its container runs {binary} and not etcd itself, so its settings cannot be read. Start it with etcd as its command"
+            "it runs {binary} and not etcd itself, so its settings cannot be read. Start it with etcd as its command"
         );
         let (mut env, mut flags) = (container.env.clone(), BTreeMap::new());
         // Others are left as they are, since only etcd knows which of them it reads.
@@ -68,6 +68,14 @@ impl Settings {
         let all = variables.filter(|(flag, _)| TUNING.contains(&flag.as_str())).chain(self.flags.clone());
         let own = |flag: &str| flag == flags::TOKEN || flag.ends_with("-file") || flag.contains("cert-allowed");
         all.filter(|(flag, value)| flags::reserved(flag).is_none() && !own(flag) && !value.contains('/')).collect()
+    }
+
+    pub fn name(&self) -> &str {
+        self.flags.get("name").map_or("default", String::as_str)
+    }
+
+    pub fn is_on(&self, flag: &str) -> bool {
+        self.flags.get(flag).is_some_and(|value| !["false", "f", "0"].contains(&&*value.to_lowercase()))
     }
 
     /// The path of `--config-file`, inside the container.

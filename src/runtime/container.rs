@@ -1,9 +1,10 @@
 //! A container's configuration, in the Go provider's YAML shape, and its conversion to and from Docker's API.
 
 use super::path::{trim_slashes, within};
+use super::{FileOwner, RuntimeKind};
 use bollard::models as api;
 use serde::{Deserialize, Serialize};
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -27,7 +28,17 @@ pub struct Container {
     pub labels: BTreeMap<String, String>,
     #[serde(skip)]
     pub rotate_logs: bool,
+    #[serde(skip)]
+    pub runtime: RuntimeKind,
+    /// Variables that its process must not inherit from its image or from the unit that it overrides.
+    #[serde(skip)]
+    pub unset_env: BTreeSet<String>,
+    #[serde(skip)]
+    pub host_options: HostOptions,
 }
+
+/// Limits, logging and security options, as fields of the `HostConfig` in Docker's API.
+pub type HostOptions = serde_json::Map<String, serde_json::Value>;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -81,11 +92,14 @@ impl Container {
         Some((format!("{}{rest}", mount.source.trim_end_matches('/')), mount))
     }
 
-    /// The numeric owner of its files. Names cannot be resolved from outside, and count as root.
-    pub fn owner(&self) -> (u64, u64) {
+    /// The owner of its files. The names in an image cannot be resolved from outside, and count as root.
+    pub fn owner(&self) -> FileOwner {
         let account = self.account().unwrap_or_default();
+        if self.runtime.is_systemd() && account == FileOwner::SERVICE_USER {
+            return FileOwner::ServiceUser;
+        }
         let (user, group) = account.split_once(':').unwrap_or((&account, ""));
-        (user.parse().unwrap_or(0), group.parse().unwrap_or(0))
+        FileOwner::Ids(user.parse().unwrap_or(0), group.parse().unwrap_or(0))
     }
 
     /// `user[:group]`, as Docker takes it. The `user` field may already have both parts.
@@ -154,7 +168,7 @@ impl Container {
             mounts,
             ports,
             network_mode: unless_default(host.network_mode, &["default"]),
-            pid_mode: unless_default(host.pid_mode, &[]),
+            pid_mode: unless_default(host.pid_mode, &["private"]),
             ipc_mode: unless_default(host.ipc_mode, &["private", "shareable"]),
             privileged: host.privileged.unwrap_or(false),
             labels: config.labels.into_iter().flatten().collect(),
@@ -162,6 +176,8 @@ impl Container {
                 .log_config
                 .and_then(|logs| logs.config)
                 .is_some_and(|options| options.contains_key("max-size")),
+            unset_env: config.env.iter().flatten().filter(|entry| !entry.contains('=')).cloned().collect(),
+            ..Self::default()
         }
     }
 
@@ -228,7 +244,7 @@ mod tests {
         let some = |text: &str| Some(text.to_owned());
         let wanted = Container { user: some("7:8"), pid_mode: some("container:app"), ..Container::default() };
         let found = Container { user: some("7"), group: some("8"), pid_mode: some("container:1f"), ..wanted.clone() };
-        assert!(wanted.is_realised_by(&found) && wanted.owner() == (7, 8));
+        assert!(wanted.is_realised_by(&found) && wanted.owner() == FileOwner::Ids(7, 8));
         assert!(!wanted.is_realised_by(&Container { group: some("9"), ..found }));
     }
 }

@@ -1,6 +1,6 @@
 //! Short-lived containers, through which the provider reaches a host's files and runs etcd's tools.
 
-use super::{Container, ListedContainer};
+use super::{Container, ListedContainer, RuntimeKind};
 use crate::support::random_id;
 
 /// Its labels let a later run remove the helper containers that a killed run left.
@@ -10,6 +10,7 @@ pub struct Helper {
     pub owner: String,
     /// If the host lacks this image, any other will do for reading and writing files.
     pub image: String,
+    pub runtime: RuntimeKind,
     /// The ID of this provider process.
     pub process: String,
 }
@@ -23,6 +24,7 @@ impl Helper {
         Container {
             name: format!("flexkube-helper-{}", random_id()),
             image: self.image.clone(),
+            runtime: self.runtime,
             network_mode: Some("none".into()),
             // The daemon's own log driver may be one that cannot be read back.
             rotate_logs: true,

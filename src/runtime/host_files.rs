@@ -8,8 +8,22 @@ use bytes::Bytes;
 use futures::stream::BoxStream;
 use std::collections::BTreeMap;
 
-/// A numeric user and group.
-pub type FileOwner = (u64, u64);
+/// Holds files while they are written, in the directory that they go into.
+pub(super) const TEMPORARY_DIRECTORY: &str = ".flexkube-tmp";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum FileOwner {
+    /// A numeric user and group.
+    Ids(u64, u64),
+    /// The user that members run as under systemd, whose ID differs from host to host.
+    ServiceUser,
+}
+
+impl FileOwner {
+    pub const ROOT: Self = Self::Ids(0, 0);
+    pub const SERVICE_USER: &str = "etcd";
+}
+
 pub type ByteStream = BoxStream<'static, std::io::Result<Bytes>>;
 
 /// Paths are absolute paths on the host. A path counts as absent only on proof: any failure to read it is an error.
@@ -20,6 +34,9 @@ pub trait HostFiles: Send + Sync {
 
     /// Every file at or below `path`, by its path below it. Empty if `path` is absent.
     async fn read_directory(&self, path: &str) -> Result<BTreeMap<String, File>>;
+
+    /// Whether the directory exists and holds anything. It reads no content.
+    async fn has_entries(&self, directory: &str) -> Result<bool>;
 
     /// Writes below `directory`, which is made if need be. If any file cannot be written whole, none changes.
     async fn write(&self, directory: &str, items: &[(String, Item)], owner: FileOwner) -> Result<()>;
@@ -41,6 +58,9 @@ pub trait HostFiles: Send + Sync {
 
     /// The nearest mount point or symbolic link at or above `directory`. None if `directory` is absent.
     async fn mount_point_of(&self, directory: &str) -> Result<Option<String>>;
+
+    /// Gives the directories and all that they hold to `owner`, where members and tools can run as different users.
+    async fn change_owner(&self, directories: &[&str], owner: FileOwner) -> Result<()>;
 
     async fn exists(&self, path: &str) -> Result<bool> {
         Ok(self.modified(path).await?.is_some())

@@ -1,17 +1,25 @@
 //! Runs members on one host, and reads and writes that host's files.
 
+mod clock;
 mod container;
 pub mod docker;
 mod helper;
 mod host_files;
+mod hosts;
+mod kind;
+pub mod mixed;
 mod path;
+mod shell;
 mod state;
+pub mod systemd;
 
-pub use container::{Container, Mount, Port};
+pub use container::{Container, HostOptions, Mount, Port};
 pub use helper::Helper;
 pub use host_files::{ByteStream, File, FileOwner, HostFiles, Item, NoImage, TooLarge};
+pub use hosts::HostRuntimes;
+pub use kind::{RuntimeKind, Runtimes};
 pub use path::{file_name, parent_and_name, within};
-pub use state::{Finished, InspectedContainer, ListedContainer, RegistryAuth, RunState};
+pub use state::{Finished, ImageSource, InspectedContainer, ListedContainer, RegistryAuth, RunState};
 
 use crate::ssh::Route;
 use crate::support::Timestamp;
@@ -22,8 +30,8 @@ use std::time::Duration;
 /// etcd drains its clients before it exits.
 pub const GRACEFUL_STOP: Duration = Duration::from_secs(30);
 
-/// What supervises processes on one host. The words are Docker's. Under systemd, a container would be a unit, its image
-/// the installed version, and its labels keys in the unit file.
+/// What supervises processes on one host. The words are Docker's. Under systemd, a container is a unit, and its image is
+/// the path of a program.
 ///
 /// A call that cannot reach the host fails with a `HostError`, and may or may not have taken effect.
 #[async_trait]
@@ -51,6 +59,16 @@ pub trait Runtime: Send + Sync {
     /// `mounted_in` is a container that has some of the files mounted, which may be a faster way to them.
     fn files(&self, helper: Helper, mounted_in: Option<&InspectedContainer>) -> Box<dyn HostFiles>;
 
+    /// Fails unless files that are written below `directory` will be on the host's disk.
+    async fn check_directory(&self, _helper: Helper, _directory: &str) -> Result<()> {
+        Ok(())
+    }
+
+    /// The address from which all connections to a member seem to come, if the runtime hides the real ones.
+    async fn apparent_peer_address(&self) -> Result<Option<String>> {
+        Ok(None)
+    }
+
     async fn list(&self) -> Result<Vec<ListedContainer>>;
 
     /// By ID or by name.
@@ -73,6 +91,7 @@ pub trait Runtime: Send + Sync {
     /// Kills the process if need be. A container that is gone counts as removed.
     async fn remove(&self, id: &str) -> Result<()>;
 
+    /// Only for a container that `can_be_renamed`.
     async fn rename(&self, id: &str, name: &str) -> Result<()>;
 
     /// The last `lines` of the log, over all runs.
@@ -84,10 +103,10 @@ pub trait Runtime: Send + Sync {
     /// The first number that `read` finds in a line of the container's current run.
     async fn find_in_log(&self, container: &InspectedContainer, read: LineReader) -> Option<u64>;
 
-    async fn has_image(&self, image: &str) -> Result<bool>;
+    async fn has_image(&self, image: &ImageSource) -> Result<bool>;
 
-    /// Pulls the image if the host lacks it, and gives its ID.
-    async fn ensure_image(&self, image: &str, logins: &[RegistryAuth]) -> Result<String>;
+    /// Pulls or installs the image if the host lacks it, and gives its ID.
+    async fn ensure_image(&self, image: &ImageSource) -> Result<String>;
 
     /// Runs a tool to its end and removes its container. A tool that was stopped from outside gives an error.
     async fn run(&self, container: &Container) -> Result<Finished>;

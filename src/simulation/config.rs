@@ -6,6 +6,7 @@ use super::world::{CRASHING_FLAG, EPOCH, HOSTS, HostNumber, UNKNOWN_FLAG, addres
 use crate::cluster::config::default_data_dir;
 use crate::cluster::config::input::{self, ClusterConfig, MemberConfig, Source};
 use crate::pki::{Algorithm, Identity, Lifetime, PrivateKey, Profile, Usage, issue};
+use crate::runtime::RuntimeKind;
 use crate::ssh::Ssh;
 use crate::support::join;
 use std::fmt;
@@ -19,6 +20,9 @@ pub struct Config {
     pub members: Vec<Placement>,
     /// The `flexkube_etcd_member` resources. Each has its name as its address.
     pub member_resources: Vec<Placement>,
+    pub runtime: RuntimeKind,
+    /// A host whose member has this runtime instead.
+    pub exception: Option<(HostNumber, RuntimeKind)>,
     pub flags: Flags,
     /// An index into `VERSIONS`.
     pub version: usize,
@@ -84,6 +88,8 @@ impl Config {
         Self {
             members: hosts.iter().copied().map(Placement::on).collect(),
             member_resources: vec![],
+            runtime: RuntimeKind::Docker,
+            exception: None,
             flags: Flags::Working(0),
             version: 1,
             ca: None,
@@ -101,7 +107,8 @@ impl Config {
     pub fn cluster_config(&self) -> ClusterConfig {
         let mut config = ClusterConfig {
             ssh: Some(Ssh::default()),
-            members: self.members.iter().map(|member| member.member_config('m')).collect(),
+            version: Some(VERSIONS[self.version].into()),
+            members: self.members.iter().map(|member| self.member_config(*member, 'm')).collect(),
             purge_data: self.purge_data,
             auth_enabled: self.auth_enabled,
             restore: self.restore.map(|restore| input::Restore {
@@ -115,15 +122,21 @@ impl Config {
         };
         let (flag, value) = self.flags.as_flag();
         config.shared.args.insert(flag.into(), Some(value));
-        config.shared.image = Some(self.image());
+        (config.shared.runtime, config.shared.image) = (Some(self.runtime), Some("etcd".into()));
         config.shared.ca = self.ca.map(|ca| SUPPLIED_CAS[ca].chain.clone());
         config.certificates.ca_key = self.ca.map(|ca| SUPPLIED_CAS[ca].key.clone());
         config.certificates.extra_sans = (1..=HOSTS).filter(|_| self.names_nat_addresses).map(nat_address).collect();
         config
     }
 
-    pub fn image(&self) -> String {
-        format!("etcd:v{}", VERSIONS[self.version])
+    pub fn member_config(&self, placement: Placement, prefix: char) -> MemberConfig {
+        let mut config = placement.member_config(prefix);
+        config.shared.runtime = Some(self.runtime_on(placement.host)).filter(|own| *own != self.runtime);
+        config
+    }
+
+    pub fn runtime_on(&self, host: HostNumber) -> RuntimeKind {
+        self.exception.filter(|(other, _)| *other == host).map_or(self.runtime, |(_, runtime)| runtime)
     }
 }
 
@@ -151,6 +164,8 @@ impl fmt::Display for Config {
         let own = self.members.iter().map(|member| describe('m', member));
         let members = join(own.chain(self.member_resources.iter().map(|member| describe('r', member))), ", ");
         let settings = [
+            (!self.runtime.is_docker()).then(|| self.runtime.name().to_owned()),
+            self.exception.map(|(host, runtime)| format!("{} on host {host}", runtime.name())),
             (self.flags != Flags::Working(0)).then(|| format!("flags {:?}", self.flags)),
             (self.version != 1).then(|| VERSIONS[self.version].to_owned()),
             self.ca.map(|ca| format!("CA {ca}")),

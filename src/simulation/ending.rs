@@ -2,6 +2,7 @@
 //! plan is empty. An apply may be refused only for a cause that the world shows, and the way out must then work.
 
 use super::checker;
+use super::config::VERSIONS;
 use super::config::{Config, Flags};
 use super::faults::{Fault, FaultKind};
 use super::shared::Shared;
@@ -91,7 +92,9 @@ fn check_hosts(shared: &Shared, config: &Config) -> Result<(), String> {
             return Err(format!("host {host} has a stray container"));
         };
         let settings = &container.inspected.config;
-        let is_as_configured = settings.image == config.image() && settings.args.contains(&format!("--{flag}={value}"));
+        let is_as_configured = settings.runtime == config.runtime_on(host)
+            && process.version.to_string() == VERSIONS[config.version]
+            && settings.args.contains(&format!("--{flag}={value}"));
         if !is_as_configured || !checker::has_data_on_disk(world, world.store_of(process).member) {
             return Err(format!("the member on host {host} is not as configured"));
         } else if process.cas.iter().filter(|ca| !ca.expired(world.clock_of(host))).count() != 1

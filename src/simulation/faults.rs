@@ -62,7 +62,10 @@ impl Fault {
             ContainerPaused => containers.iter().for_each(|container| world.set_paused(host, &container.id, true)),
             ContainerRemoved => containers.iter().for_each(|container| world.remove_container(host, &container.id)),
             SingleFilesMounted => {
-                for container in containers.iter().filter(|container| container.is_running()) {
+                for container in containers
+                    .iter()
+                    .filter(|container| container.is_running() && !container.config.runtime.is_systemd())
+                {
                     mount_single_files(world, host, &container.id, container.config.clone());
                 }
             }

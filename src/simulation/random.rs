@@ -7,6 +7,7 @@ use super::process::{Disturbance, When};
 use super::story::{Command, Event, Story, WhichState};
 use super::terraform::Action;
 use super::world::{Environment, HOSTS};
+use crate::runtime::RuntimeKind;
 use fastrand::Rng;
 use std::time::Duration;
 
@@ -41,6 +42,8 @@ const FAULTS: [FaultKind; 23] = {
 
 struct Author {
     random: Rng,
+    /// Set if the story varies the runtime. It has numbers of its own, so that the rest of a seed's story stays the same.
+    runtimes: Option<Rng>,
     config: Config,
     has_member_resources: bool,
     /// etcd cannot leave 3.4 with auth on, so a story varies either the version or auth.
@@ -60,7 +63,10 @@ pub fn story(seed: u64) -> Story {
     let (has_member_resources, varies_version) = (random.u8(..5) == 0, random.u8(..4) == 0);
     let version = if varies_version { 0 } else { random.usize(1..=2) };
     let config = Config { version, purge_data: random.bool(), ..Config::on(&(1..=size).collect::<Vec<_>>()) };
-    let mut author = Author { random, config, has_member_resources, varies_version, last_restore_id: 0 };
+    let mut runtimes = Rng::with_seed(!seed);
+    let runtimes = runtimes.bool().then_some(runtimes);
+    let mut author = Author { random, runtimes, config, has_member_resources, varies_version, last_restore_id: 0 };
+    author.edit_runtime(1);
     Story { environment, events: author.events(), seed }
 }
 
@@ -157,7 +163,19 @@ impl Author {
         disturbances
     }
 
+    /// With a chance of one in `count`.
+    fn edit_runtime(&mut self, count: u8) {
+        let Some(random) = &mut self.runtimes else { return };
+        let runtime = RuntimeKind::ALL[random.usize(..RuntimeKind::ALL.len())];
+        match random.u8(..count * 4) {
+            0 => self.config.exception = Some((random.u8(1..=4), runtime)),
+            1..4 => self.config.runtime = runtime,
+            _ => {}
+        }
+    }
+
     fn edit(&mut self) {
+        self.edit_runtime(3);
         let (choice, is_resource) = (self.random.u8(..20), self.has_member_resources && self.random.bool());
         let Self { random, config, .. } = self;
         match choice {

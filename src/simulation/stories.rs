@@ -10,6 +10,7 @@ use super::story::{Command, Event, Story, WhichState};
 use super::terraform::Action;
 use super::world::{Environment, HostNumber};
 use crate::cluster::rule::Rule::{self, *};
+use crate::runtime::RuntimeKind;
 use std::time::Duration;
 
 pub struct Written {
@@ -31,6 +32,7 @@ pub fn all() -> Vec<Written> {
         purges,
         member_resources,
         locks,
+        runtimes,
     ];
     groups.iter().flat_map(|group| group()).collect()
 }
@@ -329,5 +331,27 @@ fn locks() -> Vec<Written> {
         story("supervisor-during-an-apply", three(), [Event::Run(supervised)]),
         story("supervisor-with-an-old-state", three(), [apply(rolled()), Event::Supervise { commands_ago: 1 }])
             .needs(SupervisorYields, "out of date"),
+    ]
+}
+
+fn runtimes() -> Vec<Written> {
+    use RuntimeKind::*;
+    let under = |runtime, config| Config { runtime, ..config };
+    let mixed = Config { exception: Some((2, Podman)), ..under(Systemd, three()) };
+    let cut_off = command(under(Systemd, three())).with(After("create"), Kill);
+    let crashing = Config { flags: Flags::Crashing, ..three() };
+    vec![
+        story("create-under-systemd", under(Systemd, three()), []),
+        story("docker-to-systemd", three(), [apply(under(Systemd, three()))])
+            .needs(RecordNamesEveryRuntime, "failed without a cause")
+            .needs(FilesFollowTheirUser, "failed without a cause"),
+        story("mixed-runtimes-to-docker", mixed, [apply(three())]),
+        story("runtime-change-is-reverted", three(), [Event::Run(cut_off), fault(Rebooted, 2), apply(three())]),
+        story("runtime-change-is-put-back", under(Systemd, three()), [apply(crashing), apply(under(Systemd, three()))]),
+        story(
+            "restore-under-another-runtime",
+            three(),
+            [Event::TakeSnapshot, apply(under(Systemd, restoring(three())))],
+        ),
     ]
 }

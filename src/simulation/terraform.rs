@@ -276,8 +276,13 @@ impl Terraform<'_> {
             .take_if(|_| self.action == Action::ReplaceMember { address: placement.name, create_before_destroy: true });
         let new_resource = || PrivateState { resource_id: Some(random_id()), ..PrivateState::default() };
         let (mut private, mut errors) = (old.as_ref().map_or_else(new_resource, |old| old.private.clone()), vec![]);
-        let member =
-            spec.member(&placement.member_config('r'), private.member.as_ref(), false, self.now(), &mut errors);
+        let member = spec.member(
+            &self.config.member_config(placement, 'r'),
+            private.member.as_ref(),
+            false,
+            self.now(),
+            &mut errors,
+        );
         refuse_if_invalid(errors)?;
         let actor = private.member_actor(&spec, Some(&member)).expect("the resource wants a member");
         let actor = actor.with_earlier_access(old.as_ref().map(|old| old.spec.clone()));

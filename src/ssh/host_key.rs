@@ -2,7 +2,7 @@
 
 use super::known_hosts::{self, Line, Marker};
 use super::{HostError, HostKeyCheck, Ssh, host_certificate};
-use crate::support::{decode_text, now};
+use crate::support::{decode_text, expand_home, now};
 use anyhow::Result;
 use russh::keys::ssh_key::public::KeyData;
 use russh::keys::{Algorithm, Certificate, HashAlg, PublicKey};
@@ -41,7 +41,7 @@ pub(super) struct Rejected {
 impl Policy {
     /// Keys from the configuration win over the one first seen: that is how a rebuilt host is accepted.
     pub fn new(ssh: &Ssh, first_seen: Option<&String>) -> Result<Self, HostError> {
-        let (host, port) = (ssh.host().to_lowercase(), ssh.port.unwrap_or(22));
+        let (host, port) = (ssh.host_name().to_lowercase(), ssh.port.unwrap_or(22));
         let mut policy = Self { endpoint: ssh.endpoint(), host: host.clone(), port, ..Self::default() };
         let check = ssh.host_key_check;
         if check == Some(HostKeyCheck::Off) {
@@ -61,9 +61,8 @@ impl Policy {
             sources.push("host_key");
         }
         if let Some(path) = &ssh.known_hosts_file {
-            let in_home = path.strip_prefix("~/").zip(std::env::home_dir()).map(|(rest, home)| home.join(rest));
             let unreadable = |error| HostError::Denied(format!("cannot read known_hosts_file {path}: {error}"));
-            let bytes = std::fs::read(in_home.unwrap_or(path.into())).map_err(unreadable)?;
+            let bytes = std::fs::read(expand_home(path)).map_err(unreadable)?;
             let lines = known_hosts::parse_file(&decode_text(&bytes));
             policy.add(lines.into_iter().filter(|line| line.applies_to(&host, port)));
             sources.push(path);

@@ -52,7 +52,7 @@ type Outcome = Result<Arc<dyn Session>, Failure>;
 type Attempt = Shared<BoxFuture<'static, Outcome>>;
 
 pub(super) struct Link {
-    ssh: Ssh,
+    pub ssh: Ssh,
     /// The host key that the state or the record has from an earlier connection.
     pub first_seen: Option<String>,
     /// The host's key at the first login. Whoever shares the connection relies on it from then on.
@@ -167,7 +167,8 @@ impl Link {
             self.presented.set(key.clone()).ok();
             keys.insert(self.ssh.endpoint(), key);
         }
-        Ok(Arc::new(LoggedIn { handle, keys, ssh: self.ssh.without_secrets() }) as Arc<dyn Session>)
+        Ok(Arc::new(LoggedIn { handle, keys, ssh: self.ssh.without_secrets(), shells: Default::default() })
+            as Arc<dyn Session>)
     }
 
     /// Asks for a host certificate if a CA is known, and otherwise for a plain key. If that fails, it may connect again
@@ -194,7 +195,7 @@ impl Link {
     }
 
     async fn dial(&self, bastion: Option<&dyn Session>) -> Result<Box<dyn Stream>, HostError> {
-        let (host, port) = (self.ssh.host(), self.ssh.port.unwrap_or(22));
+        let (host, port) = (self.ssh.host_name(), self.ssh.port.unwrap_or(22));
         let unreachable =
             |cause: String| HostError::Unreachable(format!("{} does not answer SSH: {cause}", self.ssh.endpoint()));
         match bastion.zip(self.bastion.as_ref()) {

@@ -65,6 +65,15 @@ impl<'a> Login<'a> {
                 Err(error) => return Err(failed(ssh, error)),
             }
         }
+        // As in OpenSSH, a file that holds no usable key is skipped. It may be the public half of a key in the agent.
+        for text in ssh.identity_files.clone() {
+            let passphrase = ssh.private_key_passphrase.clone();
+            match tokio::task::spawn_blocking(move || parse_private_key(&text.0, passphrase.as_ref())).await {
+                Ok(Ok(key)) => login.untried.push(Credential::Key(key.into())),
+                Ok(Err(KeyError::Locked)) => login.key_needs_passphrase = true,
+                _ => {}
+            }
+        }
         if let Some(password) = ssh.password.clone().filter(|_| may_send_password) {
             let list = if password_refused.load(Ordering::Relaxed) { &mut login.refused } else { &mut login.untried };
             list.push(Credential::Password(password));

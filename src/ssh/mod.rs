@@ -1,18 +1,21 @@
-//! Byte streams to a host's sockets and ports: direct, or through one SSH connection for each host.
+//! Byte streams to a host's sockets, ports and shells: direct, or through one SSH connection for each host.
 
 mod algorithms;
+mod config_file;
 mod credential;
 mod handshake;
 mod host_certificate;
 mod host_key;
 mod known_hosts;
 mod link;
+mod local;
 mod login;
 mod pool;
 mod private_key;
 mod prompt;
 mod route;
 mod session;
+mod shell;
 #[cfg(test)]
 mod tests;
 
@@ -21,8 +24,9 @@ pub use known_hosts::parse_host_keys;
 pub use pool::Pool;
 pub use private_key::{KeyError, parse_private_key};
 pub use route::{HostKeyCheck, Route, Ssh};
+pub use shell::{Output, OutputTooLarge};
 
-use crate::support::{authority, lock};
+use crate::support::lock;
 use anyhow::Result;
 use link::{Link, Trusted};
 use session::Session;
@@ -30,7 +34,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpStream, UnixStream};
+
 use tokio::time::Instant;
 
 /// The key that each `address:port` presented when it was first seen.
@@ -116,12 +120,15 @@ impl Host {
 
     /// Whether a connection is open now. If not, one is tried in the background.
     pub fn is_connected(&self) -> bool {
-        self.check_settings_are_known().is_ok()
+        self.check_settings().is_ok()
             && self.link().is_none_or(|(link, trusted)| link.attempt(trusted).peek().is_some_and(Result::is_ok))
     }
 
-    fn check_settings_are_known(&self) -> Result<(), HostError> {
-        self.route.ssh.iter().try_for_each(|ssh| self.hosts.pool.check_known(ssh))
+    fn check_settings(&self) -> Result<(), HostError> {
+        self.route
+            .ssh
+            .iter()
+            .try_for_each(|ssh| self.hosts.pool.check_known(ssh).and_then(|()| self.hosts.pool.complete(ssh).map(drop)))
     }
 
     /// Drops a connection that has stopped answering.
@@ -132,12 +139,14 @@ impl Host {
     /// Looked up at each use, because the resource may have learned the host's key through another login since.
     fn link(&self) -> Option<(Arc<Link>, Trusted)> {
         let ssh = self.route.ssh.as_ref()?;
-        Some(self.hosts.pool.link(ssh, &self.hosts.keys_for(&self.route), self.route.recorded_keys.is_none()))
+        let (pool, known) = (&self.hosts.pool, self.hosts.keys_for(&self.route));
+        // Settings that cannot be completed fail in `check_settings`, before the link is used.
+        Some(pool.link(pool.complete(ssh).unwrap_or_else(|_| ssh.clone()), &known, self.route.recorded_keys.is_none()))
     }
 
     /// None if the host is the machine that the provider runs on.
     async fn session(&self) -> Result<Option<Arc<dyn Session>>, HostError> {
-        self.check_settings_are_known()?;
+        self.check_settings()?;
         while let Some((link, trusted)) = self.link() {
             let session = link.session(trusted).await.map_err(|failure| failure.error)?;
             // Another login may have shown a different key while this one was under way.
@@ -151,33 +160,27 @@ impl Host {
         Ok(None)
     }
 
-    /// Connects from the host, so that only hosts need reach etcd's ports.
-    pub async fn tcp(&self, address: &str, port: u16) -> Result<Box<dyn Stream>, HostError> {
-        match self.session().await? {
-            Some(session) => session.tcp(address, port).await,
-            None => match TcpStream::connect((address, port)).await {
-                Ok(stream) => {
-                    stream.set_nodelay(true).ok();
-                    Ok(Box::new(stream))
-                }
-                Err(_) => Err(HostError::Closed(authority(address, port))),
-            },
-        }
+    async fn any_session(&self) -> Result<Arc<dyn Session>, HostError> {
+        Ok(self.session().await?.unwrap_or_else(|| self.hosts.pool.local.clone()))
     }
 
-    pub async fn unix(&self, path: &str) -> Result<Box<dyn Stream>, HostError> {
-        match self.session().await? {
-            Some(session) => session.unix(path).await,
-            None => match UnixStream::connect(path).await {
-                Ok(stream) => Ok(Box::new(stream)),
-                Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => Err(HostError::Denied(format!(
-                    "permission denied on {path}. Add the user to the docker group, and log in again"
-                ))),
-                Err(error) => Err(HostError::Unreachable(format!(
-                    "cannot open {path}: {error}. Start Docker, or set DOCKER_HOST"
-                ))),
-            },
-        }
+    /// Connects from the host, so that only hosts need reach etcd's ports.
+    pub async fn tcp(&self, address: &str, port: u16) -> Result<Box<dyn Stream>, HostError> {
+        self.any_session().await?.tcp(address, port).await
+    }
+
+    /// None if the socket cannot be opened. OpenSSH gives the same answer for a forward that it forbids.
+    pub async fn unix(&self, path: &str) -> Result<Option<Box<dyn Stream>>, HostError> {
+        self.any_session().await?.unix(path).await
+    }
+
+    pub fn uses_sudo(&self) -> bool {
+        self.link().is_some_and(|(link, _)| link.ssh.sudo == Some(true))
+    }
+
+    /// None if the host is the machine that the provider runs on.
+    pub fn login_name(&self) -> Option<String> {
+        self.link().map(|(link, _)| link.ssh.login_name().into())
     }
 
     pub async fn port_is_open(&self, address: &str, port: u16) -> Result<bool, HostError> {

@@ -1,7 +1,9 @@
 //! Shares SSH connections within the process, among callers that have the same SSH settings and expect the same host
 //! key.
 
+use super::config_file::ConfigFiles;
 use super::link::{Link, Trusted};
+use super::local::Local;
 use super::{BASTION, HostError, HostKeys, Ssh};
 use crate::support::lock;
 use anyhow::Result;
@@ -14,7 +16,9 @@ pub struct Pool {
     defaults: OnceLock<Ssh>,
     /// The arguments of that block whose values are not known until the apply.
     unknown_defaults: OnceLock<Vec<String>>,
+    config_files: ConfigFiles,
     links: Mutex<HashMap<Ssh, Vec<Arc<Link>>>>,
+    pub(super) local: Arc<Local>,
 }
 
 impl Pool {
@@ -40,6 +44,8 @@ impl Pool {
             "host_key" => ssh.host_key.is_none(),
             "known_hosts_file" => ssh.known_hosts_file.is_none(),
             "host_key_check" => ssh.host_key_check.is_none(),
+            "sudo" => ssh.sudo.is_none(),
+            "config_file" => ssh.config_file.is_none(),
             _ => true,
         };
         match self.unknown_defaults.get().into_iter().flatten().find(is_needed) {
@@ -50,14 +56,25 @@ impl Pool {
         }
     }
 
-    /// `configured` says that a configuration names the host, which allows trusting its key on first use.
-    pub(super) fn link(&self, ssh: &Ssh, known: &HostKeys, configured: bool) -> (Arc<Link>, Trusted) {
+    /// Fills in what `ssh` leaves out: from the provider's block, and then from `config_file`.
+    pub(super) fn complete(&self, ssh: &Ssh) -> Result<Ssh, HostError> {
         let ssh = ssh.clone().or(self.defaults.get().unwrap_or(&Ssh::default()));
-        let (jump, host_key) = (ssh.jump(), known.get(&ssh.endpoint()));
-        let bastion_key = jump.as_ref().and_then(|jump| known.get(&format!("{BASTION}{}", jump.endpoint())));
-        let bastion = jump.map(|jump| self.find_or_add(jump, bastion_key, None));
-        let trusted = Trusted { host: configured || host_key.is_some(), bastion: configured || bastion_key.is_some() };
-        (self.find_or_add(ssh, host_key, bastion), trusted)
+        self.config_files.complete(ssh).map_err(HostError::Denied)
+    }
+
+    /// `configured` says that a configuration names the host, which allows trusting its key on first use.
+    pub(super) fn link(&self, ssh: Ssh, known: &HostKeys, configured: bool) -> (Arc<Link>, Trusted) {
+        let knows_host = known.contains_key(&ssh.endpoint());
+        let knows_bastion = ssh.jump().is_some_and(|jump| known.contains_key(&format!("{BASTION}{}", jump.endpoint())));
+        let trusted = Trusted { host: configured || knows_host, bastion: configured || knows_bastion };
+        (self.link_through_bastions(ssh, known, ""), trusted)
+    }
+
+    /// The name of a key in `known` has one `BASTION` in its `prefix` for each hop before the host.
+    fn link_through_bastions(&self, ssh: Ssh, known: &HostKeys, prefix: &str) -> Arc<Link> {
+        let bastion = ssh.jump().map(|jump| self.link_through_bastions(jump, known, &format!("{prefix}{BASTION}")));
+        let first_seen = known.get(&format!("{prefix}{}", ssh.endpoint()));
+        self.find_or_add(ssh, first_seen, bastion)
     }
 
     fn find_or_add(&self, ssh: Ssh, first_seen: Option<&String>, bastion: Option<Arc<Link>>) -> Arc<Link> {

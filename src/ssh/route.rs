@@ -31,6 +31,17 @@ pub struct Ssh {
     pub retry_timeout: Option<String>,
     pub retry_interval: Option<String>,
     pub bastion: Option<Box<Ssh>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sudo: Option<bool>,
+    /// The path of an OpenSSH client configuration.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub config_file: Option<String>,
+    /// Its `HostName` for `address`. This and the next are read from the file in each run, and never stored.
+    #[serde(skip)]
+    pub host_name: Option<String>,
+    /// The keys in its `IdentityFile`s.
+    #[serde(skip)]
+    pub identity_files: Vec<Secret>,
 }
 
 impl Ssh {
@@ -51,6 +62,10 @@ impl Ssh {
             connection_timeout: self.connection_timeout.or(weaker.connection_timeout),
             retry_timeout: self.retry_timeout.or(weaker.retry_timeout),
             retry_interval: self.retry_interval.or(weaker.retry_interval),
+            sudo: self.sudo.or(weaker.sudo),
+            config_file: self.config_file.or(weaker.config_file),
+            host_name: self.host_name.or(weaker.host_name),
+            identity_files: [self.identity_files, weaker.identity_files].concat(),
             bastion: match (self.bastion, weaker.bastion) {
                 (Some(own), Some(weaker)) => Some(Box::new(own.or(&weaker))),
                 (own, weaker) => own.or(weaker),
@@ -76,6 +91,7 @@ impl Ssh {
             private_key: None,
             private_key_passphrase: None,
             certificate: None,
+            identity_files: vec![],
             bastion,
             ..self.clone()
         }
@@ -84,7 +100,15 @@ impl Ssh {
     /// The settings for the bastion. It inherits the host's, including the credentials unless it has its own.
     pub(super) fn jump(&self) -> Option<Self> {
         let own = self.bastion.as_deref()?.clone();
-        let inherited = Self { address: None, port: None, host_key: None, bastion: None, ..self.clone() };
+        let inherited = Self {
+            address: None,
+            host_name: None,
+            port: None,
+            host_key: None,
+            bastion: None,
+            sudo: None,
+            ..self.clone()
+        };
         Some(match own.password.is_some() || own.private_key.is_some() {
             true => own.or(&inherited.without_secrets()),
             false => own.or(&inherited),
@@ -100,6 +124,11 @@ impl Ssh {
 
     pub(super) fn host(&self) -> &str {
         self.address.as_deref().unwrap_or_default()
+    }
+
+    /// The name to connect to, and to look up in `known_hosts`.
+    pub(super) fn host_name(&self) -> &str {
+        self.host_name.as_deref().unwrap_or(self.host())
     }
 
     pub(super) fn login_name(&self) -> &str {
@@ -118,6 +147,9 @@ pub struct Route {
     pub ssh: Option<Ssh>,
     /// Where Docker listens, as the host sees it.
     pub docker: Option<String>,
+    /// Whether a local Docker is the one of the Docker CLI's current context. Clusters from release 1.0.0 ignore it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub follows_docker_context: bool,
     /// None where a configuration names this host. Otherwise the route was only read from the cluster's record, and
     /// these keys count as first seen where the resource knows none. Such a route sends no password to a host or
     /// bastion whose key cannot be checked, and adds nothing to the keys that the resource knows.

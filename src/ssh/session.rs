@@ -1,6 +1,7 @@
 //! The streams that a logged-in SSH connection carries.
 
 use super::handshake::Handler;
+use super::shell::Shells;
 use super::{HostError, HostKeys, Ssh, Stream};
 use crate::support::authority;
 use anyhow::Result;
@@ -15,13 +16,18 @@ pub(super) trait Session: Send + Sync {
     fn keys(&self) -> HostKeys;
     fn is_closed(&self) -> bool;
     async fn tcp(&self, address: &str, port: u16) -> Result<Box<dyn Stream>, HostError>;
-    async fn unix(&self, path: &str) -> Result<Box<dyn Stream>, HostError>;
+    /// None if the socket cannot be opened.
+    async fn unix(&self, path: &str) -> Result<Option<Box<dyn Stream>>, HostError>;
+    /// The standard input and output of a command of the user's login shell. None while sshd allows no further session.
+    async fn exec(&self, command: &str) -> Result<Option<Box<dyn Stream>>, HostError>;
+    fn shells(&self) -> &Shells;
 }
 
 pub(super) struct LoggedIn {
     pub handle: Handle<Handler>,
     pub keys: HostKeys,
     pub ssh: Ssh,
+    pub shells: Shells,
 }
 
 #[async_trait]
@@ -51,17 +57,25 @@ impl Session for LoggedIn {
     }
 
     /// OpenSSH gives one answer for a forward that it forbids and for a socket that it cannot open.
-    async fn unix(&self, path: &str) -> Result<Box<dyn Stream>, HostError> {
+    async fn unix(&self, path: &str) -> Result<Option<Box<dyn Stream>>, HostError> {
         match self.handle.channel_open_direct_streamlocal(path).await {
-            Ok(channel) => Ok(Box::new(channel.into_stream())),
-            Err(russh::Error::ChannelOpenFailure(_)) => Err(HostError::Unreachable(format!(
-                "sshd on {} cannot open {path}. Check that Docker runs there, that the user {} is in the docker group, and \
-                 that sshd_config leaves AllowStreamLocalForwarding and AllowTcpForwarding on, and PermitOpen at any",
-                self.ssh.host(),
-                self.ssh.login_name()
-            ))),
+            Ok(channel) => Ok(Some(Box::new(channel.into_stream()))),
+            Err(russh::Error::ChannelOpenFailure(_)) => Ok(None),
             Err(error) => Err(self.dropped(&error)),
         }
+    }
+
+    async fn exec(&self, command: &str) -> Result<Option<Box<dyn Stream>>, HostError> {
+        let channel = match self.handle.channel_open_session().await {
+            Err(russh::Error::ChannelOpenFailure(_)) => return Ok(None),
+            opened => opened.map_err(|error| self.dropped(&error))?,
+        };
+        channel.exec(false, command).await.map_err(|error| self.dropped(&error))?;
+        Ok(Some(Box::new(channel.into_stream())))
+    }
+
+    fn shells(&self) -> &Shells {
+        &self.shells
     }
 }
 

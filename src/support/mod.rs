@@ -157,6 +157,11 @@ pub fn decode_text(bytes: &[u8]) -> String {
     }
 }
 
+/// A path on this machine, which may start with `~/`.
+pub fn expand_home(path: &str) -> std::path::PathBuf {
+    path.strip_prefix("~/").zip(std::env::home_dir()).map_or(path.into(), |(rest, home)| home.join(rest))
+}
+
 /// Removes a byte-order mark, blank lines, carriage returns and the whitespace around each line.
 pub fn tidy_lines(text: &str) -> String {
     join(text.trim_start_matches('\u{feff}').split(['\r', '\n']).map(str::trim).filter(|line| !line.is_empty()), "\n")

@@ -5,7 +5,9 @@ use crate::lab::{Lab, etcd_tool, eventually, image, shell, write};
 
 crate::tests![
     data_that_was_imported_and_destroyed_is_imported_again,
-    a_container_whose_user_has_only_a_name_is_not_imported,
+    a_container_keeps_a_user_that_it_has_by_name,
+    a_container_that_is_named_by_its_id_keeps_its_limits,
+    a_container_under_podman_is_imported,
     an_experimental_variable_stops_the_upgrade_to_3_7,
 ];
 
@@ -16,16 +18,17 @@ fn etcdctl(arguments: &str) -> Said {
     Said::of(etcd_tool("etcdctl").args(["--endpoints", CLIENT_URL]).args(arguments.split(' ')))
 }
 
-/// Starts the member m1 on host 1 in the container `store`, with its data in `/var/lib/store`.
+/// Starts the member m1 in the container `store`, with its data in `/var/lib/store`.
+fn run_command(options: &str, image: &str) -> String {
+    format!(
+        "run -d --name store --network host -v /var/lib/store:/store {options} {image} /usr/local/bin/etcd \
+         --name=m1 --data-dir=/store --listen-client-urls={CLIENT_URL} --advertise-client-urls={CLIENT_URL} \
+         --listen-peer-urls={PEER_URL} --initial-advertise-peer-urls={PEER_URL}"
+    )
+}
+
 fn run_etcd(lab: &Lab, options: &str, image: &str) {
-    lab.docker(
-        1,
-        &format!(
-            "run -d --name store --network host -v /var/lib/store:/store {options} {image} /usr/local/bin/etcd \
-             --name=m1 --data-dir=/store --listen-client-urls={CLIENT_URL} --advertise-client-urls={CLIENT_URL} \
-             --listen-peer-urls={PEER_URL} --initial-advertise-peer-urls={PEER_URL}"
-        ),
-    );
+    lab.docker(1, &run_command(options, image));
     eventually("etcd to serve", || etcdctl("endpoint health").code == 0);
 }
 
@@ -50,8 +53,7 @@ fn data_that_was_imported_and_destroyed_is_imported_again() {
     assert_eq!(etcdctl("get kept --print-value-only").exits(0).text.trim(), "yes");
 }
 
-/// The provider cannot look the name up, so it would make files for root that the member cannot read.
-fn a_container_whose_user_has_only_a_name_is_not_imported() {
+fn a_container_keeps_a_user_that_it_has_by_name() {
     let lab = Lab::new(1);
     let tf = lab.terraform();
     lab.on(
@@ -66,14 +68,56 @@ fn a_container_whose_user_has_only_a_name_is_not_imported() {
     );
     tf.set(&cluster(&(members(&[1]) + "image = \"lab/with-user\"")));
     run_etcd(&lab, "--user etcd", "lab/with-user");
-    let runs = lab.runs(&[1]);
-    import(&tf).exits(1);
-    assert_eq!(lab.runs(&[1]), runs);
-
-    // The name was the only obstacle.
-    lab.docker(1, "rm -f store");
-    run_etcd(&lab, "--user 900:900", "lab/with-user");
+    etcdctl("put kept yes").exits(0);
     import(&tf).exits(0);
+    tf.apply();
+    tf.save_snapshot("saved.db");
+    tf.set(&cluster(&(members(&[1]) + "image = \"lab/with-user\"\nrestore {\nid = \"1\"\nfrom = \"saved.db\"\n}")))
+        .apply();
+    assert_eq!(lab.on(1, "stat -c %u:%g /var/lib/store/flexkube/*/member/wal"), "900:900");
+    assert_eq!(etcdctl("get kept --print-value-only").exits(0).text.trim(), "yes");
+}
+
+fn a_container_that_is_named_by_its_id_keeps_its_limits() {
+    let lab = Lab::new(1);
+    let tf = lab.terraform();
+    let options = "--memory 512m --ulimit nofile=4321:4321 --log-driver local --security-opt no-new-privileges --cap-drop NET_RAW";
+    run_etcd(&lab, options, &image(2));
+    let limits = || {
+        let fields = ["Memory", "Ulimits", "LogConfig.Type", "SecurityOpt", "CapDrop"]
+            .map(|name| format!("{{{{json .HostConfig.{name}}}}}"));
+        lab.on(1, &format!("docker container inspect -f '{}' store", fields.concat()))
+    };
+    let (before, id) = (limits(), lab.docker(1, "ps -q"));
+    write(tf.directory.join("provider.tf"), format!("provider \"flexkube\" {{\n{SSH}\n}}\n"));
+    tf.set(&cluster(&members(&[1]))).run(&format!("import flexkube_etcd_cluster.main 10.77.0.11/{id}")).exits(0);
+    // No container is left from which to read the limits again.
+    lab.docker(1, "rm -f store");
+    tf.apply();
+    assert_eq!(limits(), before);
+}
+
+fn a_container_under_podman_is_imported() {
+    let lab = Lab::with_systemd(1);
+    lab.enable_podman(1, &[2]);
+    lab.on(
+        1,
+        &format!(
+            "mkdir /var/lib/store; podman {}",
+            run_command("--ulimit nofile=4321:4321 --ulimit nproc=999:999", &image(2))
+        ),
+    );
+    eventually("etcd to serve", || etcdctl("put kept yes").code == 0);
+    let (tf, mark) = (lab.terraform(), lab.mark());
+    let config = |more: &str| crate::lab::systemd::cluster(&(members(&[1]) + more));
+    import(tf.set(&config(""))).exits(0);
+    tf.apply();
+    assert!(lab.stopped_since(mark).is_empty());
+    tf.set(&config("extra_args = { snapshot-count = 777 }")).apply();
+    let process =
+        lab.on(1, "pid=$(podman inspect -f '{{.State.Pid}}' store); cat /proc/$pid/limits /proc/$pid/cmdline");
+    assert!(process.contains("--snapshot-count=777") && process.contains("4321"), "{process}");
+    assert_eq!(etcdctl("get kept --print-value-only").exits(0).text.trim(), "yes");
 }
 
 /// Makes an image on host 1 whose etcd only prints `version`, for the versions that the lab lacks.

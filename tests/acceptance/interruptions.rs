@@ -43,7 +43,7 @@ fn a_killed_replacement_is_undone_or_finished() {
     tf.set(&config(&[1, 2, 4], 1000)).apply_until(&["start m4", "/start took"]).kill();
     assert_eq!(lab.lasting_containers(4), ["etcd-m4"]);
     settles_on(&lab, &tf, &THREE, 1000);
-    tf.set(&config(&[1, 2, 4], 1000)).apply_until(&["remove the container and keys of m3", "DELETE "]).kill();
+    tf.set(&config(&[1, 2, 4], 1000)).apply_until(&["remove m3 and its keys", "DELETE "]).kill();
     settles_on(&lab, &tf, &[1, 2, 4], 1000);
     load.verify(&tf.credentials(), &[1, 2, 4]);
 }

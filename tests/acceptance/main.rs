@@ -1,4 +1,4 @@
-//! Real Terraform, sshd, Docker and etcd. These run with `TF_ACC=1`, as root, and are listed as ignored otherwise.
+//! Real Terraform, sshd, Docker, Podman, systemd and etcd. These run with `TF_ACC=1`, as root, and are listed as ignored otherwise.
 
 #[path = "../lab/mod.rs"]
 pub mod lab;
@@ -13,8 +13,10 @@ mod configuration;
 mod consistent_results;
 mod container_failures;
 mod destroying;
+mod docker_setups;
 mod go_state;
 mod imported_containers;
+mod imported_units;
 mod install;
 mod interruptions;
 mod lab_checks;
@@ -33,12 +35,16 @@ mod repairs;
 mod replaced_clusters;
 mod restoring;
 mod runbook;
+mod runtimes;
 mod secrets;
 mod sized_clusters;
 mod snapshot_uploads;
+mod ssh_config;
 mod stale_data;
 mod supervision;
 mod survival;
+mod systemd_access;
+mod systemd_stories;
 mod takeover;
 mod users_and_roles;
 
@@ -63,6 +69,12 @@ fn main() -> std::process::ExitCode {
     let modules = [
         install::TESTS,
         survival::TESTS,
+        docker_setups::TESTS,
+        imported_units::TESTS,
+        runtimes::TESTS,
+        ssh_config::TESTS,
+        systemd_access::TESTS,
+        systemd_stories::TESTS,
         missing_data::TESTS,
         stale_data::TESTS,
         bad_certificates::TESTS,

@@ -1,6 +1,7 @@
-//! What happened on the hosts, by their own account: Docker's events, and the faults that the lab caused.
+//! What happened on the hosts, by their own account: the runtimes' events, and the faults that the lab caused.
 
 use super::Lab;
+use super::journal::Journal;
 use serde_json::Value;
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -52,8 +53,8 @@ impl std::fmt::Display for Action {
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Container {
-    id: String,
-    name: String,
+    pub(super) id: String,
+    pub(super) name: String,
     /// A container that somebody else made has no such label.
     pub member: Option<String>,
 }
@@ -119,6 +120,8 @@ pub struct Events {
     seen: Mutex<BTreeSet<Event>>,
     /// Docker's socket on each host that is on.
     sockets: Mutex<BTreeMap<usize, PathBuf>>,
+    /// Of each host that is on, and has booted systemd.
+    journals: Mutex<BTreeMap<usize, Journal>>,
 }
 
 thread_local! {
@@ -130,6 +133,7 @@ impl Events {
     pub(super) fn note(&self, host: usize, action: Action) {
         if action == Action::PowerOff {
             self.sockets.lock().unwrap().remove(&host);
+            self.journals.lock().unwrap().remove(&host);
         }
         self.seen.lock().unwrap().insert(Event { time: SystemTime::now(), host, action });
     }
@@ -145,6 +149,10 @@ impl Events {
                 std::thread::sleep(Duration::from_millis(50));
             }
         });
+    }
+
+    pub(super) fn follow_journal(&self, host: usize, home: PathBuf, init: u32) {
+        self.journals.lock().unwrap().insert(host, Journal { home, init });
     }
 
     fn read(&self, host: usize, lines: impl Iterator<Item = String>) {
@@ -168,6 +176,11 @@ impl Events {
         let path = format!("/events?filters={FILTERS}&since=1&until={}.{:09}", until.as_secs(), until.subsec_nanos());
         for (host, socket) in sockets {
             self.read(host, get(&socket, &path, Some(DOCKER_PATIENCE)));
+        }
+        let journals = self.journals.lock().unwrap().clone();
+        for (host, journal) in journals {
+            let events = journal.events(host);
+            self.seen.lock().unwrap().extend(events);
         }
         now
     }

@@ -1,12 +1,14 @@
-//! A lab of separate hosts, each with its own network, sshd and Docker. It needs root.
+//! A lab of separate hosts, each with its own network, sshd, and Docker or systemd. It needs root.
 //!
 //! A lab moves the thread that makes it into a new network namespace, so every lab has the same addresses, several
 //! run side by side, and nothing that a test starts can reach beyond its lab.
 
 pub mod events;
+mod journal;
 pub mod load;
 mod quorum;
 pub mod running;
+pub mod systemd;
 pub mod terraform;
 pub mod wrapper;
 
@@ -171,6 +173,13 @@ pub fn prepare() {
         .arg("-al")
         .args(["image", "overlay2"].map(|part| seed.home(1).join("lib/docker").join(part)))
         .arg(ground.join("images")));
+    std::fs::create_dir(ground.join("programs")).unwrap();
+    for (suite, version) in SUITES.iter().zip(&*VERSIONS) {
+        run(Command::new("cp")
+            .arg("-a")
+            .arg(format!("{PROJECT}/.tools/etcd/{suite}/root/usr/local/bin"))
+            .arg(ground.join("programs").join(version)));
+    }
 }
 
 pub struct Lab {
@@ -179,17 +188,30 @@ pub struct Lab {
     events: Arc<Events>,
     name: String,
     directory: tempfile::TempDir,
+    init_system: InitSystem,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum InitSystem {
+    /// A script that starts sshd and Docker.
+    Script,
+    Systemd,
 }
 
 impl Lab {
     pub fn new(hosts: usize) -> Self {
+        Self::start(hosts, InitSystem::Script)
+    }
+
+    fn start(hosts: usize, init_system: InitSystem) -> Self {
         unshare(CloneFlags::CLONE_NEWNET).expect("the lab needs root");
         let directory =
             tempfile::Builder::new().prefix("").tempdir_in(GROUND.get().expect("prepare() comes first")).unwrap();
         let name = directory.path().file_name().unwrap().to_string_lossy().to_lowercase();
         let events = Arc::<Events>::default();
         events::CURRENT.set(Some(events.clone()));
-        let lab = Self { hosts: RefCell::new((0..hosts).map(|_| None).collect()), events, name, directory };
+        let lab =
+            Self { hosts: RefCell::new((0..hosts).map(|_| None).collect()), events, name, directory, init_system };
         shell(
             "ip link set lo up; ip link add lab type bridge; ip addr add 10.77.0.1/24 dev lab; ip addr add fd77::1/64 dev lab nodad; ip link set lab up",
         );
@@ -254,8 +276,9 @@ impl Lab {
                 .args(["-n", "-m", "-p", "-u", "-f", "--mount-proc", "--kill-child"])
                 .arg(format!("{PROJECT}/tests/lab/host.sh"))
                 .env("PATH", search_path(host));
+            command.arg(self.home(host)).arg(format!("{}-{host}", self.name));
             let daemon = Daemon::start(
-                command.arg(self.home(host)).arg(format!("{}-{host}", self.name)),
+                command.args((self.init_system == InitSystem::Systemd).then_some("systemd")),
                 &self.home(host).join("init.log"),
             );
             let (pid, mut init) = (daemon.0.id(), None);
@@ -274,10 +297,14 @@ impl Lab {
         }
         for &host in hosts {
             let socket = self.path(host, "/run/docker.sock");
-            eventually("a host's Docker", || {
-                self.path(host, "/run/lab").exists() && std::os::unix::net::UnixStream::connect(&socket).is_ok()
-            });
-            self.docker(host, "version");
+            if self.init_system == InitSystem::Systemd {
+                self.await_systemd(host);
+            } else {
+                eventually("a host's Docker", || {
+                    self.path(host, "/run/lab").exists() && std::os::unix::net::UnixStream::connect(&socket).is_ok()
+                });
+                self.docker(host, "version");
+            }
             self.events.follow(host, socket);
         }
     }

@@ -39,6 +39,17 @@ impl Spec {
         Some(ConfigError::new("auth_enabled", message).at_plan_time())
     }
 
+    pub(super) fn client_ca_warning(&self, new_member: &Member) -> Option<ConfigError> {
+        let (client_cas, server) = self.defaults.pinned.client_cas.as_ref().zip(new_member.server.identity.as_ref())?;
+        let message = format!(
+            "The cluster's clients have a CA of their own, and would reject {0}. Give {0} a server_certificate from that CA, and \
+both CAs in its ca_certificate.",
+            new_member.name
+        );
+        (!client_cas.iter().any(|ca| server.chain.leads_to(ca)))
+            .then(|| ConfigError::new("server_certificate", message).of(&new_member.name).warning())
+    }
+
     /// Some flags of imported members name files. A new member does not inherit them, because its host lacks the files.
     pub(super) fn uninherited_flags_warning(&self, new_member: &Member) -> Option<ConfigError> {
         let has = |member: &Member, flag: &str| member.flag(&self.defaults.pinned, flag).is_some();

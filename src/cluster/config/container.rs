@@ -3,6 +3,7 @@
 use super::trust::TrustBundle;
 use super::{Member, Paths, PinnedSettings, flags};
 use crate::pki::Identity;
+use crate::runtime::FileOwner;
 use crate::runtime::{Container, Mount};
 use crate::support::{join, json, stamp};
 use std::collections::BTreeMap;
@@ -23,6 +24,7 @@ pub mod labels {
 
 /// Where the data directory's `member/snap` is mounted a second time. See `Member::container`.
 pub const GUARD: &str = "/flexkube-data-guard";
+const PROGRAM_IN_IMAGE: &str = "/usr/local/bin/etcd";
 const TOKEN_KEY: &str = "token.key";
 
 /// The `--initial-cluster*` flags, which etcd reads only when it has no data.
@@ -49,7 +51,8 @@ impl Member {
         let mounts: Vec<_> =
             self.all_mounts().into_iter().map(|m| (m.source, m.target, m.propagation, m.read_only)).collect();
         let dropped: Vec<_> = self.args.iter().filter(|(_, value)| value.is_none()).map(|(flag, _)| flag).collect();
-        stamp(json(&(&self.image, self.addresses(), self.chosen_flags(), dropped, mounts)))
+        let settings = json(&(&self.image, self.addresses(), self.chosen_flags(), dropped, mounts));
+        stamp(if self.runtime.is_docker() { settings } else { settings + self.runtime.name() })
     }
 
     pub fn addresses(&self) -> String {
@@ -87,11 +90,12 @@ impl Member {
         if let Some(takeover) = &self.takeover {
             return takeover.paths.clone();
         }
-        let in_use = |flag: &str| if flag.starts_with("peer-") { !self.peer.plain } else { !self.server.plain };
+        let in_use =
+            |flag: &str| if flag.starts_with("peer-") { self.peer.has_certificate_files() } else { !self.server.plain };
         let config_dir = self.key().config_dir();
         let files = flags::FILES.iter().filter(|(flag, _)| in_use(flag));
         let files = files.map(|(flag, name)| (flag.to_string(), format!("{config_dir}/{name}"))).collect();
-        Paths { container: format!("etcd-{}", self.name), files }
+        Paths { container: format!("etcd-{}", self.name), files, ..Paths::default() }
     }
 
     pub fn token_path(&self) -> String {
@@ -113,34 +117,59 @@ impl Member {
         server.into_iter().chain(peer).flatten().collect()
     }
 
-    pub fn owner(&self) -> (u64, u64) {
-        self.takeover.as_ref().map_or((0, 0), |takeover| takeover.container.owner())
+    pub fn owner(&self) -> FileOwner {
+        self.template().owner()
     }
 
-    /// The container without the parts that vary from one start to the next.
-    pub fn outline(&self, pinned: &PinnedSettings, trust: &TrustBundle) -> Container {
-        let config_dir = self.key().config_dir();
+    /// The container's name, program and user, and whatever else it inherits from the one that was imported.
+    fn template(&self) -> Container {
         let mut container = match &self.takeover {
-            Some(takeover) => Container { mounts: vec![], ..takeover.container.clone() },
+            Some(takeover) => {
+                Container { mounts: vec![], unset_env: takeover.unset_env.clone(), ..takeover.container.clone() }
+            }
             None => Container {
                 name: self.paths().container,
-                entrypoint: vec!["/usr/local/bin/etcd".into()],
+                user: self.runtime.is_systemd().then(|| FileOwner::SERVICE_USER.into()),
                 network_mode: Some("host".into()),
                 mounts: vec![Mount::bind(&self.data_dir, &self.data_target())],
                 ..Container::default()
             },
         };
-        container.image = self.image.clone();
+        (container.runtime, container.image) = (self.runtime, self.image.clone());
+        if let Some(takeover) = self.takeover.as_ref().filter(|takeover| takeover.runtime == self.runtime) {
+            container.host_options = takeover.host_options.clone();
+        }
+        if self.runtime.is_systemd() {
+            container.entrypoint = vec![self.image.clone()];
+        } else if self.takeover.as_ref().is_none_or(|takeover| takeover.runtime.is_systemd()) {
+            container.entrypoint = vec![PROGRAM_IN_IMAGE.into()];
+            container.user.take_if(|user| user == FileOwner::SERVICE_USER);
+        }
+        container
+    }
+
+    /// The container without the parts that vary from one start to the next.
+    pub fn outline(&self, pinned: &PinnedSettings, trust: &TrustBundle) -> Container {
+        let (config_dir, mut container) = (self.key().config_dir(), self.template());
         container.rotate_logs = true;
         container.mounts.extend(self.all_mounts());
         if !container.mounts.iter().any(|mount| mount.target == config_dir) {
-            container.mounts.push(Mount::bind(&config_dir, &config_dir));
+            container
+                .mounts
+                .push(Mount { read_only: self.runtime.is_systemd(), ..Mount::bind(&config_dir, &config_dir) });
         }
         let all = self.flags(pinned, trust);
         // etcd exits if a setting is given both as a flag and as an environment variable.
         container.env.retain(|name, _| {
             flags::of_variable(name).is_none_or(|flag| !all.contains_key(&flag) && !self.args.contains_key(&flag))
         });
+        let overridden = all
+            .keys()
+            .chain(self.args.keys())
+            .map(String::as_str)
+            .chain(flags::BOOTSTRAP)
+            .chain(flags::NEVER_INHERITED);
+        container.unset_env.extend(overridden.map(flags::variable_of));
         container.args = flags::print(&all);
         container
     }
@@ -163,7 +192,8 @@ impl Member {
             all.extend(self.paths().files);
             let checks = [
                 ("client-cert-auth", !self.server.plain && !pinned.anonymous_clients),
-                ("peer-client-cert-auth", !self.peer.plain),
+                ("peer-client-cert-auth", self.peer.has_certificate_files()),
+                ("peer-auto-tls", self.peer.auto_tls),
             ];
             all.extend(checks.iter().filter(|(_, on)| *on).map(|(flag, _)| (flag.to_string(), "true".into())));
             all.retain(|flag, _| flag != flags::CA || !pinned.anonymous_clients);
@@ -194,6 +224,7 @@ impl Member {
         let mut container = self.outline(options.pinned, options.trust);
         let mut all = self.flags(options.pinned, options.trust);
         all.insert("data-dir".into(), self.data_target() + options.data_path);
+        all.retain(|flag, _| flag != flags::WAL_DIR || options.data_path.is_empty());
         all.insert("initial-cluster".into(), options.bootstrap.members.clone());
         all.insert(
             "initial-cluster-state".into(),
@@ -201,7 +232,7 @@ impl Member {
         );
         all.extend(options.bootstrap.token.clone().map(|token| ("initial-cluster-token".into(), token)));
         container.args = flags::print(&all);
-        // Docker refuses to start a container if the source of a mount is missing. This mount therefore keeps a member
+        // No runtime starts a container if the source of a mount is missing. This mount therefore keeps a member
         // whose data was wiped from bootstrapping a new, empty cluster.
         let guarded = format!("{}{}/member/snap", self.data_dir, options.data_path);
         container.mounts.push(Mount { read_only: true, ..Mount::bind(&guarded, GUARD) });

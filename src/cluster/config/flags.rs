@@ -11,6 +11,7 @@ pub const PEER_KEY: &str = "peer-key-file";
 pub const ALLOWED_CN: &str = "peer-cert-allowed-cn";
 pub const QUOTA: &str = "quota-backend-bytes";
 pub const TOKEN: &str = "auth-token";
+pub const WAL_DIR: &str = "wal-dir";
 
 /// The files that flags name, with their file names in a member's configuration directory.
 pub const FILES: [(&str, &str); 6] = [
@@ -27,6 +28,9 @@ pub const URLS: [&str; 3] = ["listen-client-urls", "listen-peer-urls", "advertis
 /// Flags that only count on a first start, or must never be repeated.
 pub const BOOTSTRAP: [&str; 4] =
     ["initial-cluster", "initial-cluster-state", "initial-cluster-token", "force-new-cluster"];
+
+/// An image or an imported unit may set these by a variable, which would have etcd use other settings or data.
+pub const NEVER_INHERITED: [&str; 4] = ["config-file", WAL_DIR, "discovery", "discovery-srv"];
 
 /// If `extra_args` may not set this flag, what to use instead.
 pub fn reserved(flag: &str) -> Option<&'static str> {
@@ -76,6 +80,10 @@ pub fn quota(flags: &BTreeMap<String, String>) -> i64 {
 /// The flag that an `ETCD_*` variable stands for.
 pub fn of_variable(name: &str) -> Option<String> {
     Some(name.strip_prefix("ETCD_")?.to_lowercase().replace('_', "-"))
+}
+
+pub fn variable_of(flag: &str) -> String {
+    format!("ETCD_{}", flag.to_uppercase().replace('-', "_"))
 }
 
 pub fn print(flags: &BTreeMap<String, String>) -> Vec<String> {

@@ -1,9 +1,11 @@
 //! A configuration as it was written: checked, but with no defaults and nothing generated.
 
 use super::Args;
+use super::Binary;
 use crate::backup::StorageLocation;
 use crate::pki::tree::Tree;
 use crate::pki::{Chain, Identity, PrivateKey};
+use crate::runtime::RuntimeKind;
 use crate::runtime::{Mount, RegistryAuth};
 use crate::ssh::Ssh;
 use std::collections::{BTreeMap, BTreeSet};
@@ -26,6 +28,8 @@ pub struct ClusterConfig {
 /// What the cluster and a member can both set.
 #[derive(Clone, Default)]
 pub struct Shared {
+    pub runtime: Option<RuntimeKind>,
+    pub binary: Option<Binary>,
     pub image: Option<String>,
     pub args: Args,
     pub mounts: Vec<Mount>,

@@ -20,7 +20,7 @@ pub(super) struct CertificateSources<'a> {
 
 impl CertificateSources<'_> {
     pub fn assign_to(&self, member: &mut Member, errors: &mut Vec<ConfigError>) {
-        if member.peer.plain && member.server.plain {
+        if !member.peer.has_certificate_files() && member.server.plain {
             return;
         }
         member.trusted = self.authority.bundle(self.own_ca());
@@ -33,10 +33,21 @@ impl CertificateSources<'_> {
             member.server.identity = self.current(Role::Server).cloned();
             return;
         }
-        if !member.peer.plain {
+        if member.peer.has_certificate_files() {
             member.peer.identity = self.choose(member, Role::Peer, errors);
         }
-        if !member.server.plain {
+        if member.paths().has_foreign_client_tls {
+            let message = format!(
+                "{} was imported with a separate CA for clients, so the provider leaves its server certificate alone. Replace the file on its host.",
+                member.name
+            );
+            errors.extend(
+                self.config
+                    .server
+                    .as_ref()
+                    .map(|_| ConfigError::new("server_certificate", message).of(&member.name).warning()),
+            );
+        } else if !member.server.plain {
             member.server.identity = self.choose(member, Role::Server, errors);
         }
         errors.extend(self.shared_file_error(member));

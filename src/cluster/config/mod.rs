@@ -8,6 +8,7 @@ pub mod flags;
 pub mod input;
 mod member_certificates;
 pub mod placement;
+mod program;
 mod resolve;
 #[cfg(test)]
 mod tests;
@@ -17,9 +18,12 @@ mod validate_certificates;
 pub use container::{Bootstrap, StartOptions, labels};
 pub use credentials::Authority;
 pub use error::ConfigError;
+pub use program::{Binary, official_image};
 
 use crate::pki::{Chain, Identity, PrivateKey};
+use crate::runtime::systemd::Archive;
 use crate::runtime::{Container, Mount, RegistryAuth};
+use crate::runtime::{HostOptions, RuntimeKind};
 use crate::ssh::{HostKeys, Route, Ssh};
 use crate::support::{Timestamp, authority, json, stamp};
 use anyhow::Result;
@@ -55,6 +59,12 @@ pub struct Spec {
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Defaults {
+    /// As configured. None leaves it to `pinned`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub runtime: Option<RuntimeKind>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub binary: Option<Binary>,
+    /// For Docker and Podman.
     pub image: String,
     pub version: Option<String>,
     pub ssh: Option<Ssh>,
@@ -79,6 +89,17 @@ pub struct PinnedSettings {
     pub plain_peers: bool,
     pub plain_clients: bool,
     pub anonymous_clients: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub peer_auto_tls: bool,
+    /// The CAs of the clients, if the cluster was imported with other CAs for clients than for peers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub client_cas: Option<Chain>,
+    /// The runtime of members for which the configuration names none.
+    #[serde(skip_serializing_if = "RuntimeKind::is_docker")]
+    pub runtime: RuntimeKind,
+    /// See `Route::follows_docker_context`.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub follows_docker_context: bool,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -90,7 +111,13 @@ pub struct Member {
     pub server: Endpoint,
     pub listen_address: Option<String>,
     pub data_dir: String,
+    #[serde(skip_serializing_if = "RuntimeKind::is_docker")]
+    pub runtime: RuntimeKind,
+    /// Under systemd, the path of etcd on the host.
     pub image: String,
+    /// Under systemd, where that program comes from. None if it must be on the host already.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub archive: Option<Archive>,
     pub args: Args,
     pub mounts: Vec<Mount>,
     /// The CAs that the member trusts, for peers and clients alike.
@@ -111,12 +138,19 @@ pub struct Endpoint {
     pub port: u16,
     /// HTTP without TLS, which only an imported cluster can have.
     pub plain: bool,
+    /// etcd makes its own certificate and verifies none. Only the peers of an imported cluster can have that.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub auto_tls: bool,
     pub identity: Option<Identity>,
 }
 
 impl Endpoint {
     pub fn url(&self) -> String {
         self.url_at(&self.address)
+    }
+
+    pub fn has_certificate_files(&self) -> bool {
+        !self.plain && !self.auto_tls
     }
 
     /// The same endpoint on a port from 20000 to 29999, which no member is likely to have.
@@ -144,15 +178,39 @@ pub struct Takeover {
     /// The addresses for which the URLs among `flags` hold.
     pub addresses: String,
     pub paths: Paths,
+    #[serde(skip_serializing_if = "RuntimeKind::is_docker")]
+    pub runtime: RuntimeKind,
+    /// Of the program of an imported unit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub version: Option<String>,
+    /// The container's limits, log driver and security options.
+    #[serde(skip_serializing_if = "HostOptions::is_empty")]
+    pub host_options: HostOptions,
+    /// The `ETCD_*` variables that are in `flags` now, or that a configuration file made etcd ignore.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub unset_env: BTreeSet<String>,
 }
 
-/// The name of a member's container, and the paths of its certificate files on the host.
+/// The name of a member's container or unit, and the paths of its files on the host.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Paths {
     pub container: String,
     /// By the flag that names the file.
     pub files: BTreeMap<String, String>,
+    /// The clients of this imported member have a CA of their own, so the provider reads their files and never writes them.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_foreign_client_tls: bool,
+    /// The `--wal-dir` of an imported member. It counts for the data that the member was imported with, and for no other.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wal_dir: Option<String>,
+}
+
+impl Paths {
+    /// The path of the file that `flag` names, if the provider may write it.
+    pub fn managed_file(&self, flag: &str) -> Option<&String> {
+        self.files.get(flag).filter(|_| !self.has_foreign_client_tls || flag.starts_with("peer-"))
+    }
 }
 
 /// A member's identity. When any part of it changes, the member leaves and joins anew.

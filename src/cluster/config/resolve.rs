@@ -3,15 +3,14 @@
 use super::input::{ClusterConfig, HostConfig, MemberConfig};
 use super::member_certificates::CertificateSources;
 use super::placement::{self, Hints};
+use super::program::{OFFICIAL_IMAGE, ProgramSources, with_version_tag};
 use super::{Authority, ConfigError, Defaults, Endpoint, Member, PinnedSettings, Spec, default_data_dir, flags};
 use crate::etcd::Version;
 use crate::pki::{Algorithm, PrivateKey};
 use crate::ssh::{Route, Ssh};
-use crate::support::image::ImageReference;
 use crate::support::{Timestamp, random_id};
 use std::collections::BTreeMap;
 
-const DEFAULT_IMAGE: &str = "gcr.io/etcd-development/etcd";
 const DEFAULT_VERSION: &str = "3.5.33";
 const NEW_CLUSTER_FLAGS: [(&str, &str); 4] = [
     ("logger", "zap"),
@@ -57,7 +56,10 @@ impl Spec {
             // Imported members may run different images. Each keeps its own until the configuration sets one.
             let image_is_set =
                 config.shared.image.is_some() || config.version.is_some() || member_config.shared.image.is_some();
-            if let Some(imported) = old.filter(|old| old.takeover.is_some() && !image_is_set) {
+            if let Some(imported) = old.filter(|old| old.takeover.is_some() && !old.runtime.is_systemd())
+                && !image_is_set
+                && !member.runtime.is_systemd()
+            {
                 member.image = imported.image.clone();
             }
             spec.members.insert(member.name.clone(), member);
@@ -70,9 +72,14 @@ impl Spec {
             errors.extend(spec.rejected_peers(now));
         }
         errors.extend(spec.lockout_error());
+        errors.extend(spec.unused_binary_error());
         if let Some(prior) = prior {
             let new_members = spec.members.values().filter(|member| !prior.members.contains_key(&member.name));
-            errors.extend(new_members.filter_map(|member| spec.uninherited_flags_warning(member)));
+            errors.extend(
+                new_members
+                    .flat_map(|member| [spec.uninherited_flags_warning(member), spec.client_ca_warning(member)])
+                    .flatten(),
+            );
         }
         spec
     }
@@ -91,7 +98,7 @@ impl Spec {
         let at_same_address = old.filter(|old| old.peer.address == config.peer_address);
         let imported = at_same_address.filter(|old| old.takeover.is_some());
         let endpoint =
-            |address: &String, port, plain| Endpoint { address: address.clone(), port, plain, identity: None };
+            |address: &String, port, plain| Endpoint { address: address.clone(), port, plain, ..Endpoint::default() };
         let from_size = at_same_address.filter(|old| old.placed);
         let (old_client_port, old_peer_port) =
             imported.or(from_size).map(|old| (old.server.port, old.peer.port)).unzip();
@@ -100,7 +107,10 @@ impl Spec {
         let mut member = Member {
             name: config.name.clone(),
             route: self.route(config),
-            peer: endpoint(&config.peer_address, peer_port, defaults.pinned.plain_peers),
+            peer: Endpoint {
+                auto_tls: defaults.pinned.peer_auto_tls,
+                ..endpoint(&config.peer_address, peer_port, defaults.pinned.plain_peers)
+            },
             server: endpoint(&config.server_address, client_port, defaults.pinned.plain_clients),
             listen_address: config.listen_address.clone(),
             data_dir: config
@@ -108,22 +118,18 @@ impl Spec {
                 .clone()
                 .or(imported.map(|old| old.data_dir.clone()))
                 .unwrap_or_else(|| default_data_dir(&config.name)),
-            image: own.image.map_or(defaults.image.clone(), |image| match old {
-                Some(old) if old.image == image && defaults.version.is_none() => image,
-                _ => with_version_tag(&image, defaults.version.as_deref()),
-            }),
             args: defaults.args.clone().into_iter().chain(own.args).collect(),
             mounts: if own.mounts.is_empty() { defaults.mounts.clone() } else { own.mounts },
-            trusted: None,
             allowed_cns: own.allowed_cns.or(defaults.allowed_cns.clone()),
             initial_cluster: config.initial_cluster.clone(),
-            takeover: None,
             placed: config.placed || from_size.is_some(),
+            ..Member::default()
         };
         member.takeover = imported.filter(|old| old.key() == member.key()).and_then(|old| old.takeover.clone());
         if let Some(inherited) = member.takeover.as_ref().and_then(|takeover| takeover.flags.get(flags::ALLOWED_CN)) {
             member.allowed_cns.get_or_insert_with(|| inherited.split(',').map(String::from).collect());
         }
+        ProgramSources { defaults, own: &config.shared, prior: old }.assign_to(&mut member, errors);
         CertificateSources { authority: &self.authority, config, prior: old, pending, now }
             .assign_to(&mut member, errors);
         errors.extend(member.shared_port_error().or_else(|| member.hidden_files_error()));
@@ -133,7 +139,12 @@ impl Spec {
 
     fn route(&self, config: &MemberConfig) -> Route {
         let own = match (&config.host, &self.defaults.ssh) {
-            (HostConfig::Local, _) | (HostConfig::Inherited, None) => return Route::default(),
+            (HostConfig::Local, _) | (HostConfig::Inherited, None) => {
+                return Route {
+                    follows_docker_context: self.defaults.pinned.follows_docker_context,
+                    ..Route::default()
+                };
+            }
             (HostConfig::Inherited, Some(_)) => Ssh::default(),
             (HostConfig::Ssh(ssh), _) => (**ssh).clone(),
         };
@@ -145,6 +156,7 @@ impl Spec {
 fn member_defaults(config: &ClusterConfig, prior: Option<&Defaults>) -> Defaults {
     let mut pinned = prior.map(|prior| prior.pinned.clone()).unwrap_or_else(|| PinnedSettings {
         flags: NEW_CLUSTER_FLAGS.map(|(flag, value)| (flag.to_owned(), value.to_owned())).into(),
+        follows_docker_context: true,
         ..PinnedSettings::default()
     });
     if pinned.token_key.is_none() && (prior.is_none() || pinned.from_libflexkube) {
@@ -153,6 +165,8 @@ fn member_defaults(config: &ClusterConfig, prior: Option<&Defaults>) -> Defaults
     let (image, version) = default_image(config, prior);
     let shared = config.shared.clone();
     Defaults {
+        runtime: shared.runtime,
+        binary: shared.binary,
         image,
         version,
         ssh: config.ssh.clone(),
@@ -171,19 +185,10 @@ fn default_image(config: &ClusterConfig, prior: Option<&Defaults>) -> (String, O
     let version = config.version.clone().or(prior.map_or(Some(DEFAULT_VERSION.into()), |prior| prior.version.clone()));
     let image = match (&config.shared.image, &config.version, prior) {
         (None, None, Some(prior)) => prior.image.clone(),
-        (image, ..) => with_version_tag(image.as_deref().unwrap_or(DEFAULT_IMAGE), version.as_deref()),
+        (image, ..) => with_version_tag(image.as_deref().unwrap_or(OFFICIAL_IMAGE), version.as_deref()),
     };
     // The version in a configured tag is remembered, in case the image is later set to one without a tag.
     let of_tag =
         Version::of_tag(&image).filter(|_| config.version.is_none() && config.shared.image.as_ref() == Some(&image));
     (image, version.map(|version| of_tag.map_or(version, |tag| tag.to_string())))
-}
-
-fn with_version_tag(image: &str, version: Option<&str>) -> String {
-    match version {
-        Some(version) if !ImageReference::parse(image).has_tag_or_digest() => {
-            format!("{image}:v{version}")
-        }
-        _ => image.into(),
-    }
 }

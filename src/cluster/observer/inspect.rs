@@ -33,7 +33,7 @@ impl<'a> Inspector<'a> {
         let (listed, named) = tokio::try_join!(runtime.list(), runtime.inspect(&entry.paths.container))?;
         let ownership = ContainerOwnership { actor: &self.observer.actor, entry, is_recorded };
         let (container, name_taken) = match (named, ownership.renamed(&listed)) {
-            (Some(named), _) if ownership.owns_named(&named, &listed) => (Some(named), false),
+            (Some(named), _) if ownership.owns_named(&named) => (Some(named), false),
             (named, Some(renamed)) => (runtime.inspect(&renamed.id).await?, named.is_some()),
             (named, None) => (None, named.is_some()),
         };
@@ -107,7 +107,17 @@ impl<'a> Inspector<'a> {
         let still_holds =
             |check: &DataCheck| check.directory == directory && (check.has_wal || inspection.container.is_none());
         if inspection.file_access != FileAccess::NoImage && !inspection.data.as_ref().is_some_and(still_holds) {
-            let has_wal = self.files(inspection.container.as_ref()).exists(&format!("{directory}/member/wal")).await;
+            let files = self.files(inspection.container.as_ref());
+            let has_wal = match self.entry.paths.wal_dir.as_ref().filter(|_| data_path.is_empty()) {
+                Some(wal) => {
+                    async {
+                        Ok(files.has_entries(wal).await?
+                            && files.exists(&format!("{directory}/member/snap/db")).await?)
+                    }
+                    .await
+                }
+                None => files.exists(&format!("{directory}/member/wal")).await,
+            };
             let has_wal = if Rule::UnknownIsNotAbsent.holds() { has_wal? } else { has_wal.unwrap_or(false) };
             inspection.data = Some(DataCheck { directory, has_wal });
         }

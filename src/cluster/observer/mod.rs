@@ -21,6 +21,7 @@ use super::record::{Entry, Owner, Phase, Record};
 use crate::env::{Env, Network};
 use crate::etcd::{Etcd, Peer, Url, log, quorum};
 use crate::runtime::{Helper, HostFiles, InspectedContainer, Runtime};
+use crate::runtime::{RuntimeKind, mixed};
 use crate::support::{UserError, boxed, lock};
 use anyhow::{Result, ensure};
 use cache::InspectionCache;
@@ -67,13 +68,34 @@ impl Observer {
         lock(&self.suspects).extend(host_ids);
     }
 
+    /// Every runtime that may hold a container of the member.
     pub fn runtime(&self, entry: &Entry) -> Arc<dyn Runtime> {
-        self.network.runtime(&self.actor.route_to(entry))
+        let route = self.actor.route_to(entry);
+        mixed::combine(&entry.runtimes, |kind| self.network.runtime(&route, kind))
     }
 
+    /// The runtime in which the member is to run.
+    pub fn runtime_of(&self, member: &Member) -> Arc<dyn Runtime> {
+        self.network.runtime(&member.route, member.runtime)
+    }
+
+    /// For reaching files through Docker.
     pub fn helper(&self, key: &MemberKey) -> Helper {
-        let image = self.actor.member(key).map_or(&self.actor.spec.defaults.image, |member| &member.image);
-        Helper { owner: format!("etcd-{}", key.name), image: image.clone(), process: self.env.process().id.clone() }
+        let mut described = self.actor.member(key).into_iter().chain(self.actor.former_member(key));
+        let image = described
+            .find(|member| !member.runtime.is_systemd())
+            .map_or(&self.actor.spec.defaults.image, |member| &member.image);
+        Helper {
+            owner: format!("etcd-{}", key.name),
+            image: image.clone(),
+            runtime: RuntimeKind::Docker,
+            process: self.env.process().id.clone(),
+        }
+    }
+
+    /// For running a program of the member's own image.
+    pub fn helper_of(&self, member: &Member) -> Helper {
+        Helper { image: member.image.clone(), runtime: member.runtime, ..self.helper(&member.key()) }
     }
 
     /// The files of the member's host. Its container, where there is one, is the faster way to them.
@@ -82,7 +104,7 @@ impl Observer {
     }
 
     pub fn files_of(&self, member: &Member) -> Box<dyn HostFiles> {
-        self.network.runtime(&member.route).files(self.helper(&member.key()), None)
+        self.runtime_of(member).files(self.helper_of(member), None)
     }
 
     /// The entry that a member of the actor would get in the record now.

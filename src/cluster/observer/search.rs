@@ -3,17 +3,21 @@
 use super::collect::{self, Listing};
 use super::{ETCD_TIMEOUT, Observer};
 use crate::cluster::Actor;
+use crate::cluster::config::MemberKey;
 use crate::cluster::config::{CONFIG_ROOT, labels};
 use crate::cluster::planner::inspection::FileAccess;
 use crate::cluster::planner::inventory::FactsByMember;
 use crate::cluster::planner::record_choice;
+use crate::cluster::planner::runtimes;
 use crate::cluster::record::{Entry, Owner, Record};
 use crate::runtime::ListedContainer;
+use crate::runtime::Runtimes;
 use crate::support::{UserError, boxed};
 use anyhow::Result;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
+use std::collections::btree_map;
 use tokio::time::timeout;
 
 /// The record is None if no host that answers has one.
@@ -25,11 +29,14 @@ pub(super) async fn newest_record(
     let actor = &observer.actor;
     let (mut newest, mut collected) = (held.cloned(), FactsByMember::new());
     let (mut queue, mut started, mut pending) =
-        (first_entries(observer, held), BTreeSet::new(), FuturesUnordered::new());
+        (first_entries(observer, held), BTreeMap::new(), FuturesUnordered::new());
     let mut has_tried_neighbours = false;
     loop {
-        for (entry, listing) in queue.drain(..).filter(|(entry, _)| started.insert(entry.key.clone())) {
-            pending.push(collect::member_facts(observer, entry, listing));
+        for (entry, listing) in queue.drain(..) {
+            if let btree_map::Entry::Vacant(unstarted) = started.entry(entry.key.clone()) {
+                unstarted.insert(entry.runtimes.clone());
+                pending.push(collect::member_facts(observer, entry, listing));
+            }
         }
         if let Some(facts) = pending.next().await {
             if let Ok(inspection) = &facts.inspection
@@ -37,25 +44,30 @@ pub(super) async fn newest_record(
                 && held.is_none()
                 && record_choice::is_newer(actor, copy, newest.as_ref())
             {
-                queue.extend(entries_of(observer, copy));
+                queue.extend(follow(observer, copy, &mut started));
                 newest = Some(copy.clone());
             }
-            collected.insert(facts.entry.key.clone(), facts);
+            if started.get(&facts.entry.key) == Some(&facts.entry.runtimes) {
+                collected.insert(facts.entry.key.clone(), facts);
+            }
             continue;
         }
         let in_state =
             newest.as_ref().filter(|_| held.is_none()).and_then(|newest| record_choice::newer_in_state(actor, newest));
         let unread = entries_with_unread_files(actor, newest.as_ref(), &collected);
         if let Some(in_state) = in_state {
-            queue.extend(entries_of(observer, in_state));
+            queue.extend(follow(observer, in_state, &mut started));
             newest = Some(in_state.clone());
         } else if !unread.is_empty() {
-            started.retain(|key| unread.iter().all(|(entry, _)| entry.key != *key));
+            started.retain(|key, _| unread.iter().all(|(entry, _)| entry.key != *key));
             queue.extend(unread);
         } else if newest.is_none() && !std::mem::replace(&mut has_tried_neighbours, true) {
             // Members of other resources may still have the record.
-            let record = record_of_a_neighbour(observer, &collected).await.or_else(|| actor.remembered.clone());
-            queue.extend(record.iter().flat_map(|record| entries_of(observer, record)));
+            let mut in_state = actor.remembered.clone().unwrap_or_else(|| actor.assumed_record());
+            runtimes::add_those_in_state(&mut in_state, actor);
+            let of_neighbour = record_of_a_neighbour(observer, &collected).await;
+            queue.extend(follow(observer, &in_state, &mut started));
+            queue.extend(of_neighbour.iter().flat_map(|record| entries_of(observer, record)));
         } else {
             return Ok((newest, collected));
         }
@@ -74,6 +86,12 @@ fn first_entries(observer: &Observer, held: Option<&Record>) -> Vec<(Entry, List
     let attempted = actor.attempted.iter().filter(|_| held.is_none());
     queue.extend(actor.wanted.iter().chain(attempted).map(|member| (actor.entry_for(member), listing)));
     queue
+}
+
+/// Like `entries_of`. A member that was looked for in other runtimes than the record names is looked for again.
+fn follow(observer: &Observer, record: &Record, started: &mut BTreeMap<MemberKey, Runtimes>) -> Vec<(Entry, Listing)> {
+    started.retain(|key, runtimes| record.entry(key).is_none_or(|entry| entry.runtimes == *runtimes));
+    entries_of(observer, record)
 }
 
 /// The record's members, and the candidates that other applies left in it.

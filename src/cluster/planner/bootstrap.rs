@@ -79,6 +79,20 @@ pub fn data_does_not_fit(directories: &str, old: Option<&Record>) -> UserError {
 }
 
 impl InitialMember<'_> {
+    /// A new member has no `--wal-dir`, and would pass over the data of one that was imported with it.
+    fn check_wal(&self) -> Result<(), UserError> {
+        let Source::Record(_, old) = self.source else { return Ok(()) };
+        let Some(wal) = old.separate_wal().filter(|_| self.contents == Contents::DatabaseOnly) else { return Ok(()) };
+        let detail = format!(
+            "{} on {} kept its WAL in {wal}. To resume its data, move that directory to {}/member/wal. To start empty, \
+use another data_dir.",
+            old.key,
+            old.route,
+            old.data()
+        );
+        Err(UserError::new(DOES_NOT_FIT, detail))
+    }
+
     /// The mount point that must still be one before the member's data counts as lost.
     pub fn mount_point_to_check(&self) -> Option<&String> {
         let Source::Record(_, entry) = self.source else { return None };
@@ -116,6 +130,7 @@ pub fn first_record(
     initial_members: &[InitialMember],
     old: Option<&Record>,
 ) -> Result<Record, UserError> {
+    initial_members.iter().try_for_each(InitialMember::check_wal)?;
     let fresh_path = blank.fresh_path();
     let mut record = Record { entries: initial_members.iter().map(|member| member.entry.clone()).collect(), ..blank };
     let holders: Vec<_> = initial_members.iter().filter(|member| member.contents == Contents::Data).collect();

@@ -37,8 +37,7 @@ impl Situation<'_> {
             return Some(Decision::Wait(answer));
         }
         let leaf_certificates = self.leaf_certificates_for(member, member.host_state.as_ref().ok()?);
-        let recreate =
-            Step::Recreate { member_key: member.key.clone(), trust: self.trust_for(member), leaf_certificates };
+        let recreate = self.recreate(member, leaf_certificates);
         let is_part_of_this_repair =
             |other: &ObservedMember| self.history.recreated.contains(&other.key) || self.needs_new_container(other);
         let mut down = self.observation.voters().filter(|peer| !self.observation.serves(peer));

@@ -2,12 +2,14 @@
 
 use super::inventory::Inventory;
 use super::preconditions::Mode;
+use super::runtimes;
 use crate::cluster::Actor;
 use crate::cluster::record::{Entry, Owner, Phase, Record};
 
 /// Whether the record must change even if the apply had no step to take. `current` gives an entry with the route and
 /// host keys that the actor has now.
-pub fn must_write_record(actor: &Actor, record: &Record, current: impl Fn(&Entry) -> Entry) -> bool {
+pub fn must_write_record(actor: &Actor, inventory: &Inventory, current: impl Fn(&Entry) -> Entry) -> bool {
+    let record = &inventory.record;
     let is_outdated = |entry: &Entry| {
         let is_unannounced = record.applied_by(&entry.owner) == 0 || entry.resource_id != actor.resource_id;
         let current = current(entry);
@@ -15,7 +17,8 @@ pub fn must_write_record(actor: &Actor, record: &Record, current: impl Fn(&Entry
             && (is_unannounced || current.host_keys != entry.host_keys || current.route != entry.route)
     };
     let mut own = record.entries.iter().filter(|entry| actor.owns(entry));
-    actor.changes_repairs() || own.any(|entry| entry.joining || is_outdated(entry))
+    actor.changes_repairs()
+        || own.any(|entry| entry.joining || is_outdated(entry) || runtimes::has_unused(inventory, entry))
 }
 
 /// Marks the record as live, and notes what other actors need to know of the actor's members.
@@ -28,6 +31,7 @@ pub fn complete(
 ) {
     (record.phase, record.staging, record.cluster_id) = (Phase::Live, None, inventory.record.cluster_id);
     record.candidates.clear();
+    runtimes::forget_unused(record, actor, inventory);
     // Only the one that this apply added is still needed, in case its state is never saved.
     if mode == Mode::Apply && actor.owner == Owner::Cluster {
         let earlier = record.fallback_certificates.len().saturating_sub(usize::from(actor.changes_ca()));

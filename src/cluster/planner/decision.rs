@@ -5,6 +5,7 @@ use super::safety::Permit;
 use crate::cluster::config::MemberKey;
 use crate::cluster::config::trust::TrustBundle;
 use crate::etcd::Peer;
+use crate::runtime::RuntimeKind;
 use std::fmt;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -29,6 +30,7 @@ pub enum Step {
     /// Makes a new container for a member that is not serving, and does not wait for it.
     Recreate {
         member_key: MemberKey,
+        runtime: RuntimeKind,
         trust: TrustBundle,
         leaf_certificates: LeafCertificates,
     },
@@ -124,8 +126,8 @@ impl fmt::Display for Step {
             Self::RemoveLeftovers(member_key) => write!(f, "remove what an interrupted run left beside {member_key}"),
             Self::Write { member_key, .. } => write!(f, "write the certificates of {member_key}, with no restart"),
             Self::Start(member_key) => write!(f, "start {member_key}"),
-            Self::Recreate { member_key, trust, .. } => {
-                write!(f, "start {member_key} in a new container{}", trusting(trust))
+            Self::Recreate { member_key, runtime, trust, .. } => {
+                write!(f, "start {member_key} in a new {}{}", runtime.noun(), trusting(trust))
             }
             Self::Restart { member_key, trust, .. } => write!(f, "restart {member_key}{}", trusting(trust)),
             Self::AllocateDataDir { member_key, address } => {
@@ -136,9 +138,9 @@ impl fmt::Display for Step {
             Self::MoveLeader { from, to } => write!(f, "move leadership off {} to {}", from.label(), to.label()),
             Self::Remove(peer, _) => write!(f, "remove {} from the cluster", peer.label()),
             Self::CleanUp(member_key, Disposal::Purge(_)) => {
-                write!(f, "remove the container and keys of {member_key}, and delete its data")
+                write!(f, "remove {member_key} and its keys from its host, and delete its data")
             }
-            Self::CleanUp(member_key, _) => write!(f, "remove the container and keys of {member_key}"),
+            Self::CleanUp(member_key, _) => write!(f, "remove {member_key} and its keys from its host"),
             Self::StageSnapshot => f.write_str("stage the snapshot on every host"),
             Self::SwitchToRestoredData => f.write_str("stop every member, and switch to the restored data"),
             Self::Disarm => f.write_str("clear the space alarm"),

@@ -5,6 +5,7 @@ use crate::cluster::Actor;
 use crate::cluster::config::trust::{PeerCertificate, TrustBundle};
 use crate::cluster::config::{Member, MemberKey};
 use crate::cluster::record::Owner;
+use crate::runtime::RuntimeKind;
 use crate::support::{Timestamp, authority, json, stamp};
 use std::collections::BTreeMap;
 
@@ -26,6 +27,7 @@ pub struct DesiredState {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct DesiredMember {
     pub location: Location,
+    pub runtime: RuntimeKind,
     pub hash: String,
     pub trust: TrustBundle,
     pub peer_certificate: Option<PeerCertificate>,
@@ -42,6 +44,7 @@ impl DesiredMember {
     pub fn of(member: &Member, now: Timestamp) -> Self {
         Self {
             location: Self::location(member),
+            runtime: member.runtime,
             hash: member.hash(),
             trust: member.trust(now),
             peer_certificate: member.peer_certificate(now),

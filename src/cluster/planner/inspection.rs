@@ -258,7 +258,7 @@ impl Inspection {
         let is_certificate_file = |path: &String| self.entry.paths.files.values().any(|file| file == path);
         let token_options = settings.get(flags::TOKEN).into_iter().flat_map(|options| options.split(','));
         let mut token_keys = token_options.filter_map(|option| container.host_path(option.strip_prefix("priv-key=")?));
-        if container.mounts.iter().any(|mount| is_certificate_file(&mount.source)) {
+        if !container.runtime.is_systemd() && container.mounts.iter().any(|mount| is_certificate_file(&mount.source)) {
             Reload::Never
         } else if token_keys.any(|(path, _)| is_certificate_file(&path)) {
             Reload::RsaOnly
@@ -269,13 +269,14 @@ impl Inspection {
 
     /// It differs from the wanted digest also where a key is readable by others, or the token key of `member` is wrong.
     fn digest_of_keys(&self, actor: &Actor, member: Option<&Member>) -> String {
-        let (paths, files) = (&self.entry.paths.files, &self.files);
+        let (paths, files) = (&self.entry.paths, &self.files);
         let mut texts = BTreeMap::new();
         for (identity, certificate, key) in [
             (&files.server, flags::SERVER_CERTIFICATE, flags::SERVER_KEY),
             (&files.peer, flags::PEER_CERTIFICATE, flags::PEER_KEY),
         ] {
-            let (Some(identity), Some(certificate), Some(key)) = (identity, paths.get(certificate), paths.get(key))
+            let (Some(identity), Some(certificate), Some(key)) =
+                (identity, paths.managed_file(certificate), paths.managed_file(key))
             else {
                 continue;
             };

@@ -10,6 +10,7 @@ use crate::cluster::record::data_dir::{Contents, ExistingData, Marker};
 use crate::cluster::record::{Entry, Owner, Phase, Record};
 use crate::etcd::Peer;
 use crate::pki::Certificate;
+use crate::runtime::FileOwner;
 use crate::runtime::{Container, File, Item, within};
 use crate::support::{Timestamp, join};
 use std::collections::BTreeMap;
@@ -40,7 +41,7 @@ impl<'a> MemberSetup<'a> {
         let bundle: String =
             trust.cas.iter().filter_map(|ca| self.inventory.cas.get(&ca.fingerprint)).map(Certificate::pem).collect();
         if !bundle.is_empty() {
-            let paths = [flags::CA, flags::PEER_CA].into_iter().filter_map(|flag| entry.paths.files.get(flag));
+            let paths = [flags::CA, flags::PEER_CA].into_iter().filter_map(|flag| entry.paths.managed_file(flag));
             texts.extend(paths.map(|path| (path.clone(), bundle.clone())));
         }
         if let Some((member, key)) =
@@ -92,14 +93,27 @@ impl<'a> MemberSetup<'a> {
             },
             _ => Bootstrap { members: self.initial_cluster(), token: None },
         };
-        Some(member.container(&StartOptions {
+        let mut container = member.container(&StartOptions {
             cluster: &spec.name,
             incarnation: &spec.incarnation,
             pinned: &spec.defaults.pinned,
             trust,
             data_path: &entry.data_path,
             bootstrap,
-        }))
+        });
+        // The container's limits may have been changed since the import, or the import may not have read them.
+        if let Some(current) = current.filter(|current| member.takeover.is_some() && current.runtime == member.runtime)
+        {
+            container.host_options = current.host_options.clone();
+        }
+        Some(container)
+    }
+
+    /// Root reads any file, so for as long as the member runs as the service user, its files stay that user's.
+    pub fn owner(&self) -> FileOwner {
+        let current = self.inspection.container.as_ref().map(|container| container.config.owner());
+        let described = self.actor.member(&self.inspection.entry.key).map(Member::owner);
+        current.filter(|owner| *owner == FileOwner::ServiceUser).or(described).or(current).unwrap_or(FileOwner::ROOT)
     }
 
     /// etcd matches a new member's list to the live one by URL. Names only have to differ, and two members may share one.
@@ -127,7 +141,9 @@ impl<'a> MemberSetup<'a> {
 /// The entry of a member that is about to join. Old data is never deleted to make room: the member gets a directory
 /// beside it.
 pub fn joining_entry(new: Entry, member: &Member, record: &Record, existing: &ExistingData, now: Timestamp) -> Entry {
-    let is_occupied = existing.top > Contents::Nothing || !existing.directories.is_empty();
+    // A separate WAL directory may still hold the log of the member that has left.
+    let is_occupied =
+        existing.top > Contents::Nothing || !existing.directories.is_empty() || new.paths.wal_dir.is_some();
     Entry {
         joining: new.owner != Owner::Cluster,
         trust: Some(member.trust(now)),

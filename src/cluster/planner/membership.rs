@@ -189,11 +189,7 @@ impl Situation<'_> {
                 .as_ref()
                 .is_ok_and(|host_state| host_state.leaf_certificates == target.leaf_certificates);
         if !current && !self.history.recreated.contains(&member_key) {
-            return only(Step::Recreate {
-                trust: self.trust_for(member),
-                leaf_certificates: LeafCertificates::Wanted,
-                member_key,
-            });
+            return only(self.recreate(member, LeafCertificates::Wanted));
         }
         let leader = self.observation.leader().and_then(|leader| self.observation.status_of(leader));
         let level = self.observation.status_of(learner).zip(leader).is_some_and(|(own, leader)| {

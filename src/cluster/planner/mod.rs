@@ -27,6 +27,7 @@ mod refusal;
 mod repair;
 pub mod restore;
 mod rolling_restart;
+pub mod runtimes;
 mod safety;
 mod situation;
 pub mod teardown;

@@ -44,7 +44,7 @@ impl<'a> Model<'a> {
                 });
                 self.serve(key);
             }
-            Step::Recreate { member_key, trust, leaf_certificates }
+            Step::Recreate { member_key, trust, leaf_certificates, .. }
             | Step::Restart { member_key, trust, leaf_certificates, .. } => {
                 self.write(member_key, trust, *leaf_certificates);
                 self.start_new_container(member_key, trust);

@@ -22,21 +22,25 @@ pub struct ContainerOwnership<'a> {
 
 impl ContainerOwnership<'_> {
     fn is_labelled_or_imported(&self, listed: &ListedContainer) -> bool {
-        let is_labelled = listed.labels.get(labels::INCARNATION) == Some(&self.actor.spec.incarnation)
-            && listed.labels.get(labels::MEMBER_KEY) == Some(&self.entry.key.stamp());
+        self.owns(&listed.id, |name| listed.labels.get(name))
+    }
+
+    fn owns<'l>(&self, id: &str, label: impl Fn(&str) -> Option<&'l String>) -> bool {
+        let is_labelled = label(labels::INCARNATION) == Some(&self.actor.spec.incarnation)
+            && label(labels::MEMBER_KEY) == Some(&self.entry.key.stamp());
         let imported_it = |member: &Member| {
-            member.takeover.as_ref().is_some_and(|old| old.container_id == listed.id) && member.has_key(&self.entry.key)
+            member.takeover.as_ref().is_some_and(|old| old.container_id == id) && member.has_key(&self.entry.key)
         };
         is_labelled || self.actor.known().any(imported_it)
     }
 
     /// Whether the container that has the member's name is the member's. One that somebody made again by hand has no
     /// labels, and counts if it mounts the data of a recorded member.
-    pub fn owns_named(&self, named: &InspectedContainer, listed: &[ListedContainer]) -> bool {
+    pub fn owns_named(&self, named: &InspectedContainer) -> bool {
         let mounts_data =
             named.config.mounts.iter().any(|mount| within(&self.entry.key.data_dir, &mount.source).is_some());
         let is_made_by_hand = self.is_recorded && mounts_data && !named.config.labels.contains_key(labels::INCARNATION);
-        is_made_by_hand || listed.iter().any(|listed| listed.id == named.id && self.is_labelled_or_imported(listed))
+        is_made_by_hand || self.owns(&named.id, |name| named.config.labels.get(name))
     }
 
     /// The member's container, if somebody has given it another name.

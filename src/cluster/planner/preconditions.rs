@@ -4,7 +4,8 @@ use super::inspection::FileAccess;
 use super::inventory::Inventory;
 use super::ownership;
 use crate::cluster::Actor;
-use crate::cluster::config::{Member, MemberKey};
+use crate::cluster::config::MemberKey;
+use crate::cluster::record::Entry;
 use crate::cluster::record::Phase;
 use crate::cluster::rule::Rule;
 use crate::support::{ErrorKind, UserError};
@@ -44,13 +45,13 @@ pub fn superseded(detail: &str) -> UserError {
 
 pub enum Precondition<'a> {
     /// The hosts of these members have no image, so their files and data are unknown.
-    PullImages(Vec<&'a Member>),
+    PullImages(Vec<&'a Entry>),
     /// A restore has begun to stop the members, and can only be finished.
     FinishRestore,
 }
 
 /// None if the members can be planned.
-pub fn check<'a>(mode: Mode, actor: &'a Actor, inventory: &Inventory) -> Result<Option<Precondition<'a>>, UserError> {
+pub fn check<'a>(mode: Mode, actor: &Actor, inventory: &'a Inventory) -> Result<Option<Precondition<'a>>, UserError> {
     if let Some(reason) = mode.reason_to_yield(inventory, actor) {
         return Err(superseded(reason));
     }
@@ -75,8 +76,10 @@ pub fn check<'a>(mode: Mode, actor: &'a Actor, inventory: &Inventory) -> Result<
     }
     let is_needed = |key: &MemberKey| is_wanted(key) || inventory.observation.member_list.is_none();
     let without_image: Vec<_> = (inventory.inspections.iter())
-        .filter(|(key, inspection)| inspection.file_access == FileAccess::NoImage && is_needed(key))
-        .filter_map(|(key, _)| actor.member(key))
+        .filter(|(key, inspection)| {
+            inspection.file_access == FileAccess::NoImage && is_needed(key) && actor.member(key).is_some()
+        })
+        .map(|(_, inspection)| &inspection.entry)
         .collect();
     if !without_image.is_empty() {
         return Ok(Some(Precondition::PullImages(without_image)));

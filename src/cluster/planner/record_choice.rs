@@ -26,6 +26,7 @@ pub fn from_state(actor: &Actor, collected: &FactsByMember) -> Record {
     // Another resource's member that is unreachable, and that only the state knows of, must not block a restore for good.
     let is_reachable = |entry: &Entry| collected.get(&entry.key).is_some_and(|facts| facts.inspection.is_ok());
     record.entries.retain(|entry| entry.owner == Owner::Cluster || actor.owns(entry) || is_reachable(entry));
+    super::runtimes::add_those_in_state(&mut record, actor);
     record
 }
 

@@ -168,7 +168,7 @@ impl fmt::Display for Refusal {
             }
             Self::WillNotServe(member_key) => write!(
                 f,
-                "{member_key} does not serve, even in a new container. Correct the cause in its log and apply again, or replace it in the configuration."
+                "{member_key} does not serve, even after a restart. Correct the cause in its log and apply again, or replace it in the configuration."
             ),
             Self::JoinFailed(member_key) => write!(
                 f,
@@ -183,7 +183,7 @@ impl fmt::Display for Refusal {
             ),
             Self::NameTaken(member_key) => write!(
                 f,
-                "A container that is not this cluster's has the name that {member_key} needs. Remove it, import its cluster, or give the member or the cluster another name."
+                "A container or unit that is not this cluster's has the name that {member_key} needs. Remove it, import its cluster, or give the member or the cluster another name."
             ),
             Self::Readdressed { member_key, peer } => write!(
                 f,

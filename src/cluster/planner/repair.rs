@@ -31,11 +31,7 @@ impl Situation<'_> {
         let unstarted = self
             .own_members()
             .filter(|member| member.host_state.is_ok() && !self.history.recreated.contains(&member.key));
-        let recreate = |member: &ObservedMember| Step::Recreate {
-            member_key: member.key.clone(),
-            trust: self.trust_for(member),
-            leaf_certificates: LeafCertificates::Wanted,
-        };
+        let recreate = |member: &ObservedMember| self.recreate(member, LeafCertificates::Wanted);
         all(unstarted.map(recreate)).or_else(|| {
             let failed = self.own_members().find(|member| member.process().is_none_or(|process| process.crashed));
             let late = self
@@ -150,13 +146,10 @@ impl Situation<'_> {
         if host_state.name_taken || !host_state.has_data && Rule::NeverStartWithoutData.holds() {
             return None;
         }
-        let (trust, leaf_certificates) = (self.trust_for(member), self.leaf_certificates_for(member, host_state));
+        let leaf_certificates = self.leaf_certificates_for(member, host_state);
         let describable = host_state.process.is_some() || self.is_wanted(member) || self.former(&member_key).is_some();
-        let recreate = (describable && !self.history.recreated.contains(&member_key)).then(|| Step::Recreate {
-            member_key: member_key.clone(),
-            trust,
-            leaf_certificates,
-        });
+        let recreate = (describable && !self.history.recreated.contains(&member_key))
+            .then(|| self.recreate(member, leaf_certificates));
         let Some(process) = &host_state.process else { return recreate };
         if process.cannot_use_its_data() && self.observation.member_list.is_some() {
             return None;

@@ -82,6 +82,12 @@ impl<'a> Situation<'a> {
         self.desired.former.get(member_key).or(temporary_member)
     }
 
+    pub fn recreate(&self, member: &ObservedMember, leaf_certificates: LeafCertificates) -> Step {
+        let described = self.wanted.get(&member.key).copied().or_else(|| self.former(&member.key));
+        let runtime = described.map(|described| described.runtime).unwrap_or_default();
+        Step::Recreate { member_key: member.key.clone(), runtime, trust: self.trust_for(member), leaf_certificates }
+    }
+
     pub fn is_overdue(&self, wait: &Wait) -> bool {
         self.history.overdue.contains(wait)
     }

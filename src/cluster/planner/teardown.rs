@@ -92,6 +92,8 @@ pub struct FileCleanUp {
     /// An imported member's private keys, which lie outside of that directory.
     pub keys_to_empty: Vec<String>,
     pub data: DataCleanUp,
+    /// A separate WAL directory that is purged with the data.
+    pub wal_to_purge: Option<String>,
     /// For data that stays.
     pub marker: Option<Marker>,
 }
@@ -129,7 +131,7 @@ pub fn file_clean_up(
                 && other.paths.files.values().any(|theirs| theirs == path)
         })
     };
-    let keys = [flags::SERVER_KEY, flags::PEER_KEY].iter().filter_map(|flag| entry.paths.files.get(*flag));
+    let keys = [flags::SERVER_KEY, flags::PEER_KEY].iter().filter_map(|flag| entry.paths.managed_file(flag));
     let is_imported_key = |path: &&String| {
         within(path, &entry.key.config_dir()).is_none() && inspection.files.by_path.contains_key(*path)
     };
@@ -154,6 +156,7 @@ pub fn file_clean_up(
     let needs_marker = has_data_left && other_user_of_data_dir.is_none() && inspection.missing_mount.is_none();
     Some(FileCleanUp {
         keys_to_empty: keys.filter(is_imported_key).filter(|path| !is_shared(path)).cloned().collect(),
+        wal_to_purge: entry.separate_wal().filter(|_| matches!(data, DataCleanUp::Purge { .. })).cloned(),
         data,
         marker: needs_marker
             .then(|| Marker { left_cluster: departure == Departure::ClusterGoesOn, ..Marker::new(record, entry) }),

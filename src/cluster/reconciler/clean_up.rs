@@ -8,6 +8,7 @@ use crate::cluster::planner::inventory::Inventory;
 use crate::cluster::planner::teardown::{self, DataCleanUp, Departure, FileCleanUp};
 use crate::cluster::planner::{Disposal, disposal_at_destroy};
 use crate::cluster::record::data_dir::Marker;
+use crate::runtime::FileOwner;
 use crate::runtime::{File, Item, parent_and_name};
 use crate::support::boxed;
 use anyhow::{Context, Result};
@@ -80,7 +81,7 @@ async fn clean_files(host: &MemberHost<'_>, plan: FileCleanUp) -> Result<()> {
     // Docker's API cannot delete a single file, so an imported member's private keys are truncated.
     for path in &plan.keys_to_empty {
         let (directory, name) = parent_and_name(path);
-        files.overwrite(directory, &[(name.into(), Item::File(File::private("")))], (0, 0)).await?;
+        files.overwrite(directory, &[(name.into(), Item::File(File::private("")))], FileOwner::ROOT).await?;
     }
     match &plan.data {
         DataCleanUp::Keep => {}
@@ -93,6 +94,9 @@ async fn clean_files(host: &MemberHost<'_>, plan: FileCleanUp) -> Result<()> {
             let names: Vec<_> = names.iter().map(String::as_str).collect();
             files.empty(parent, &names, &[]).await?;
         }
+    }
+    if let Some((parent, name)) = plan.wal_to_purge.as_deref().map(parent_and_name) {
+        files.empty(parent, &[name], &[]).await?;
     }
     // A full or failing data disk must not keep the member's keys on its host.
     if let Some(marker) = &plan.marker
@@ -117,7 +121,8 @@ async fn update_marker(host: &MemberHost<'_>, marker: &Marker) -> Result<()> {
 pub(super) fn warn_not_cleaned_up(run: &Reconciler, inventory: &Inventory, key: &MemberKey, cause: &str) {
     if let Some(entry) = run.lock.newest_record(inventory).entry(key).or(inventory.record.entry(key)) {
         let detail = format!(
-            "{cause}. Once you can, remove the container {}, the keys in {} and, if you no longer need it, the data in {}.",
+            "{cause}. Once you can, remove the {} {}, the keys in {} and, if you no longer need it, the data in {}.",
+            entry.runtimes.for_files().noun(),
             entry.paths.container,
             key.config_dir(),
             key.data_dir

@@ -112,7 +112,7 @@ fn host_is_needed(name: &str, host: &str, cause: &str) -> UserError {
 }
 
 async fn prepare_host(run: &Reconciler, member: &Member) -> Result<String> {
-    let runtime = run.observer.network.runtime(&member.route);
+    let runtime = run.observer.runtime_of(member);
     let reached = run.interruption.stop.run_until_cancelled(runtime.reach()).await;
     let reached = reached.ok_or_else(|| interrupted("the wait for a host"))?;
     reached.map_err(|error| host_is_needed(&member.name, member.route.address(), &format!("{error:#}")))?;

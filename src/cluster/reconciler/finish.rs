@@ -7,6 +7,7 @@ use crate::cluster::planner::completion;
 use crate::cluster::planner::inspection::Inspection;
 use crate::cluster::planner::inventory::Inventory;
 use crate::cluster::planner::preconditions::Mode;
+use crate::cluster::planner::runtimes;
 use crate::cluster::record::Entry;
 use crate::support::boxed;
 use anyhow::{Context, Result};
@@ -21,7 +22,7 @@ const MOUNT_POINT_TIMEOUT: Duration = Duration::from_secs(5);
 pub(super) async fn finish(run: &mut Reconciler) -> Result<()> {
     let (observer, mut inventory) = (run.observer.clone(), run.last.clone().context("nothing was observed")?);
     let current = |entry: &Entry| with_current_route(&observer, entry);
-    if run.mode == Mode::Apply && completion::must_write_record(&observer.actor, &inventory.record, current) {
+    if run.mode == Mode::Apply && completion::must_write_record(&observer.actor, &inventory, current) {
         while !run.acquire_lock(&inventory).await? {
             inventory = run.take_inventory().await?;
         }
@@ -64,5 +65,12 @@ pub(super) async fn after_failure(run: &mut Reconciler) -> Result<()> {
     let (inventory, observer) = (run.take_inventory().await?, run.observer.clone());
     let is_interrupted = run.interruption.stop.is_cancelled();
     let is_clean = |entry: &Entry| !is_interrupted && observer.actor.wanted_member(&entry.key).is_some();
-    run.lock.update_record(&inventory, |record| record.candidates.retain(|entry| !is_clean(entry))).await
+    run.lock
+        .update_record(&inventory, |record| {
+            record.candidates.retain(|entry| !is_clean(entry));
+            if !is_interrupted {
+                runtimes::forget_unused(record, &observer.actor, &inventory);
+            }
+        })
+        .await
 }

@@ -12,6 +12,7 @@ use crate::cluster::planner::{LeafCertificates, restore};
 use crate::cluster::record::{Entry, PROVIDER_DIR};
 use crate::env::SnapshotFile;
 use crate::etcd::{Etcd, Url};
+use crate::runtime::parent_and_name;
 use crate::runtime::{Container, InspectedContainer, Mount};
 use crate::support::boxed;
 use anyhow::{Context, Result, bail, ensure};
@@ -19,6 +20,8 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 const START_TIMEOUT: Duration = Duration::from_secs(600);
+/// Below the copy of the data, for a WAL that lay elsewhere.
+const WAL_COPY: &str = "separate-wal";
 
 /// A survivor that still answers has applied all that it knows to be committed. One that was restarted answers nothing
 /// without a quorum, so a copy of its data is run with `--force-new-cluster`, where only the provider can reach it.
@@ -46,6 +49,9 @@ pub(super) async fn snapshot_of_survivor(
     empty_provider_subdirs(&*files, &key.data_dir, &[SCRATCH]).await?;
     files.copy(&format!("{}/member", survivor.entry.data()), &copy).await?;
 
+    if let Some(wal) = survivor.entry.separate_wal() {
+        files.copy(wal, &format!("{copy}/{WAL_COPY}")).await?;
+    }
     let id = host.runtime.create_once(&container).await?;
     tracing::info!("{}: run a copy of {name} by itself", inventory.record.name);
     let take = async {
@@ -80,20 +86,34 @@ fn cluster_of_one(host: &MemberHost, copy: &str) -> Option<Container> {
     let described = host.setup.source_of(LeafCertificates::Former);
     let outline =
         described.map(|member| member.outline(&observer.actor.spec.defaults.pinned, &member.trust(observer.env.now())));
-    let Container { image, entrypoint, args, mut mounts, .. } = outline.or(current.cloned())?;
+    let template = outline.or(current.cloned())?;
+    // The data was written by the program that last ran, whatever the state says.
+    let program = current.filter(|current| !current.image.is_empty()).unwrap_or(&template);
+    let entrypoint = if program.runtime == template.runtime && !program.runtime.is_systemd() {
+        &template.entrypoint
+    } else {
+        &program.entrypoint
+    };
+    let (args, mut mounts) = (&template.args, template.mounts.clone());
     let loopback = |url: &str| {
         let Url { port, plain, .. } = Url::parse(url)?;
-        Some(Endpoint { address: "127.0.0.1".into(), port, plain, identity: None }.on_spare_port().url())
+        Some(Endpoint { address: "127.0.0.1".into(), port, plain, ..Endpoint::default() }.on_spare_port().url())
     };
     let (client_url, peer_url) = (loopback(&entry.client_url)?, loopback(&entry.key.peer_url)?);
-    let mut settings = flags::parse(&args);
+    let mut settings = flags::parse(args);
     settings.extend(flags::URLS.map(String::from).into_iter().zip([client_url.clone(), peer_url, client_url]));
     settings.extend([("data-dir".into(), "/copy".into()), ("force-new-cluster".into(), "true".into())]);
+    settings.remove(flags::WAL_DIR);
+    settings.extend(
+        entry.separate_wal().map(|wal| (flags::WAL_DIR.into(), format!("/copy/{WAL_COPY}/{}", parent_and_name(wal).1))),
+    );
     mounts.retain(|mount| mount.target != StartOptions::GUARD);
     mounts.push(Mount::bind(copy, "/copy"));
     Some(Container {
-        image: current.map_or(image, |current| current.image.clone()),
-        entrypoint,
+        runtime: program.runtime,
+        image: program.image.clone(),
+        entrypoint: entrypoint.clone(),
+        unset_env: template.unset_env.clone(),
         args: flags::print(&settings),
         mounts,
         network_mode: Some("host".into()),

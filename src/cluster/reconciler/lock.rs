@@ -10,9 +10,11 @@ use crate::cluster::planner::fencing;
 use crate::cluster::planner::inspection::FileAccess;
 use crate::cluster::planner::inventory::Inventory;
 use crate::cluster::planner::preconditions::{self, Mode};
+use crate::cluster::planner::runtimes;
 use crate::cluster::record::{Entry, Fence, Record};
 use crate::cluster::rule::Rule;
 use crate::etcd::Etcd;
+use crate::runtime::FileOwner;
 use crate::runtime::{File, Item};
 use crate::support::boxed;
 use anyhow::{Result, bail};
@@ -236,6 +238,12 @@ impl Lock {
         Ok(())
     }
 
+    /// The same for the runtimes that these members are about to move to.
+    pub async fn announce_runtimes(&mut self, inventory: &Inventory, members: &[&Member]) -> Result<()> {
+        self.claim(inventory);
+        self.update_record(inventory, |record| runtimes::announce(record, members)).await
+    }
+
     /// Changes the record on every host that answers, those that the change takes out of it included.
     pub async fn update_record(&mut self, inventory: &Inventory, change: impl FnOnce(&mut Record)) -> Result<()> {
         let Some(Claim { fence, record: old, is_on_hosts }) = &self.claim else { return Ok(()) };
@@ -276,7 +284,7 @@ impl Lock {
             let container = inventory.inspections.get(&entry.key).and_then(|inspection| inspection.container.as_ref());
             let (files, config_dir) = (self.observer.files(entry, container), entry.key.config_dir());
             // The record has a second copy in case one is cut off, and this way it can be written on a full disk.
-            timeout(WRITE_TIMEOUT, files.overwrite(&config_dir, items, (0, 0))).await??;
+            timeout(WRITE_TIMEOUT, files.overwrite(&config_dir, items, FileOwner::ROOT)).await??;
             self.observer.cache.note_written(&entry.key, files_among(&config_dir, items));
             anyhow::Ok(())
         });

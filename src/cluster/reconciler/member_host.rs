@@ -14,6 +14,7 @@ use crate::cluster::planner::{LeafCertificates, Wait};
 use crate::cluster::record::Entry;
 use crate::cluster::rule::Rule;
 use crate::etcd::log;
+use crate::runtime::Container;
 use crate::runtime::{File, FileOwner, GRACEFUL_STOP, HostFiles, InspectedContainer, Item, Runtime, parent_and_name};
 use crate::ssh::HostError;
 use crate::support::{UserError, all_ok, boxed};
@@ -35,13 +36,8 @@ pub(super) struct MemberHost<'a> {
 impl<'a> MemberHost<'a> {
     pub fn new(run: &'a Reconciler, inventory: &'a Inventory, inspection: &'a Inspection) -> Self {
         let (actor, entry) = (&run.observer.actor, &inspection.entry);
-        Self {
-            run,
-            setup: MemberSetup { actor, inventory, record: run.lock.newest_record(inventory), inspection },
-            entry,
-            runtime: run.observer.runtime(entry),
-            owner: actor.member(&entry.key).map_or((0, 0), Member::owner),
-        }
+        let setup = MemberSetup { actor, inventory, record: run.lock.newest_record(inventory), inspection };
+        Self { run, entry, runtime: run.observer.runtime(entry), owner: setup.owner(), setup }
     }
 
     /// Without a container, the files are reached through a helper container.
@@ -91,10 +87,23 @@ impl<'a> MemberHost<'a> {
             self.runtime.stop(&old.id, Duration::from_secs(1)).await?;
             self.runtime.remove(&old.id).await?;
         }
-        let id = self.runtime.create(&container).await?;
+        let id = self.create(&container).await?;
         self.runtime.start(&id).await?;
         self.note_started(&id, written).await;
         Ok(())
+    }
+
+    /// No container of the member may run meanwhile. One that ran as root, or a restore, may have left files as root's.
+    async fn create(&self, container: &Container) -> Result<String> {
+        let key = &self.entry.key;
+        let owner = match container.owner() {
+            FileOwner::ROOT if container.labels.is_empty() => self.owner,
+            owner => owner,
+        };
+        if container.runtime.is_systemd() && owner != FileOwner::ROOT && Rule::FilesFollowTheirUser.holds() {
+            self.files(None).change_owner(&[&key.data_dir, &key.config_dir()], owner).await?;
+        }
+        self.runtime.create(container).await
     }
 
     async fn note_started(&self, id: &str, written: BTreeMap<String, File>) {
@@ -114,7 +123,7 @@ impl<'a> MemberHost<'a> {
         Ok(())
     }
 
-    /// Replaces a serving member's container. The old one is kept under another name until the new one serves.
+    /// Replaces a serving member's container. Docker keeps the old one under another name until the new one serves.
     #[boxed]
     pub async fn restart(&self, trust: &TrustBundle, certificates: LeafCertificates) -> Result<()> {
         let (run, inspection, runtime, key) = (self.run, self.setup.inspection, &self.runtime, &self.entry.key);
@@ -127,6 +136,9 @@ impl<'a> MemberHost<'a> {
             self.files(None).write_owned(&[(&key.config_dir(), vec![])], self.owner).await?;
         }
 
+        if !old.can_be_renamed && !container.host_options.is_empty() {
+            self.check_host_options(&container).await?;
+        }
         run.lock.confirm().await?;
         run.observer.connections.close(&key.peer_url);
         let mut downtime = Some(run.interruption.begin_downtime());
@@ -137,13 +149,13 @@ impl<'a> MemberHost<'a> {
         }
         let mut new_id = None;
         let replace = async {
-            if old.removes_itself {
-                runtime.remove(&old.id).await?;
-            } else {
+            if old.can_be_renamed {
                 runtime.rename(&old.id, &format!("{}{PREVIOUS_SUFFIX}", container.name)).await?;
+            } else {
+                runtime.remove(&old.id).await?;
             }
-            self.write(&written, Some(old).filter(|old| !old.removes_itself)).await?;
-            let id = new_id.insert(runtime.create(&container).await?);
+            self.write(&written, Some(old).filter(|old| old.can_be_renamed)).await?;
+            let id = new_id.insert(self.create(&container).await?);
             runtime.start(id).await?;
             downtime = None;
             self.note_started(id, written).await;
@@ -172,6 +184,15 @@ impl<'a> MemberHost<'a> {
         bail!(UserError::new("A member did not come back", detail))
     }
 
+    /// If the engine rejected these only after the old container has gone, it could not be put back either.
+    async fn check_host_options(&self, container: &Container) -> Result<()> {
+        let Container { name, labels, .. } = self.run.observer.helper(&self.entry.key).container();
+        let trial = Container { name, labels, mounts: vec![], ..container.clone() };
+        let id =
+            self.runtime.create_once(&trial).await.context("a container with its limits and options cannot be made")?;
+        self.runtime.remove(&id).await
+    }
+
     async fn put_back(
         &self,
         old: &InspectedContainer,
@@ -187,7 +208,7 @@ impl<'a> MemberHost<'a> {
         let id = match runtime.inspect(&old.id).await? {
             Some(kept) if kept.config.name == old.config.name => kept.id,
             Some(kept) => runtime.rename(&kept.id, &old.config.name).await.map(|()| kept.id)?,
-            None => runtime.create(&old.config).await?,
+            None => self.create(&old.config).await?,
         };
         runtime.start(&id).await?;
         drop(downtime);

@@ -146,8 +146,8 @@ impl Reconciler {
         let observer = self.observer.clone();
         match preconditions::check(self.mode, &observer.actor, inventory)? {
             None => return Ok(true),
-            Some(Precondition::PullImages(members)) => {
-                all_ok(members.into_iter().map(|member| preflight::pull(&observer, member))).await?;
+            Some(Precondition::PullImages(entries)) => {
+                all_ok(entries.into_iter().map(|entry| preflight::pull_helper_image(&observer, entry))).await?;
             }
             Some(Precondition::FinishRestore) => {
                 self.lock.raise_fence(inventory).await?;
@@ -245,7 +245,7 @@ impl Reconciler {
         let Refusal::Unreachable { member_key, .. } = refusal else { return false };
         let may_come_up = self.mode == Mode::Apply && !inventory.denied.contains(member_key);
         let Some(member) = self.observer.actor.member(member_key).filter(|_| may_come_up) else { return false };
-        let runtime = self.observer.network.runtime(&member.route);
+        let runtime = self.observer.runtime_of(member);
         self.interruption.stop.run_until_cancelled(runtime.reach()).await.is_some_and(|reached| reached.is_ok())
     }
 

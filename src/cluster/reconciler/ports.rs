@@ -27,7 +27,7 @@ pub async fn first_ports(env: Arc<dyn Env>, spec: &Spec, fixed: bool) -> Result<
     }
     let observer = Observer::new(env.clone(), Actor::for_cluster(spec, None, None));
     for member in spec.members.values() {
-        let runtime = observer.network.runtime(&member.route);
+        let runtime = observer.runtime_of(member);
         runtime.reach().await.with_context(|| member.name.clone())?;
     }
     let inventory = observer.take_inventory(None).await?;
@@ -51,7 +51,7 @@ pub async fn first_ports(env: Arc<dyn Env>, spec: &Spec, fixed: bool) -> Result<
         let asked =
             spec.members.values().flat_map(|member| [&member.server, &member.peer].map(|endpoint| (member, endpoint)));
         let open = all_ok(asked.map(async |(member, endpoint)| {
-            observer.network.runtime(&member.route).port_is_open(&endpoint.address, endpoint.port + shift).await
+            observer.runtime_of(member).port_is_open(&endpoint.address, endpoint.port + shift).await
         }));
         if !open.await?.contains(&true) && choose(shift) {
             return Ok(Hints { base_port: Some(Spec::CLIENT_PORT + shift), ..Hints::default() });
@@ -64,7 +64,7 @@ pub async fn first_ports(env: Arc<dyn Env>, spec: &Spec, fixed: bool) -> Result<
 pub async fn ports_of_others(env: &dyn Env, spec: &Spec, joiners: &[&Member]) -> BTreeSet<(String, u16)> {
     let network = env.network(spec.host_keys.clone());
     let asked = joiners.iter().map(async |member| {
-        let runtime = network.runtime(&member.route);
+        let runtime = network.runtime(&member.route, member.runtime);
         let listed = tokio::time::timeout(Duration::from_secs(10), runtime.reach().and_then(|()| runtime.list())).await;
         let mut listed = listed.ok().and_then(Result::ok).unwrap_or_default();
         listed.retain(|listed| listed.labels.get(labels::INCARNATION) != Some(&spec.incarnation));

@@ -3,14 +3,21 @@
 
 use super::Reconciler;
 use crate::backup::Verified;
+use crate::cluster::config::CONFIG_ROOT;
 use crate::cluster::config::Member;
+use crate::cluster::config::MemberKey;
 use crate::cluster::observer::Observer;
 use crate::cluster::planner::inspection::Inspection;
 use crate::cluster::planner::inventory::Inventory;
+use crate::cluster::planner::ownership::ContainerOwnership;
+use crate::cluster::planner::{Refusal, runtimes};
 use crate::cluster::planner::{Step, clocks, ownership, version};
+use crate::cluster::record::Entry;
 use crate::cluster::record::PROVIDER_DIR;
 use crate::etcd::Version;
 use crate::runtime::Container;
+use crate::runtime::FileOwner;
+use crate::runtime::ImageSource;
 use crate::support::{UserError, all_ok, authority, boxed, is_unspecified};
 use anyhow::{Context, Result, bail};
 use std::collections::BTreeMap;
@@ -43,6 +50,11 @@ pub(super) async fn before_steps(run: &mut Reconciler, inventory: &Inventory, st
     if steps.iter().any(|step| step.needs_preflight() || matches!(step, Step::Write { .. })) {
         check_clocks(run, inventory)?;
     }
+    let makes_container = |step: &&Step| matches!(step, Step::Recreate { .. } | Step::Restart { .. });
+    let in_hand: Vec<_> = steps.iter().filter(makes_container).filter_map(Step::key).collect();
+    if steps.iter().any(Step::needs_preflight) && announce_runtimes(run, inventory, &in_hand).await? {
+        return Ok(false);
+    }
     let observation = &inventory.observation;
     let possible = if observation.statuses.is_empty() { MemberChecks::DoneWithoutAnswers } else { MemberChecks::Done };
     if run.preflight.members >= possible || !steps.iter().any(Step::needs_preflight) {
@@ -57,6 +69,39 @@ pub(super) async fn before_steps(run: &mut Reconciler, inventory: &Inventory, st
     check_versions(run, inventory, changing.into_iter().zip(images).collect()).await?;
     run.preflight.members = possible;
     Ok(started.elapsed() < NEGLIGIBLE)
+}
+
+/// Gives whether the record has changed. A runtime that does not answer must not get into it, since its host would count
+/// as unreachable from then on.
+pub(super) async fn announce_runtimes(
+    run: &mut Reconciler,
+    inventory: &Inventory,
+    in_hand: &[&MemberKey],
+) -> Result<bool> {
+    let observer = run.observer.clone();
+    let mut members = runtimes::to_announce(&observer.actor, run.lock.newest_record(inventory), in_hand);
+    members.retain(|member| inventory.inspections.contains_key(&member.key()));
+    if members.is_empty() {
+        return Ok(false);
+    }
+    let check = async |member: &&Member| {
+        let runtime = observer.runtime_of(member);
+        runtime.reach().await.map_err(|error| {
+            UserError::new(
+                "A member's runtime cannot be used",
+                format!("{} is to run under {}, but {error:#}.", member.name, member.runtime),
+            )
+        })?;
+        let ownership =
+            ContainerOwnership { actor: &observer.actor, entry: &observer.new_entry(member), is_recorded: true };
+        match runtime.inspect(&member.paths().container).await? {
+            Some(named) if !ownership.owns_named(&named) => bail!(UserError::from(Refusal::NameTaken(member.key()))),
+            _ => Ok(()),
+        }
+    };
+    all_ok(members.iter().map(check)).await?;
+    run.lock.announce_runtimes(inventory, &members).await?;
+    Ok(true)
 }
 
 /// Nothing runs yet that a wrong tag could harm, so an image gets a trial run only where its tag leaves a doubt.
@@ -81,15 +126,32 @@ pub(super) fn check_clocks(run: &mut Reconciler, inventory: &Inventory) -> Resul
 
 /// Gives the image's ID.
 pub(super) async fn pull(observer: &Observer, member: &Member) -> Result<String> {
-    let runtime = observer.network.runtime(&member.route);
-    runtime.ensure_image(&member.image, &observer.actor.spec.registry_auth).await.with_context(|| member.name.clone())
+    observer
+        .runtime_of(member)
+        .ensure_image(&member.image_source(&observer.actor.spec))
+        .await
+        .with_context(|| member.name.clone())
+}
+
+/// For a host on which Docker has no image through which to reach the member's files.
+pub(super) async fn pull_helper_image(observer: &Observer, entry: &Entry) -> Result<String> {
+    let image = ImageSource {
+        name: observer.helper(&entry.key).image,
+        logins: observer.actor.spec.registry_auth.clone(),
+        ..ImageSource::default()
+    };
+    observer.runtime(entry).ensure_image(&image).await.with_context(|| entry.key.name.clone())
 }
 
 /// Checks the image, the mounts and the ports, and gives the image's ID.
 #[boxed]
 pub(super) async fn check_host(observer: &Observer, inventory: &Inventory, member: &Member) -> Result<String> {
     let image_id = pull(observer, member).await?;
-    let (runtime, files, name) = (observer.network.runtime(&member.route), observer.files_of(member), &member.name);
+    let (runtime, files, name) = (observer.runtime_of(member), observer.files_of(member), &member.name);
+    runtime.check_directory(observer.helper_of(member), CONFIG_ROOT).await?;
+    if let Some(address) = runtime.apparent_peer_address().await? {
+        runtimes::check_apparent_address(&observer.actor, member, &address)?;
+    }
     for mount in &member.mounts {
         if !mount.source.ends_with('/') && !files.exists(&mount.source).await? {
             let detail = format!(
@@ -152,7 +214,7 @@ async fn version_of_the_data(
 ) -> Result<Option<Version>> {
     let writers = version::members_that_wrote_the_data(&observer.actor, &inventory.record, &changing);
     let versions = writers.into_iter().map(async |old| {
-        if observer.network.runtime(&old.route).has_image(&old.image).await? {
+        if observer.runtime_of(old).has_image(&old.image_source(&observer.actor.spec)).await? {
             version_of(observer, inventory, old, "").await.map(Some)
         } else {
             Ok(Version::of_tag(&old.image))
@@ -175,12 +237,12 @@ pub(super) async fn version_of(
     }
     let outline = member.outline(&observer.actor.spec.defaults.pinned, &member.trust(now));
     let trial = Container {
-        image: member.image.clone(),
         entrypoint: outline.entrypoint,
+        unset_env: outline.unset_env,
         args: [outline.args, vec!["--version".into()]].concat(),
-        ..observer.helper(&member.key()).container()
+        ..observer.helper_of(member).container()
     };
-    let finished = timeout(TRIAL_RUN_TIMEOUT, observer.network.runtime(&member.route).run(&trial)).await;
+    let finished = timeout(TRIAL_RUN_TIMEOUT, observer.runtime_of(member).run(&trial)).await;
     let finished = finished.context("`etcd --version` does not exit").and_then(|finished| finished);
     let finished =
         finished.with_context(|| format!("{}: the version of {} could not be checked", member.name, member.image))?;
@@ -197,7 +259,7 @@ async fn save_snapshot(run: &Reconciler, inventory: &Inventory, to: Version) -> 
     let Verified { revision, size, sha256, .. } = snapshot.summary();
     let path = format!("{}/{PROVIDER_DIR}/before-{}.{}-revision-{revision}.db", entry.key.data_dir, to.0, to.1);
     let content = snapshot.read().await?;
-    observer.files(entry, None).write_stream(&path, *size, (0, 0), content).await?;
+    observer.files(entry, None).write_stream(&path, *size, FileOwner::ROOT, content).await?;
     let detail =
         format!("It is {path} on {}, with SHA-256 {sha256}. Delete it once you trust the upgrade.", entry.route);
     run.warn("A snapshot was taken before the upgrade", detail);

@@ -94,6 +94,7 @@ pub(super) async fn restore(run: &mut Reconciler, restore: &Restore) -> Result<(
 async fn check_hosts(run: &mut Reconciler, inventory: &Inventory) -> Result<Vec<Version>> {
     preflight::check_clocks(run, inventory)?;
     run.lock.announce_candidates(inventory).await?;
+    preflight::announce_runtimes(run, inventory, &[]).await?;
     for inspection in inventory.inspections.values() {
         MemberHost::new(run, inventory, inspection).remove_leftovers().await?;
     }
@@ -160,7 +161,7 @@ impl Staging<'_> {
             let (path, content) = (format!("{}/{scratch}/snapshot.db", member.data_dir), self.snapshot.read().await?);
             files.write_stream(&path, self.snapshot.summary().size, member.owner(), content).await?;
             let tool = self.tool(member, version, data_path);
-            let finished = self.observer.network.runtime(&member.route).run(&tool).await?;
+            let finished = self.observer.runtime_of(member).run(&tool).await?;
             ensure!(finished.succeeded, "{} failed:\n{}", tool.entrypoint.concat(), log::excerpt(&finished.output));
             Ok(())
         };
@@ -199,7 +200,7 @@ impl Staging<'_> {
             user,
             group,
             mounts,
-            ..self.observer.helper(&member.key()).container()
+            ..self.observer.helper_of(member).container()
         }
     }
 }

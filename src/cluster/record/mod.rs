@@ -13,6 +13,7 @@ pub use phase::Phase;
 use super::config::trust::{PeerCertificate, TrustBundle};
 use super::config::{Member, MemberKey, Paths};
 use crate::pki::Chain;
+use crate::runtime::Runtimes;
 use crate::runtime::{File, Item};
 use crate::ssh::{HostKeys, Route};
 use crate::support::{UserError, join, json, random_bytes};
@@ -20,7 +21,8 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
-const FORMAT: u32 = 1;
+/// Format 2 has members outside of Docker, which a release that knows only format 1 would take for missing.
+const NEWEST_FORMAT: u32 = 2;
 /// Written one after the other, so that a write which is cut off leaves one of them whole.
 const COPIES: [&str; 2] = [Record::FILE, "record.copy.json"];
 
@@ -99,6 +101,8 @@ pub struct Entry {
     /// Which `flexkube_etcd_member` manages it. Two resources can have one name, as while one replaces the other.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resource_id: Option<String>,
+    #[serde(default, skip_serializing_if = "Runtimes::is_docker_only")]
+    pub runtimes: Runtimes,
 }
 
 impl Entry {
@@ -117,7 +121,13 @@ impl Entry {
             mount_point: None,
             host_keys: HostKeys::new(),
             resource_id: None,
+            runtimes: Runtimes::only(member.runtime),
         }
+    }
+
+    /// Where the member's WAL is, if that is not in its data directory.
+    pub fn separate_wal(&self) -> Option<&String> {
+        self.paths.wal_dir.as_ref().filter(|_| self.data_path.is_empty())
     }
 
     pub fn data(&self) -> String {
@@ -139,7 +149,7 @@ impl Record {
     pub const FILE: &str = "record.json";
 
     pub fn new(incarnation: &str, name: &str) -> Self {
-        Self { format: FORMAT, incarnation: incarnation.into(), name: name.into(), ..Self::default() }
+        Self { format: 1, incarnation: incarnation.into(), name: name.into(), ..Self::default() }
     }
 
     pub fn read(config_dir: &BTreeMap<String, File>) -> Result<Option<Self>, UserError> {
@@ -147,7 +157,9 @@ impl Record {
             let record = serde_json::from_slice::<Self>(&file.content).ok();
             // A newer format may not parse as a record at all.
             let stated_format = || serde_json::from_slice::<serde_json::Value>(&file.content).ok()?["format"].as_u64();
-            if record.as_ref().map_or_else(stated_format, |record| Some(record.format.into())) > Some(FORMAT.into()) {
+            if record.as_ref().map_or_else(stated_format, |record| Some(record.format.into()))
+                > Some(NEWEST_FORMAT.into())
+            {
                 return Err(UserError::new(
                     "The cluster is newer than this provider",
                     "A newer release wrote the record on this host. Upgrade the provider.",
@@ -162,7 +174,10 @@ impl Record {
 
     /// Each write has a modification time of its own, which can be checked far faster than the content.
     pub fn items(&self) -> Vec<(String, Item)> {
-        let file = File { modified: nonce().into(), ..File::private(json(self)) };
+        let staged = self.restoring.iter().flat_map(|restoring| &restoring.entries);
+        let mut entries = self.entries.iter().chain(&self.candidates).chain(staged);
+        let format = if entries.all(|entry| entry.runtimes.is_docker_only()) { 1 } else { NEWEST_FORMAT };
+        let file = File { modified: nonce().into(), ..File::private(json(&Self { format, ..self.clone() })) };
         COPIES.iter().map(|name| (name.to_string(), Item::File(file.clone()))).collect()
     }
 

@@ -12,5 +12,5 @@ fn a_damaged_record_is_read_whole_from_its_copy() {
 
 #[test]
 fn a_record_in_a_newer_format_is_refused() {
-    assert!(Record::read(&[("record.json".into(), File::private("{\"format\": 2}"))].into()).is_err());
+    assert!(Record::read(&[("record.json".into(), File::private("{\"format\": 3}"))].into()).is_err());
 }

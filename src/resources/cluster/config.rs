@@ -11,6 +11,7 @@ use crate::plugin::{AnyValue, Diagnostics, Value};
 use crate::resources::common::certainty::Certainty;
 use crate::resources::common::config_errors;
 use crate::resources::common::member_config::{read_member, read_shared};
+use crate::resources::common::runtime::{MayUse, check_member};
 use crate::resources::common::s3::read_s3;
 use crate::resources::common::ssh::read_ssh;
 use crate::resources::model::{ConfigReader, parse, read_config, reread_config};
@@ -28,7 +29,21 @@ pub fn validate(cluster: &ConfigReader<ClusterArguments>) {
     let mut errors = vec![];
     Spec::resolve(&read_cluster(cluster), None, &Hints::default(), now(), &mut errors);
     errors.retain(|error| error.fatal && !error.needs_plan);
+    check_runtimes(cluster);
     config_errors::report(cluster, &cluster.member().items(), errors);
+}
+
+/// An argument of the cluster is refused only if no member has a use for it.
+fn check_runtimes(cluster: &ConfigReader<ClusterArguments>) {
+    let default = MayUse::of(&cluster.shared(), MayUse::ANY);
+    let blocks = cluster.member().items();
+    let of_members = blocks.iter().map(|block| check_member(&block.shared(), default)).reduce(MayUse::or);
+    // Member resources inherit from the cluster too.
+    let of_resources = Some(default).filter(|_| cluster.shared().runtime().is_set());
+    let may_use = of_members.into_iter().chain(of_resources).reduce(MayUse::or);
+    let may_use = may_use.filter(|_| !cluster.member().is_unknown()).unwrap_or(MayUse::ANY);
+    may_use.check_arguments(&cluster.shared());
+    may_use.check_container_argument(&cluster.registry_auth(), "No image is pulled");
 }
 
 /// Fills in defaults, placement and certificates. `old` is the cluster as it was last applied.

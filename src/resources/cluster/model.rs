@@ -12,7 +12,7 @@ use crate::resources::model::{computed, model, object, optional, required};
 
 pub fn schema() -> Block {
     ClusterModel::schema()
-        .top_level("An etcd cluster in Docker. No edit replaces it: members join, leave and restart one at a time.")
+        .top_level("An etcd cluster under Docker, Podman or systemd. No edit replaces it: members join, leave and restart one at a time.")
 }
 
 model! {
@@ -29,7 +29,7 @@ model! {
              different names."
         ),
         version: Value<String> = optional(
-            "Adds the tag `v<version>` to an image that has none. Default `3.5.33`, at creation only: a new provider \
+            "The version of etcd: the release that systemd runs, and the tag `v<version>` of an image that has none. Default `3.5.33`, at creation only: a new provider \
              release never moves a cluster."
         ),
         member: List<MemberArguments> =
@@ -37,7 +37,7 @@ model! {
         size: Value<Number> =
             optional("Instead of `member` blocks: so many members, up to 31, named `<name>-0000` and so on."),
         hosts: List<String> = optional(
-            "The addresses to place `size` members on. `127.0.0.1` and `localhost` mean the local Docker; others are \
+            "The addresses to place `size` members on. `127.0.0.1` and `localhost` mean this machine; others are \
              reached over SSH."
         ),
         zones: Map<String> = optional("The zone of each address in `hosts`. Members are spread evenly over zones."),

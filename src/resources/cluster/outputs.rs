@@ -17,7 +17,8 @@ impl ClusterOutputs {
     /// applied, clients must also trust the old CA, which only `inventory` still has.
     pub fn set_from_spec(&mut self, spec: &Spec, inventory: Option<&Inventory>) {
         let members_bundles = spec.members.values().filter_map(|member| member.trusted.clone());
-        let bundles: Vec<_> = members_bundles.chain(spec.authority.bundle(None)).collect();
+        let bundles: Vec<_> =
+            members_bundles.chain(spec.authority.bundle(None)).chain(spec.defaults.pinned.client_cas.clone()).collect();
         let current_cas = || bundles.iter().flat_map(Chain::iter);
         let old_cas = inventory.into_iter().flat_map(|inventory| inventory.signers_beyond(current_cas()));
         let ca_certificate = Chain::of(current_cas().chain(old_cas).cloned()).map(|bundle| bundle.pem()).into();
@@ -77,10 +78,10 @@ pub fn desired_container(spec: &Spec, member: &Member) -> HostedContainer {
     let mut container = member.outline(&spec.defaults.pinned, &member.trust(0));
     container.mounts = container.mounts.iter().map(|mount| mount.normal()).collect();
     container.mounts.sort();
-    let (paths, mut files) = (member.paths().files, member.leaf_files());
+    let (paths, mut files) = (member.paths(), member.leaf_files());
     let bundles = [flags::CA, flags::PEER_CA]
         .into_iter()
-        .filter_map(|flag| paths.get(flag).cloned().zip(member.trusted.as_ref().map(Chain::pem)));
+        .filter_map(|flag| paths.managed_file(flag).cloned().zip(member.trusted.as_ref().map(Chain::pem)));
     files.extend(bundles);
     HostedContainer { route: member.route.clone(), container, files, status: Seen::default() }
 }
@@ -92,8 +93,11 @@ fn observed_container(spec: &Spec, member: &Member, inventory: &Inventory) -> Op
     let mut hosted = desired_container(spec, member);
     hosted.status = Seen::of(inspection.container.as_ref());
     let read_file = |path: &String| Some((path.clone(), inspection.files.by_path.get(path)?.text()));
-    hosted.files = entry.paths.files.values().filter_map(read_file).collect();
-    if let Some(actual) = inspection.container.as_ref().map(|container| &container.config) {
+    hosted.files =
+        entry.paths.files.keys().filter_map(|flag| entry.paths.managed_file(flag)).filter_map(read_file).collect();
+    // A unit that is still as it was imported may have its settings in variables, and has none while it is stopped.
+    let is_comparable = |actual: &&Container| !actual.runtime.is_systemd() || !actual.labels.is_empty();
+    if let Some(actual) = inspection.container.as_ref().map(|container| &container.config).filter(is_comparable) {
         let mut args = flags::parse(&actual.args);
         args.retain(|flag, _| !flags::BOOTSTRAP.contains(&flag.as_str()));
         args.entry("data-dir".into())

@@ -17,11 +17,16 @@ pub fn stored_spec(diags: &mut Diagnostics, state: &ClusterModel) -> Option<Spec
 }
 
 pub fn imported_state(spec: &Spec) -> ClusterModel {
-    let image = &spec.defaults.image;
+    let (image, runtime) = (&spec.defaults.image, spec.defaults.pinned.runtime);
+    let has_containers = spec.members.values().any(|member| !member.runtime.is_systemd());
     let arguments = ClusterArguments {
         name: Some(spec.name.clone()).filter(|name| name != Spec::DEFAULT_NAME).into(),
-        shared: SharedArguments { image: image.into(), ..SharedArguments::default() },
-        member: spec.members.values().map(|member| MemberArguments::imported(member, image)).collect(),
+        shared: SharedArguments {
+            image: has_containers.then(|| image.clone()).into(),
+            runtime: (!runtime.is_docker()).then(|| runtime.name().to_owned()).into(),
+            ..SharedArguments::default()
+        },
+        member: spec.members.values().map(|member| MemberArguments::imported(member, &spec.defaults)).collect(),
         ..ClusterArguments::default()
     };
     let mut state = ClusterModel { arguments, ..ClusterModel::default() };

@@ -2,6 +2,7 @@
 
 use super::member_model::{MemberArguments, SharedArguments};
 use super::mount::read_extra_mounts;
+use super::runtime::{read_binary, read_runtime};
 use super::ssh::read_host;
 use crate::cluster::config::input::{MemberConfig, Shared};
 use crate::cluster::config::{Args, flags};
@@ -38,6 +39,8 @@ pub fn read_member(member: &ConfigReader<MemberArguments>) -> Option<MemberConfi
 
 pub fn read_shared(shared: &ConfigReader<SharedArguments>) -> Shared {
     Shared {
+        runtime: read_runtime(&shared.runtime()),
+        binary: shared.binary().first().and_then(|block| read_binary(&block)),
         image: shared.image().parse(parse::image),
         args: read_extra_args(&shared.extra_args()),
         mounts: read_extra_mounts(&shared.extra_mount()),

@@ -3,6 +3,7 @@
 use super::certainty::HasCertificates;
 use super::mount::ExtraMountBlock;
 use super::ssh::HostBlock;
+use crate::cluster::config::Defaults;
 use crate::cluster::config::{Member, Spec, default_data_dir};
 use crate::plugin::{List, Map, Number, Value};
 use crate::resources::model::{model, optional, optional_computed, required};
@@ -38,7 +39,16 @@ model! {
 model! {
     /// What a cluster sets for all of its members, and a member may set for itself.
     pub struct SharedArguments(level: Level) {
-        image: Value<String> = optional(&format!("The image of {}. Default: etcd's official image.", level.subject())),
+        runtime: Value<String> = optional(&format!(
+            "What runs {}: `docker`, `podman` or `systemd`. Default `docker`, or whatever an imported member ran under. A \
+             change is a rolling restart on the same data.",
+            level.subject()
+        )),
+        binary: List<BinaryBlock> = BinaryBlock::schema().at_most_one(
+            "Where systemd's etcd comes from. Default: etcd's own release of `version` for the host's architecture, \
+             checked against its `SHA256SUMS`."
+        ),
+        image: Value<String> = optional(&format!("The image of {}. Not for systemd. Default: etcd's official image.", level.subject())),
         client_port: Value<Number> = optional(match level {
             Level::Cluster => {
                 "Default `2379`. A cluster by `size` with a `name` of its own takes the first free pair of 2379, 2479, \
@@ -63,6 +73,22 @@ model! {
     }
 }
 
+model! {
+    pub struct BinaryBlock {
+        archive: Value<String> = optional(
+            "A release archive (`.tar.gz`) of up to 512 MiB: a URL, or a path on the machine that Terraform runs on. The \
+             hosts need no access to it."
+        ),
+        sha256: Value<String> = optional(
+            "The archive's SHA-256, in hex. Without it, a URL is checked against the `SHA256SUMS` beside it, and a file \
+             that changes under the same path is not noticed."
+        ),
+        path: Value<String> = optional(
+            "Instead of `archive`: the path of an etcd that is already on the host. A restore needs `etcdutl` beside it."
+        ),
+    }
+}
+
 /// Where the shared arguments stand. Only their descriptions depend on it.
 #[derive(Clone, Copy)]
 pub enum Level {
@@ -81,7 +107,7 @@ impl Level {
 
 impl MemberArguments {
     /// The arguments of an imported member. Those that equal their defaults are null.
-    pub fn imported(member: &Member, cluster_image: &str) -> Self {
+    pub fn imported(member: &Member, cluster: &Defaults) -> Self {
         Self {
             name: member.name.clone().into(),
             peer_address: member.peer.address.clone().into(),
@@ -91,7 +117,10 @@ impl MemberArguments {
             shared: SharedArguments {
                 client_port: Some(member.server.port).filter(|port| *port != Spec::CLIENT_PORT).into(),
                 peer_port: Some(member.peer.port).filter(|port| *port != Spec::PEER_PORT).into(),
-                image: Some(member.image.clone()).filter(|image| image != cluster_image).into(),
+                image: Some(member.image.clone())
+                    .filter(|image| *image != cluster.image && !member.runtime.is_systemd())
+                    .into(),
+                runtime: (member.runtime != cluster.pinned.runtime).then(|| member.runtime.name().to_owned()).into(),
                 ..SharedArguments::default()
             },
             ..Self::default()

@@ -13,5 +13,6 @@ pub mod member_status;
 pub mod mount;
 pub mod ordering;
 pub mod reporting;
+pub mod runtime;
 pub mod s3;
 pub mod ssh;

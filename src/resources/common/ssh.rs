@@ -9,7 +9,7 @@ use crate::support::duration;
 model! {
     pub struct HostBlock {
         direct: List<DirectBlock> =
-            DirectBlock::schema().at_most_one("Use the local Docker, at `DOCKER_HOST` if that is set."),
+            DirectBlock::schema().at_most_one("Use this machine, with no SSH. Docker is the one at `DOCKER_HOST`, or else that of the current context."),
         ssh: List<SshBlock> = SshBlock::schema().at_most_one(
             "Reach the host over SSH. Field by field, this wins over the cluster's block, and that over the provider's."
         ),
@@ -26,6 +26,13 @@ model! {
         bastion: List<Login> = Login::schema("The bastion's address.").at_most_one(
             "A jump host. It logs in as the hosts behind it do, unless it has a key or password of its own."
         ),
+        sudo: Value<bool> = optional(
+            "Runs commands on the host through passwordless sudo. The runtimes `systemd` and `podman` need this or the user \
+             `root`. Default `false`."
+        ),
+        config_file: Value<String> = optional(
+            "The path of an OpenSSH client configuration, such as `~/.ssh/config`, for what the `ssh` blocks leave out."
+        ),
     }
 }
 
@@ -34,7 +41,7 @@ model! {
     pub struct Login(address_description: &str) {
         address: Value<String> = optional(address_description),
         port: Value<Number> = optional("Default `22`."),
-        user: Value<String> = optional("Default `root`. Any user in the `docker` group will do."),
+        user: Value<String> = optional("Default `root`. For Docker, any user in the `docker` group will do."),
         password: Value<String> = optional("Also answers a keyboard-interactive prompt.").sensitive(),
         private_key: Value<String> = optional(
             "An Ed25519, ECDSA or RSA key, in OpenSSH or PEM form. The agent at `SSH_AUTH_SOCK` is tried too."
@@ -71,7 +78,10 @@ impl HostBlock {
             user: ssh.user.clone().into(),
             ..Login::default()
         };
-        List::single(Self { direct: List::empty(), ssh: List::single(SshBlock { login, bastion: List::empty() }) })
+        List::single(Self {
+            direct: List::empty(),
+            ssh: List::single(SshBlock { login, bastion: List::empty(), sudo: ssh.sudo.into(), ..SshBlock::default() }),
+        })
     }
 }
 
@@ -92,6 +102,7 @@ pub fn read_ssh(blocks: &ConfigReader<Vec<Value<SshBlock>>>) -> Option<Ssh> {
     let block = blocks.first()?;
     let mut ssh = read_login(&block.login());
     ssh.bastion = block.bastion().first().map(|bastion| read_login(&bastion).into());
+    (ssh.sudo, ssh.config_file) = (block.sudo().get(), block.config_file().single_line());
     Some(ssh)
 }
 
@@ -127,6 +138,6 @@ fn read_login(login: &ConfigReader<Login>) -> Ssh {
         connection_timeout: login.connection_timeout().parse(valid_duration),
         retry_timeout: login.retry_timeout().parse(valid_duration),
         retry_interval: login.retry_interval().parse(valid_duration),
-        bastion: None,
+        ..Ssh::default()
     }
 }

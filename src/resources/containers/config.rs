@@ -53,7 +53,7 @@ fn read_route(block: &ConfigReader<HostedContainerBlock>) -> Route {
     if ssh.as_ref().is_some_and(|ssh| ssh.address.is_none()) && !block.host().has_unknown() {
         block.host().error("The ssh block needs an address.");
     }
-    Route { ssh, docker: socket.filter(|url| url != Socket::DEFAULT), recorded_keys: None }
+    Route { ssh, docker: socket.filter(|url| url != Socket::DEFAULT), ..Route::default() }
 }
 
 fn read_files(block: &ConfigReader<HostedContainerBlock>) -> BTreeMap<String, String> {

@@ -14,7 +14,7 @@ use crate::env::{Env, Network};
 use crate::import::Origin;
 use crate::plugin::schema::Block;
 use crate::plugin::{AnyValue, Diagnostics, List, Object, Refreshed, Resource, Value};
-use crate::runtime::docker::DockerHosts;
+use crate::runtime::HostRuntimes;
 use crate::support::random_id;
 use async_trait::async_trait;
 use config::read_containers;
@@ -167,17 +167,15 @@ impl Resource for Containers {
 }
 
 impl Containers {
-    fn hosts(&self, state: &ContainersModel) -> DockerHosts {
-        self.context
-            .env
-            .docker_hosts(state.host_keys.entries().map(|(host, key)| (host.clone(), key.clone())).collect())
+    fn hosts(&self, state: &ContainersModel) -> HostRuntimes {
+        self.context.env.runtimes(state.host_keys.entries().map(|(host, key)| (host.clone(), key.clone())).collect())
     }
 
     /// Changes the hosts to match `desired`. Afterwards `current` describes them, even if this fails.
     async fn reconcile(
         &self,
         diags: &mut Diagnostics,
-        hosts: &DockerHosts,
+        hosts: &HostRuntimes,
         id: &str,
         current: &mut Fleet,
         desired: &Fleet,
@@ -222,7 +220,7 @@ fn desired_containers(
 }
 
 /// Sets the outputs that describe the hosts.
-fn with_outputs(mut state: ContainersModel, current: &Fleet, hosts: &DockerHosts) -> ContainersModel {
+fn with_outputs(mut state: ContainersModel, current: &Fleet, hosts: &HostRuntimes) -> ContainersModel {
     let is_in_use = |host: &String| current.values().any(|hosted| hosted.route.may_need_key(host));
     state.host_keys = hosts.host_keys().into_iter().filter(|(host, _)| is_in_use(host)).collect();
     state.containers.set_containers(current);

@@ -21,6 +21,7 @@ use crate::cluster::record::Entry;
 use crate::etcd::Url;
 use crate::plugin::schema::Block;
 use crate::plugin::{Diagnostics, Object, Refreshed, Resource};
+use crate::resources::common::runtime::{MayUse, check_member};
 use crate::support::{lock, now, random_id};
 use async_trait::async_trait;
 use model::{MemberModel, MemberOutputs};
@@ -49,6 +50,7 @@ impl Resource for EtcdMember {
         read_config(diags, config, |config| {
             read_access(&config.cluster());
             read_member(&config.member());
+            check_member(&config.member().shared(), MayUse::ANY);
         });
     }
 
@@ -132,7 +134,7 @@ impl Resource for EtcdMember {
         };
         let state = MemberModel {
             cluster: imported.spec.to_access().into(),
-            member: MemberArguments::imported(&member, &imported.spec.defaults.image),
+            member: MemberArguments::imported(&member, &imported.spec.defaults),
             outputs: MemberOutputs::default(),
         };
         let resource_id = imported.record.and_then(|record| record.entry(&member.key())?.resource_id.clone());

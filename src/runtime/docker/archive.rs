@@ -1,12 +1,10 @@
 //! Tar archives, which is how files travel through Docker.
 
+use crate::runtime::host_files::TEMPORARY_DIRECTORY;
 use crate::runtime::{File, FileOwner, Item};
 use anyhow::Result;
 use std::collections::BTreeMap;
 use std::io::Read;
-
-/// Holds files while they are written. The API cannot delete, so it stays, with empty files in it.
-const TEMPORARY_DIRECTORY: &str = ".flexkube-tmp";
 
 /// An archive that Docker extracts straight over what is there. A write that fails leaves its file cut off.
 pub(super) fn pack_in_place(items: &[(String, Item)], owner: FileOwner) -> Result<Vec<u8>> {
@@ -55,6 +53,7 @@ pub(super) fn pack_clean_up<'a>(paths: impl Iterator<Item = &'a str>, owner: Fil
 }
 
 /// The temporary directory and file for `path`. A hard link cannot cross file systems, so they lie beside it.
+/// The API cannot delete, so the directory stays, with empty files in it.
 fn temporary_paths(path: &str) -> (String, String) {
     let (parent, name) = path.split_at(path.rfind('/').map_or(0, |slash| slash + 1));
     let directory = format!("{parent}{TEMPORARY_DIRECTORY}");
@@ -82,7 +81,12 @@ fn append(archive: &mut tar::Builder<Vec<u8>>, path: &str, item: &Item, owner: F
     Ok(archive.append_data(&mut header(kind, file, file.content.len() as u64, owner), path, &file.content[..])?)
 }
 
-fn header(kind: tar::EntryType, file: &File, size: u64, (user, group): FileOwner) -> tar::Header {
+fn header(kind: tar::EntryType, file: &File, size: u64, owner: FileOwner) -> tar::Header {
+    let (user, group) = match owner {
+        FileOwner::Ids(user, group) => (user, group),
+        // The member still runs in Docker. It gets that user's files when its unit is made.
+        FileOwner::ServiceUser => (0, 0),
+    };
     let mut header = tar::Header::new_gnu();
     header.set_entry_type(kind);
     header.set_size(size);
@@ -116,4 +120,12 @@ pub(super) fn unpack(archive: &[u8]) -> Result<BTreeMap<String, File>> {
     }
     files.retain(|path, _| !path.split('/').any(|part| part == TEMPORARY_DIRECTORY));
     Ok(files)
+}
+
+/// In bytes: enough for the headers of a directory and of its first entry, long names included.
+pub(super) const FIRST_HEADERS: usize = 16 << 10;
+
+/// Whether the directory whose archive begins with these bytes holds anything.
+pub(super) fn has_second_entry(beginning: &[u8]) -> bool {
+    tar::Archive::new(beginning).entries().is_ok_and(|mut entries| entries.nth(1).is_some())
 }

@@ -2,8 +2,9 @@
 
 /// The daemon answered a request with an error. Its API has no error codes, so only the message tells the causes apart.
 #[derive(Debug, thiserror::Error)]
-#[error("Docker on {host} says: {message}")]
+#[error("{engine} on {host} says: {message}")]
 pub(super) struct DaemonError {
+    pub engine: crate::runtime::RuntimeKind,
     pub host: String,
     pub message: String,
 }

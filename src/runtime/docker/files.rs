@@ -60,6 +60,21 @@ impl HostFiles for DockerFiles {
         Ok(self.with_access(path, Purpose::Read, download).await?.unwrap_or_default())
     }
 
+    async fn has_entries(&self, directory: &str) -> Result<bool> {
+        let peek = async |id: String, inside: String| {
+            let options = query::DownloadFromContainerOptions { path: inside };
+            let mut chunks = std::pin::pin!(self.docker.api.download_from_container(&id, Some(options)));
+            let mut bytes = Vec::new();
+            while bytes.len() < archive::FIRST_HEADERS
+                && let Some(chunk) = self.docker.optional(chunks.try_next().await)?.flatten()
+            {
+                bytes.extend(chunk);
+            }
+            Ok((!bytes.is_empty()).then(|| archive::has_second_entry(&bytes)))
+        };
+        Ok(self.with_access(directory, Purpose::Read, peek).await?.unwrap_or(false))
+    }
+
     async fn write(&self, directory: &str, items: &[(String, Item)], owner: FileOwner) -> Result<()> {
         let written = self.upload(directory, archive::pack(items, owner)?, false).await;
         let files = items.iter().filter(|(_, item)| matches!(item, Item::File(_))).map(|(path, _)| path.as_str());
@@ -92,7 +107,7 @@ impl HostFiles for DockerFiles {
         ensure!(names.iter().all(|name| !matches!(*name, "" | "." | "..")), "refusing to empty {parent} itself");
         let items: Vec<_> = names.iter().flat_map(replace).chain(keep.iter().cloned()).collect();
         let outside = Self { docker: self.docker.clone(), helper: self.helper.clone(), mounted_in: None };
-        outside.upload(parent, archive::pack_in_place(&items, (0, 0))?, true).await
+        outside.upload(parent, archive::pack_in_place(&items, FileOwner::ROOT)?, true).await
     }
 
     async fn write_stream(&self, path: &str, size: u64, owner: FileOwner, content: ByteStream) -> Result<()> {
@@ -129,6 +144,11 @@ impl HostFiles for DockerFiles {
 
     async fn mount_point_of(&self, directory: &str) -> Result<Option<String>> {
         self.find_mount_point(directory).await
+    }
+
+    /// Under Docker a member's tools run as the member's user, which never changes.
+    async fn change_owner(&self, _: &[&str], _: FileOwner) -> Result<()> {
+        Ok(())
     }
 }
 
@@ -233,7 +253,11 @@ impl DockerFiles {
                 mounts.iter().all(|mount| !mount.source.contains(':')),
                 "Docker cannot make a directory whose name has a colon"
             );
-            let label = if purpose == Purpose::Own && self.docker.has_selinux().await? { ":z" } else { "" };
+            let label = if purpose == Purpose::Own && self.docker.has_security_option("name=selinux").await? {
+                ":z"
+            } else {
+                ""
+            };
             body.host_config.get_or_insert_default().binds =
                 Some(mounts.iter().map(|mount| format!("{}:{}{label}", mount.source, mount.target)).collect());
         }
@@ -245,10 +269,10 @@ impl DockerFiles {
 
     /// A helper that is never started can be made from any image.
     pub(super) async fn create_helper(&self, name: &str, mut body: ContainerCreateBody) -> Result<HelperContainer> {
-        let created = HelperContainer::open(&self.docker, name, body.clone()).await;
+        let created = HelperContainer::open(&self.docker, name, serde_json::to_value(&body)?).await;
         if created.as_ref().is_err_and(is_missing_image) || self.helper.image.is_empty() {
             body.image = Some(self.docker.any_image().await?.ok_or(NoImage)?);
-            return HelperContainer::open(&self.docker, name, body).await;
+            return HelperContainer::open(&self.docker, name, serde_json::to_value(body)?).await;
         }
         created
     }

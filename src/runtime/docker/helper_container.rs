@@ -3,7 +3,6 @@
 use super::Docker;
 use crate::runtime::Runtime;
 use anyhow::Result;
-use bollard::models::ContainerCreateBody;
 
 pub(super) struct HelperContainer {
     docker: Docker,
@@ -14,7 +13,7 @@ pub(super) struct HelperContainer {
 impl HelperContainer {
     /// Docker creates the container even if the request is dropped. A separate task therefore awaits the ID, so that
     /// `Drop` can remove the container.
-    pub async fn open(docker: &Docker, name: &str, body: ContainerCreateBody) -> Result<Self> {
+    pub async fn open(docker: &Docker, name: &str, body: serde_json::Value) -> Result<Self> {
         let (docker, name) = (docker.clone(), name.to_owned());
         let create = async move { Ok(Self { id: docker.create_from(&name, body).await?, docker, removed: false }) };
         tokio::spawn(create).await?

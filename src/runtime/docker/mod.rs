@@ -1,23 +1,28 @@
 //! The `Runtime` for Docker and Podman: API calls to one host's daemon.
 
 mod archive;
+mod create;
 mod error;
 mod files;
 mod helper_container;
+mod inspect;
 mod mount_point;
+mod podman;
+mod rootless;
 mod run;
+mod socket;
 mod transport;
 
-pub use transport::Socket;
+pub use socket::Socket;
 
 use super::{
-    Container, Finished, Helper, HostFiles, InspectedContainer, LineReader, ListedContainer, RegistryAuth, RunState,
-    Runtime,
+    Container, Finished, Helper, HostFiles, ImageSource, InspectedContainer, LineReader, ListedContainer, RunState,
+    Runtime, RuntimeKind,
 };
-use crate::ssh::{Host, HostError, Hosts, Route};
+use crate::ssh::{Host, HostError, Route};
 use crate::support::image::ImageReference;
-use crate::support::{Timestamp, UserError, boxed, lock};
-use anyhow::{Result, anyhow};
+use crate::support::{Timestamp, UserError, boxed};
+use anyhow::{Context, Result, anyhow};
 use async_trait::async_trait;
 use bollard::container::PathStatResponse;
 use bollard::errors::Error;
@@ -26,8 +31,10 @@ use error::DaemonError;
 use files::DockerFiles;
 use futures::{StreamExt, TryStreamExt};
 use helper_container::HelperContainer;
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use http::Method;
+use http_body_util::BodyExt;
+use serde_json::Value;
+use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::OnceCell;
 use transport::Transport;
@@ -36,37 +43,23 @@ use transport::Transport;
 const LONGEST_REQUEST_SECONDS: u64 = 6 * 3600;
 const DAEMON_START_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(10);
 
-/// One `Docker` for each route, so that connections to it are reused.
-pub struct DockerHosts {
-    pub hosts: Hosts,
-    process: String,
-    daemons: Mutex<HashMap<Route, Docker>>,
-}
-
-impl DockerHosts {
-    /// `process` is the ID of this provider process.
-    pub fn new(hosts: Hosts, process: &str) -> Self {
-        Self { hosts, process: process.into(), daemons: Mutex::default() }
-    }
-
-    pub fn get(&self, route: &Route) -> Docker {
-        let connect = || Docker::new(self.hosts.get(route), &self.process);
-        lock(&self.daemons).entry(route.clone()).or_insert_with(connect).clone()
-    }
-}
-
 #[derive(Clone)]
 pub struct Docker {
     host: Host,
+    /// Docker or Podman.
+    engine: RuntimeKind,
+    /// False for the plain containers of `flexkube_containers`, which get their image's settings unchanged.
+    runs_etcd: bool,
     process: String,
     api: bollard::Docker,
     transport: Arc<Transport>,
-    selinux: Arc<OnceCell<bool>>,
+    security_options: Arc<OnceCell<Vec<String>>>,
 }
 
 impl Docker {
-    fn new(host: Host, process: &str) -> Self {
-        let transport = Arc::new(Transport::new(host.clone()));
+    /// `process` is the ID of this provider process.
+    pub(super) fn new(host: Host, engine: RuntimeKind, process: &str) -> Self {
+        let transport = Arc::new(Transport::new(host.clone(), engine));
         let shared = transport.clone();
         let send = move |request| {
             let transport = shared.clone();
@@ -83,15 +76,21 @@ impl Docker {
         );
         Self {
             host,
+            engine,
+            runs_etcd: false,
             process: process.into(),
             api: api.expect("a custom transport needs no setup"),
             transport,
-            selinux: Arc::default(),
+            security_options: Arc::default(),
         }
     }
 
+    pub(super) fn for_etcd(self) -> Self {
+        Self { runs_etcd: true, ..self }
+    }
+
     pub fn helper(&self, owner: &str, image: &str) -> Helper {
-        Helper { owner: owner.into(), image: image.into(), process: self.process.clone() }
+        Helper { owner: owner.into(), image: image.into(), runtime: self.engine, process: self.process.clone() }
     }
 
     /// Keeps a `HostError` recognisable, and gives Docker's own words otherwise.
@@ -99,13 +98,14 @@ impl Docker {
         match error {
             Error::IOError { err } => err.downcast::<HostError>().map_or_else(Into::into, Into::into),
             Error::DockerResponseServerError { message, .. } | Error::DockerStreamError { error: message } => {
-                DaemonError { host: self.host.route.to_string(), message: message.trim().into() }.into()
+                self.daemon_error(&message)
             }
-            Error::HyperResponseError { err } => {
-                HostError::Unreachable(format!("the connection to Docker on {} was lost: {err}", self.host.route))
-                    .into()
-            }
-            other => anyhow!("Docker on {} failed: {other}", self.host.route),
+            Error::HyperResponseError { err } => HostError::Unreachable(format!(
+                "the connection to {} on {} was lost: {err}",
+                self.engine, self.host.route
+            ))
+            .into(),
+            other => anyhow!("{} on {} failed: {other}", self.engine, self.host.route),
         }
     }
 
@@ -117,10 +117,39 @@ impl Docker {
         }
     }
 
+    /// Sends JSON as it is, where bollard's types do not fit Podman. None for a 404 to a GET.
     #[boxed]
-    async fn create_from(&self, name: &str, body: api::ContainerCreateBody) -> Result<String> {
-        let options = query::CreateContainerOptions { name: Some(name.into()), ..Default::default() };
-        Ok(self.api.create_container(Some(options), body).await.map_err(|error| self.explain(error))?.id)
+    async fn request(&self, method: Method, path: &str, body: Option<Value>) -> Result<Option<Value>> {
+        let body = bollard::body_full(body.map(|body| body.to_string()).unwrap_or_default().into());
+        let request = http::Request::builder().method(&method).uri(path).header("content-type", "application/json");
+        let (head, body) = self.transport.send(request.body(body)?).await?.into_parts();
+        let body = body.collect().await.map_err(|err| self.explain(Error::HyperResponseError { err }))?.to_bytes();
+        let answer = serde_json::from_slice::<Value>(&body);
+        if head.status == http::StatusCode::NOT_FOUND && method == Method::GET {
+            return Ok(None);
+        } else if head.status.is_success() {
+            return Ok(Some(answer?));
+        }
+        let stated = answer.ok().and_then(|answer| answer["message"].as_str().map(String::from));
+        Err(self.daemon_error(&stated.unwrap_or_else(|| String::from_utf8_lossy(&body).into())))
+    }
+
+    fn daemon_error(&self, message: &str) -> anyhow::Error {
+        DaemonError { engine: self.engine, host: self.host.route.to_string(), message: message.trim().into() }.into()
+    }
+
+    async fn create_container(&self, container: &Container, restarts: bool) -> Result<String> {
+        if self.engine == RuntimeKind::Podman {
+            self.check_mount_sources(container).await?;
+        }
+        self.create_from(&container.name, self.creation_request(container, restarts).await?).await
+    }
+
+    async fn create_from(&self, name: &str, request: Value) -> Result<String> {
+        let mut url = reqwest::Url::parse("http://docker/containers/create")?;
+        url.query_pairs_mut().append_pair("name", name);
+        let answer = self.request(Method::POST, url.as_str(), Some(request)).await?.unwrap_or_default();
+        Ok(answer["Id"].as_str().context("the new container has no ID")?.into())
     }
 
     #[boxed]
@@ -151,7 +180,13 @@ impl Docker {
             .optional(self.api.inspect_image(&found.image_id).await)?
             .and_then(|image| image.config)
             .unwrap_or_default();
-        let mut container = Container { labels: Default::default(), rotate_logs: false, ..found.config.clone() };
+        let mut container = Container {
+            labels: Default::default(),
+            rotate_logs: false,
+            host_options: Default::default(),
+            unset_env: Default::default(),
+            ..found.config.clone()
+        };
         container.env.retain(|name, value| !image.env.iter().flatten().any(|pair| *pair == format!("{name}={value}")));
         if image.entrypoint.unwrap_or_default() == container.entrypoint {
             container.entrypoint.clear();
@@ -162,18 +197,25 @@ impl Docker {
         Ok(container)
     }
 
+    /// A small file that is part of the container, and not of the host. Empty if it is absent.
+    pub async fn read_in_container(&self, id: &str, path: &str) -> Result<String> {
+        let options = query::DownloadFromContainerOptions { path: path.into() };
+        let chunks = self.api.download_from_container(id, Some(options)).try_collect::<Vec<_>>().await;
+        let archive = self.optional(chunks)?.unwrap_or_default().concat();
+        Ok(archive::unpack(&archive)?.remove("").map(|file| file.text()).unwrap_or_default())
+    }
+
     async fn any_image(&self) -> Result<Option<String>> {
         let images =
             self.api.list_images(None::<query::ListImagesOptions>).await.map_err(|error| self.explain(error))?;
         Ok(images.into_iter().min_by_key(|image| image.size).map(|image| image.id))
     }
 
-    async fn has_selinux(&self) -> Result<bool> {
+    async fn has_security_option(&self, name: &str) -> Result<bool> {
         let ask = async || {
-            let info = self.api.info().await.map_err(|error| self.explain(error))?;
-            anyhow::Ok(info.security_options.iter().flatten().any(|option| option.contains("name=selinux")))
+            anyhow::Ok(self.api.info().await.map_err(|error| self.explain(error))?.security_options.unwrap_or_default())
         };
-        self.selinux.get_or_try_init(ask).await.copied()
+        Ok(self.security_options.get_or_try_init(ask).await?.iter().any(|option| option.contains(name)))
     }
 }
 
@@ -196,11 +238,14 @@ impl Runtime for Docker {
     }
 
     fn files(&self, helper: Helper, mounted_in: Option<&InspectedContainer>) -> Box<dyn HostFiles> {
-        Box::new(DockerFiles { docker: self.clone(), helper, mounted_in: mounted_in.cloned() })
+        match self.engine {
+            RuntimeKind::Podman => Box::new(self.shell_files()),
+            _ => Box::new(DockerFiles { docker: self.clone(), helper, mounted_in: mounted_in.cloned() }),
+        }
     }
 
     fn clock(&self) -> Timestamp {
-        self.transport.clock()
+        self.transport.clock.now()
     }
 
     fn disconnect(&self) {
@@ -214,7 +259,7 @@ impl Runtime for Docker {
         loop {
             let pinged = tokio::time::timeout(DAEMON_START_TIMEOUT, self.transport.version()).await;
             match pinged.unwrap_or_else(|_| {
-                Err(HostError::Unreachable(format!("Docker on {} does not answer", self.host.route)))
+                Err(HostError::Unreachable(format!("{} on {} does not answer", self.engine, self.host.route)))
             }) {
                 Err(HostError::Unreachable(_)) if tokio::time::Instant::now() < deadline => {
                     tokio::time::sleep(DAEMON_START_TIMEOUT / 20).await
@@ -224,60 +269,31 @@ impl Runtime for Docker {
         }
     }
 
+    async fn check_directory(&self, helper: Helper, directory: &str) -> Result<()> {
+        if self.is_rootless().await? { self.check_directory_is_shared(helper, directory).await } else { Ok(()) }
+    }
+
+    async fn apparent_peer_address(&self) -> Result<Option<String>> {
+        if self.is_rootless().await? { self.bridge_gateway().await } else { Ok(None) }
+    }
+
     async fn list(&self) -> Result<Vec<ListedContainer>> {
-        let options = query::ListContainersOptions { all: true, ..Default::default() };
-        let listed = |summary: api::ContainerSummary| ListedContainer {
-            id: summary.id.unwrap_or_default(),
-            name: summary.names.iter().flatten().next().map_or("", |name| name.trim_start_matches('/')).to_owned(),
-            running: summary.state == Some(api::ContainerSummaryStateEnum::RUNNING),
-            command: summary.command.unwrap_or_default(),
-            labels: summary.labels.unwrap_or_default(),
-        };
-        Ok(self
-            .api
-            .list_containers(Some(options))
-            .await
-            .map_err(|error| self.explain(error))?
-            .into_iter()
-            .map(listed)
-            .collect())
+        self.list_all().await
     }
 
     async fn inspect(&self, container: &str) -> Result<Option<InspectedContainer>> {
-        let Some(found) = self.optional(self.api.inspect_container(container, None).await)? else { return Ok(None) };
-        let (state, host) = (found.state.clone().unwrap_or_default(), found.host_config.clone().unwrap_or_default());
-        let status_text = state.status.map(|status| status.to_string()).unwrap_or_default();
-        let policy = host.restart_policy.and_then(|policy| policy.name);
-        let found = InspectedContainer {
-            config: Container::from_api(&found),
-            id: found.id.unwrap_or_default(),
-            image_id: found.image.unwrap_or_default(),
-            status: match status_text.as_str() {
-                "running" => RunState::Running,
-                "paused" => RunState::Paused,
-                "restarting" => RunState::Restarting,
-                _ => RunState::Stopped,
-            },
-            status_text,
-            started_at: state.started_at.unwrap_or_default(),
-            restart_count: found.restart_count.unwrap_or(0),
-            exit_code: state.exit_code.unwrap_or(0),
-            restarts_itself: matches!(
-                policy,
-                Some(api::RestartPolicyNameEnum::UNLESS_STOPPED | api::RestartPolicyNameEnum::ALWAYS)
-            ),
-            removes_itself: host.auto_remove.unwrap_or(false),
-        };
-        // Docker also matches a prefix of an ID, and a short name can be one by chance.
-        Ok(Some(found).filter(|found| found.config.name == container || container.len() >= 12))
+        match self.inspect_once(container).await? {
+            Some(found) if self.engine == RuntimeKind::Podman => self.detect_crash_loop(found).await.map(Some),
+            found => Ok(found),
+        }
     }
 
     async fn create(&self, container: &Container) -> Result<String> {
-        self.create_from(&container.name, container.to_api(true)).await
+        self.create_container(container, true).await
     }
 
     async fn create_once(&self, container: &Container) -> Result<String> {
-        self.create_from(&container.name, container.to_api(false)).await
+        self.create_container(container, false).await
     }
 
     async fn start(&self, id: &str) -> Result<()> {
@@ -297,6 +313,10 @@ impl Runtime for Docker {
     }
 
     async fn remove(&self, id: &str) -> Result<()> {
+        if self.engine == RuntimeKind::Podman {
+            // Podman would give the process ten seconds.
+            self.stop(id, Duration::ZERO).await.ok();
+        }
         let options = query::RemoveContainerOptions { force: true, ..Default::default() };
         match self.api.remove_container(id, Some(options)).await {
             // A removal that a killed run began is still going on.
@@ -334,11 +354,15 @@ impl Runtime for Docker {
         }
     }
 
-    async fn has_image(&self, image: &str) -> Result<bool> {
-        Ok(self.optional(self.api.inspect_image(image).await)?.is_some())
+    async fn has_image(&self, image: &ImageSource) -> Result<bool> {
+        Ok(self.optional(self.api.inspect_image(&image.name).await)?.is_some())
     }
 
-    async fn ensure_image(&self, image: &str, logins: &[RegistryAuth]) -> Result<String> {
+    async fn ensure_image(&self, source: &ImageSource) -> Result<String> {
+        let (image, logins) = (source.name.as_str(), &source.logins);
+        if self.engine == RuntimeKind::Podman {
+            self.check_containers_return_after_a_reboot().await?;
+        }
         let id = async || anyhow::Ok(self.optional(self.api.inspect_image(image).await)?.and_then(|image| image.id));
         if let Some(id) = id().await? {
             return Ok(id);
@@ -365,7 +389,8 @@ impl Runtime for Docker {
     }
 
     async fn run(&self, container: &Container) -> Result<Finished> {
-        let created = HelperContainer::open(self, &container.name, container.to_api(false)).await?;
+        let created =
+            HelperContainer::open(self, &container.name, self.creation_request(container, false).await?).await?;
         let finished = self.start_and_wait(&created.id).await;
         created.close().await?;
         finished

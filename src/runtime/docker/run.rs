@@ -16,7 +16,8 @@ impl Docker {
             }
             started => started?,
         }
-        let interrupted = || HostError::Unreachable(format!("Docker on {} stopped a program early", self.host.route));
+        let interrupted =
+            || HostError::Unreachable(format!("{} on {} stopped a program early", self.engine, self.host.route));
         let exit_code = match self.api.wait_container(id, None).next().await.ok_or_else(interrupted)? {
             Ok(exit) => exit.status_code,
             Err(Error::DockerContainerWaitError { code, .. }) => code,

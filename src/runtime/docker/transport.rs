@@ -1,22 +1,24 @@
 //! Carries Docker's HTTP over a host's streams.
 
-use crate::ssh::{Host, HostError, Stream};
-use crate::support::{Timestamp, lock, now, split_authority};
+use super::socket::Dialer;
+use crate::runtime::RuntimeKind;
+use crate::runtime::clock::HostClock;
+use crate::ssh::{Host, HostError};
+use crate::support::lock;
 use anyhow::Result;
 use bollard::BollardRequest;
 use http::{Request, Response};
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper_util::rt::TokioIo;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicI64, Ordering};
-use std::time::Instant;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 use time::OffsetDateTime;
 use time::format_description::well_known::Rfc2822;
 use tokio::sync::OnceCell;
 
-/// In seconds. The Date header has whole seconds, and an answer takes time to arrive.
-const CLOCK_PRECISION: i64 = 5;
+/// A relayed connection takes one of the few sessions that sshd allows, so it is not kept for long.
+const RELAY_IDLE_TIME: Duration = Duration::from_secs(1);
 
 type Body = <BollardRequest as HasBody>::Body;
 /// Names bollard's body type, which it does not export.
@@ -27,39 +29,19 @@ impl<B> HasBody for Request<B> {
     type Body = B;
 }
 
-pub enum Socket {
-    Unix(String),
-    Tcp(String, u16),
-}
-
-impl Socket {
-    pub const DEFAULT: &str = "unix:///var/run/docker.sock";
-
-    pub fn parse(url: &str) -> Result<Self, String> {
-        match url.trim().split_once("://") {
-            Some(("unix", path)) => Some(Self::Unix(path.into())),
-            Some(("tcp" | "http", rest)) => split_authority(rest.trim_end_matches('/'))
-                .map(|(host, port)| Self::Tcp(host.into(), port.unwrap_or(2375))),
-            _ => None,
-        }
-        .ok_or_else(|| {
-            format!("the Docker address {url:?} is neither unix:// nor tcp://. For a remote host, use an ssh block")
-        })
-    }
-}
-
-pub struct Transport {
+pub(super) struct Transport {
     host: Host,
-    /// Connections that are idle, or will be once their response has been read.
-    connections: Mutex<Vec<SendRequest<Body>>>,
+    dialer: Dialer,
+    /// Connections that are idle, or will be once their response has been read, each with when it was last used.
+    connections: Arc<Mutex<Vec<(SendRequest<Body>, Instant)>>>,
     version: OnceCell<String>,
-    /// How many seconds the host's clock is ahead of the local clock.
-    clock_offset: AtomicI64,
+    pub clock: HostClock,
 }
 
 impl Transport {
-    pub fn new(host: Host) -> Self {
-        Self { host, connections: Mutex::default(), version: OnceCell::new(), clock_offset: AtomicI64::new(0) }
+    pub fn new(host: Host, engine: RuntimeKind) -> Self {
+        let dialer = Dialer::new(host.clone(), engine);
+        Self { host, dialer, connections: Arc::default(), version: OnceCell::new(), clock: HostClock::default() }
     }
 
     pub async fn send(&self, mut request: BollardRequest) -> Result<Response<Incoming>, HostError> {
@@ -78,16 +60,10 @@ impl Transport {
         self.version.get_or_try_init(|| self.negotiate()).await
     }
 
-    /// The time on the host, according to its last response.
-    pub fn clock(&self) -> Timestamp {
-        now() + self.clock_offset.load(Ordering::Relaxed)
-    }
-
-    fn update_clock_offset(&self, response: &Response<Incoming>) {
+    fn note_date(&self, response: &Response<Incoming>) {
         let date = response.headers().get(http::header::DATE).and_then(|header| header.to_str().ok());
         if let Some(date) = date.and_then(|text| OffsetDateTime::parse(text, &Rfc2822).ok()) {
-            let offset = date.unix_timestamp() - now();
-            self.clock_offset.store(if offset.abs() > CLOCK_PRECISION { offset } else { 0 }, Ordering::Relaxed);
+            self.clock.note(date.unix_timestamp());
         }
     }
 
@@ -109,36 +85,40 @@ impl Transport {
         request.headers_mut().insert(http::header::HOST, http::HeaderValue::from_static("docker"));
         let idle = {
             let mut connections = lock(&self.connections);
-            connections.retain(|connection| !connection.is_closed());
-            connections.iter().position(SendRequest::is_ready).map(|index| connections.swap_remove(index))
+            connections.retain(|(connection, _)| !connection.is_closed());
+            let ready = connections.iter().position(|(connection, _)| connection.is_ready());
+            ready.map(|index| connections.swap_remove(index).0)
         };
         let mut connection = match idle.filter(|_| self.host.is_connected()) {
             Some(connection) => connection,
             None => {
-                let (sender, driver) =
-                    http1::handshake(TokioIo::new(self.dial().await?)).await.map_err(|e| self.unreachable(&e))?;
+                let (sender, driver) = http1::handshake(TokioIo::new(self.dialer.dial().await?))
+                    .await
+                    .map_err(|e| self.unreachable(&e))?;
                 tokio::spawn(driver);
                 sender
             }
         };
         let response = connection.send_request(request).await.map_err(|error| self.unreachable(&error))?;
-        self.update_clock_offset(&response);
-        lock(&self.connections).push(connection);
+        self.note_date(&response);
+        lock(&self.connections).push((connection, Instant::now()));
+        if self.dialer.is_relayed() {
+            let connections = self.connections.clone();
+            tokio::spawn(async move {
+                tokio::time::sleep(RELAY_IDLE_TIME).await;
+                lock(&connections).retain(|(_, used)| used.elapsed() < RELAY_IDLE_TIME);
+            });
+        }
         Ok(response)
     }
 
-    async fn dial(&self) -> Result<Box<dyn Stream>, HostError> {
-        let route = &self.host.route;
-        let local = || std::env::var("DOCKER_HOST").ok().filter(|url| route.ssh.is_none() && !url.is_empty());
-        let url = route.docker.clone().or_else(local).unwrap_or(Socket::DEFAULT.into());
-        match Socket::parse(&url).map_err(HostError::Denied)? {
-            Socket::Unix(path) => self.host.unix(&path).await,
-            Socket::Tcp(address, port) => self.host.tcp(&address, port).await,
-        }
-    }
-
     fn unreachable(&self, cause: &dyn std::fmt::Display) -> HostError {
-        HostError::Unreachable(format!("Docker on {} does not answer: {cause}", self.host.route))
+        let engine = self.dialer.engine;
+        let advice = match self.dialer.is_relayed() {
+            true => format!(". Check that `sudo {} system dial-stdio` works there", engine.name()),
+            false => String::new(),
+        };
+        HostError::Unreachable(format!("{engine} on {} does not answer: {cause}{advice}", self.host.route))
     }
 
     pub fn forget_connections(&self) {

@@ -5,6 +5,7 @@ use crate::etcd::log::{self, CauseOfDeath};
 use crate::etcd::{ConnectionFailure, EndpointStatus, Etcd, LeaseGrant, Peer, Url};
 use crate::pki::{Algorithm, Identity, PrivateKey, Profile, Usage, issue};
 use crate::runtime::{File, Item};
+use crate::runtime::{InspectedContainer, RunState};
 use crate::ssh::HostError;
 use anyhow::Result;
 use std::time::Duration;
@@ -58,12 +59,16 @@ impl Cluster {
         .await
     }
 
+    async fn container(&self, number: usize) -> InspectedContainer {
+        self.runtime(number).inspect(&format!("etcd-m{number}")).await.unwrap().unwrap()
+    }
+
     async fn stop(&self, number: usize) {
-        self.runtime(number).stop(&format!("etcd-m{number}"), Duration::ZERO).await.unwrap();
+        self.runtime(number).stop(&self.container(number).await.id, Duration::ZERO).await.unwrap();
     }
 
     async fn start(&self, number: usize) -> Result<()> {
-        self.runtime(number).start(&format!("etcd-m{number}")).await
+        self.runtime(number).start(&self.container(number).await.id).await
     }
 
     /// On a host of the cluster, at a port on which nothing listens.
@@ -120,7 +125,7 @@ async fn a_new_certificate_needs_no_restart(cluster: &Cluster) {
     let (old, ca) = (member.server.identity.as_ref().unwrap(), observer.actor.spec.authority.signer.as_ref());
     let new = issue(&old.certificate().profile, &old.key, ca, None, (observer.env.now(), 86_400)).unwrap();
     let items = [("server.crt".into(), Item::File(File::private(new.pem())))];
-    observer.files_of(member).write(&member.key().config_dir(), &items, (0, 0)).await.unwrap();
+    observer.files_of(member).write(&member.key().config_dir(), &items, member.owner()).await.unwrap();
     let url = Url::parse(&member.server.url()).unwrap();
     assert!(observer.network.handshake(&member.route, &url, cluster.root()).await.unwrap() == new.der);
 }
@@ -166,6 +171,12 @@ async fn without_a_quorum_a_member_answers_until_it_restarts(cluster: &Cluster) 
 async fn a_removed_member_exits(cluster: &Cluster) {
     let (leader, third, runtime) = (cluster.make_leader(1).await, cluster.serving(3).await.1.id, cluster.runtime(3));
     eventually("the member is removed", async || leader.remove_member(third).await.ok()).await;
+    if cluster.member(3).runtime.is_systemd() {
+        return eventually("its unit rests", async || {
+            (cluster.container(3).await.status == RunState::Stopped).then_some(())
+        })
+        .await;
+    }
     eventually("its log says why it exits", async || {
         let container = runtime.inspect("etcd-m3").await.unwrap().filter(|found| found.restart_count > 0)?;
         let last_run = runtime.logs_of_last_run(&container, log::LINES_TO_READ).await.unwrap();

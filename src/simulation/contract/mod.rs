@@ -16,11 +16,13 @@ use super::world::{self, Environment};
 use crate::cluster::Actor;
 use crate::cluster::config::input::{ClusterConfig, MemberConfig};
 use crate::cluster::config::placement::Hints;
+use crate::cluster::config::{Binary, input::Shared};
 use crate::cluster::config::{Member, Spec};
 use crate::cluster::observer::Observer;
 use crate::cluster::reconciler::{Reconciler, create};
 use crate::env::{Env, SystemEnv};
 use crate::runtime::Runtime;
+use crate::runtime::{RuntimeKind, systemd::Archive};
 use crate::ssh::Ssh;
 use crate::support::Secret;
 use std::sync::Arc;
@@ -34,7 +36,7 @@ struct Cluster {
 }
 
 impl Cluster {
-    async fn create(env: Arc<dyn Env>, addresses: [String; 3], ssh: Ssh, image: String) -> Self {
+    async fn create(env: Arc<dyn Env>, addresses: [String; 3], ssh: Ssh, shared: Shared) -> Self {
         let member = |(index, address): (usize, String)| MemberConfig {
             name: format!("m{}", index + 1),
             peer_address: address.clone(),
@@ -42,8 +44,7 @@ impl Cluster {
             ..MemberConfig::default()
         };
         let members = addresses.into_iter().enumerate().map(member).collect();
-        let mut config = ClusterConfig { ssh: Some(ssh), members, ..ClusterConfig::default() };
-        config.shared.image = Some(image);
+        let config = ClusterConfig { ssh: Some(ssh), members, shared, ..ClusterConfig::default() };
         let spec = Spec::resolve(&config, None, &Hints::default(), env.now(), &mut vec![]);
         let mut run = Reconciler::new(env, Actor::for_cluster(&spec, None, None), &CancellationToken::new());
         create::create(&mut run, None, Duration::from_secs(300)).await.unwrap();
@@ -56,7 +57,7 @@ impl Cluster {
     }
 
     fn runtime(&self, number: usize) -> Arc<dyn Runtime> {
-        self.observer.network.runtime(&self.member(number).route)
+        self.observer.runtime_of(self.member(number))
     }
 
     async fn check(&self) {
@@ -79,6 +80,12 @@ async fn eventually<T>(what: &str, mut attempt: impl AsyncFnMut() -> Option<T>) 
 
 #[tokio::test(start_paused = true)]
 async fn the_fakes_meet_the_contract() {
+    for runtime in RuntimeKind::ALL {
+        check_the_fakes(runtime).await;
+    }
+}
+
+async fn check_the_fakes(runtime: RuntimeKind) {
     let (simulation, process) = (Simulation::new(Environment::default(), 0), Process::new(&[], None));
     let intent = Intent {
         operation: Operation::Create,
@@ -93,15 +100,35 @@ async fn the_fakes_meet_the_contract() {
         shared.checker.begin_run(intent, &process, &shared.world)
     };
     let env = Arc::new(FakeEnv { simulation, process, run });
-    Cluster::create(env, [1, 2, 3].map(world::address), Ssh::default(), "etcd:v3.5.16".into()).await.check().await;
+    let shared = program(runtime, "etcd:v3.5.16".into(), Archive::Release { version: "3.5.16".into() });
+    Cluster::create(env, [1, 2, 3].map(world::address), Ssh::default(), shared).await.check().await;
 }
 
-#[tokio::test]
+fn program(runtime: RuntimeKind, image: String, archive: Archive) -> Shared {
+    let (image, binary) =
+        if runtime.is_systemd() { (None, Some(Binary::Archive(archive))) } else { (Some(image), None) };
+    Shared { runtime: Some(runtime), image, binary, ..Shared::default() }
+}
+
+#[test]
 #[ignore = "the lab needs root: `make test` runs this"]
-async fn sshd_docker_and_etcd_meet_the_contract() {
-    rustls::crypto::aws_lc_rs::default_provider().install_default().ok();
+fn sshd_the_runtimes_and_etcd_meet_the_contract() {
     lab::prepare();
-    let hosts = lab::Lab::new(3);
-    let ssh = Ssh { private_key: Some(Secret(lab::read(hosts.file("id")))), ..Ssh::default() };
-    Cluster::create(Arc::new(SystemEnv::default()), [1, 2, 3].map(lab::ip), ssh, lab::image(1)).await.check().await;
+    let check = |runtime: RuntimeKind| {
+        let hosts = if runtime.is_docker() { lab::Lab::new(3) } else { lab::Lab::with_systemd(3) };
+        if runtime == RuntimeKind::Podman {
+            (1..=3).for_each(|host| hosts.enable_podman(host, &[1]));
+        }
+        let ssh = Ssh { private_key: Some(Secret(lab::read(hosts.file("id")))), ..Ssh::default() };
+        let shared =
+            program(runtime, lab::image(1), Archive::Given { location: lab::systemd::archive(1), sha256: None });
+        lab::load::block_on(async {
+            Cluster::create(Arc::new(SystemEnv::default()), [1, 2, 3].map(lab::ip), ssh, shared).await.check().await
+        });
+    };
+    std::thread::scope(|scope| {
+        for runtime in RuntimeKind::ALL {
+            std::thread::Builder::new().name(runtime.to_string()).spawn_scoped(scope, move || check(runtime)).unwrap();
+        }
+    });
 }

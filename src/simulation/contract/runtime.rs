@@ -10,7 +10,9 @@ pub async fn check(cluster: &Cluster) {
         let runtime = &*cluster.runtime(number);
         let member = runtime.inspect(&format!("etcd-m{number}")).await.unwrap().unwrap();
         assert!(
-            member.is_running() && member.restarts_itself && runtime.has_image(&member.config.image).await.unwrap()
+            member.is_running()
+                && member.restarts_itself
+                && runtime.has_image(&cluster.member(number).image_source(&cluster.observer.actor.spec)).await.unwrap()
         );
         let spare = Container { name: "spare".into(), ..member.config };
         a_name_belongs_to_one_container(runtime, &spare).await;
@@ -27,10 +29,14 @@ pub async fn check(cluster: &Cluster) {
 async fn a_name_belongs_to_one_container(runtime: &dyn Runtime, container: &Container) {
     let id = runtime.create(container).await.unwrap();
     assert!(runtime.create(container).await.is_err());
-    runtime.rename(&id, "renamed").await.unwrap();
-    assert!(runtime.inspect(&container.name).await.unwrap().is_none());
+    let mut name = &*container.name;
+    if runtime.inspect(&id).await.unwrap().unwrap().can_be_renamed {
+        name = "renamed";
+        runtime.rename(&id, name).await.unwrap();
+        assert!(runtime.inspect(&container.name).await.unwrap().is_none());
+    }
     let listed = runtime.list().await.unwrap().into_iter().find(|listed| listed.id == id).unwrap();
-    assert_eq!((listed.name.as_str(), listed.running), ("renamed", false));
+    assert_eq!((listed.name.as_str(), listed.running, listed.runtime), (name, false, container.runtime));
     assert!(container.labels.iter().all(|(name, value)| listed.labels.get(name) == Some(value)));
     // A container that is gone counts as removed and as stopped.
     runtime.remove(&id).await.unwrap();

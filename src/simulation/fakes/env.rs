@@ -7,6 +7,7 @@ use crate::backup::{StorageLocation, Verified};
 use crate::env::{Env, Network, ProviderProcess, SnapshotFile};
 use crate::etcd::{Etcd, Url};
 use crate::pki::{Certificate, Identity};
+use crate::runtime::RuntimeKind;
 use crate::runtime::{ByteStream, Runtime};
 use crate::simulation::checker::RunId;
 use crate::simulation::process::Process;
@@ -110,8 +111,8 @@ impl SnapshotFile for FakeSnapshot {
 
 #[async_trait]
 impl Network for FakeEnv {
-    fn runtime(&self, route: &Route) -> Arc<dyn Runtime> {
-        Arc::new(FakeRuntime { env: self.clone(), route: route.clone(), host: host_of(route) })
+    fn runtime(&self, route: &Route, kind: RuntimeKind) -> Arc<dyn Runtime> {
+        Arc::new(FakeRuntime { env: self.clone(), route: route.clone(), host: host_of(route), kind })
     }
 
     fn host_keys(&self) -> HostKeys {

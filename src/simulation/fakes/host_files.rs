@@ -1,4 +1,4 @@
-//! The files of one host, reached as through Docker: by way of a member's container, or of a helper container.
+//! The files of one host, which Docker reaches by way of a member's container or of a helper container.
 
 use super::Effect;
 use super::runtime::FakeRuntime;
@@ -36,12 +36,13 @@ impl FakeFiles {
         action: impl FnOnce(&mut World, HostNumber) -> Result<T>,
     ) -> Result<T> {
         let call = self.runtime.call(effect, name, action);
-        if self.mounts.iter().any(|mount| within(path, &mount.source).is_some()) {
+        if !self.runtime.kind.is_docker() || self.mounts.iter().any(|mount| within(path, &mount.source).is_some()) {
             return call.await;
         }
         let create = |world: &mut World, host| {
-            let image = world.hosts[&host].images.first().ok_or(NoImage)?.clone();
-            world.create_container(host, &Container { image, ..self.helper.container() }, false)
+            let (runtime, image) =
+                world.hosts[&host].images.iter().find(|(kind, _)| kind.is_docker()).ok_or(NoImage)?.clone();
+            world.create_container(host, &Container { runtime, image, ..self.helper.container() }, false)
         };
         self.runtime.with_helper(create, call).await
     }
@@ -121,6 +122,21 @@ impl HostFiles for FakeFiles {
             let below = disk.below(path).map(|(whole, node)| (&whole[path.len() + 1..], node));
             let nodes = disk.get(path).map(|node| ("", node)).into_iter().chain(below);
             nodes.filter_map(|(name, node)| Some((name.to_owned(), as_file(node)?))).collect()
+        })
+        .await
+    }
+
+    async fn has_entries(&self, directory: &str) -> Result<bool> {
+        self.read(directory, |disk| disk.below(directory).next().is_some()).await
+    }
+
+    async fn change_owner(&self, directories: &[&str], owner: FileOwner) -> Result<()> {
+        self.access("/", (Effect::Files, "change the owner"), |world, host| {
+            let stores = directories.iter().flat_map(|path| world.hosts[&host].disk.stores_below(path));
+            for store in stores.map(|(_, store)| store).collect::<Vec<_>>() {
+                world.stores[store].has_files_of_root = owner == FileOwner::ROOT;
+            }
+            Ok(())
         })
         .await
     }

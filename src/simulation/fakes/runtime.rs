@@ -1,11 +1,11 @@
-//! Docker on one host.
+//! One runtime on one host.
 
 use super::host_files::FakeFiles;
 use super::{Effect, FakeEnv};
 use crate::runtime::{
-    Container, Finished, Helper, HostFiles, InspectedContainer, LineReader, ListedContainer, RegistryAuth, RunState,
-    Runtime,
+    Container, Finished, Helper, HostFiles, InspectedContainer, LineReader, ListedContainer, RunState, Runtime,
 };
+use crate::runtime::{ImageSource, RuntimeKind};
 use crate::simulation::world::{FakeContainer, HostNumber, World, host_at};
 use crate::ssh::Route;
 use crate::support::{Timestamp, lock};
@@ -18,6 +18,7 @@ pub(super) struct FakeRuntime {
     pub env: FakeEnv,
     pub route: Route,
     pub host: HostNumber,
+    pub kind: RuntimeKind,
 }
 
 impl FakeRuntime {
@@ -95,29 +96,34 @@ impl Runtime for FakeRuntime {
     async fn list(&self) -> Result<Vec<ListedContainer>> {
         let listed = |FakeContainer { inspected, .. }: &FakeContainer| ListedContainer {
             id: inspected.id.clone(),
+            runtime: self.kind,
             name: inspected.config.name.clone(),
             running: inspected.is_running(),
             command: inspected.config.args.join(" "),
             labels: inspected.config.labels.clone().into_iter().collect(),
         };
         self.call(Effect::ListContainers, "list", |world, host| {
-            Ok(world.hosts[&host].containers.iter().map(listed).collect())
+            Ok(world.hosts[&host]
+                .containers
+                .iter()
+                .filter(|found| found.inspected.config.runtime == self.kind)
+                .map(listed)
+                .collect())
         })
         .await
     }
 
     async fn inspect(&self, id: &str) -> Result<Option<InspectedContainer>> {
-        self.call(Effect::None, "inspect", |world, host| {
-            Ok(world.container(host, id).map(|found| found.inspected.clone()))
-        })
-        .await
+        self.call(Effect::None, "inspect", |world, host| Ok(world.find_container(host, self.kind, id).cloned())).await
     }
 
     async fn create(&self, container: &Container) -> Result<String> {
+        assert_eq!(container.runtime, self.kind);
         self.call(Effect::Members, "create", |world, host| world.create_container(host, container, true)).await
     }
 
     async fn create_once(&self, container: &Container) -> Result<String> {
+        assert_eq!(container.runtime, self.kind);
         self.call(Effect::Members, "create", |world, host| world.create_container(host, container, false)).await
     }
 
@@ -171,19 +177,29 @@ impl Runtime for FakeRuntime {
         self.logs(&container.id, usize::MAX).await.ok()?.lines().find_map(read)
     }
 
-    async fn has_image(&self, image: &str) -> Result<bool> {
-        self.call(Effect::None, "inspect an image", |world, host| Ok(world.hosts[&host].images.contains(image))).await
+    async fn has_image(&self, image: &ImageSource) -> Result<bool> {
+        self.call(Effect::None, "inspect an image", |world, host| {
+            Ok(world.hosts[&host].images.contains(&(self.kind, image.name.clone())))
+        })
+        .await
     }
 
-    async fn ensure_image(&self, image: &str, _: &[RegistryAuth]) -> Result<String> {
+    async fn ensure_image(&self, image: &ImageSource) -> Result<String> {
         if !self.has_image(image).await? {
-            self.call(Effect::Minor, "pull", |world, host| Ok(world.host(host).images.insert(image.into()))).await?;
+            self.call(Effect::Minor, "pull", |world, host| {
+                Ok(world.host(host).images.insert((self.kind, image.name.clone())))
+            })
+            .await?;
         }
-        Ok(image.into())
+        Ok(image.name.clone())
     }
 
     async fn run(&self, container: &Container) -> Result<Finished> {
         let run = self.call(Effect::Files, "run a tool", |world, host| Ok(world.run_tool(host, container)));
+        assert_eq!(container.runtime, self.kind);
+        if self.kind.is_systemd() {
+            return run.await;
+        }
         self.with_helper(|world, host| world.create_container(host, container, false), run).await
     }
 }

@@ -1,6 +1,7 @@
-//! What Docker does with containers.
+//! What Docker and Podman do with containers, and systemd with units.
 
 use super::{Condition, HostNumber, World};
+use crate::runtime::RuntimeKind;
 use crate::runtime::{Container, InspectedContainer, RunState};
 use anyhow::{Context, Result, ensure};
 use std::time::Duration;
@@ -15,17 +16,32 @@ pub struct FakeContainer {
 }
 
 impl World {
-    /// By ID or by name.
     pub fn container(&mut self, host: HostNumber, id: &str) -> Option<&mut FakeContainer> {
-        let is_it = |container: &&mut FakeContainer| {
-            [&container.inspected.id, &container.inspected.config.name].contains(&&id.to_owned())
-        };
-        self.host(host).containers.iter_mut().find(is_it)
+        self.host(host).containers.iter_mut().find(|container| container.inspected.id == id)
+    }
+
+    /// Each runtime has names of its own.
+    pub fn find_container(
+        &self,
+        host: HostNumber,
+        runtime: RuntimeKind,
+        id_or_name: &str,
+    ) -> Option<&InspectedContainer> {
+        let mut all = self.hosts[&host].containers.iter().map(|container| &container.inspected);
+        all.find(|found| found.config.runtime == runtime && [&*found.id, &*found.config.name].contains(&id_or_name))
     }
 
     pub fn create_container(&mut self, host: HostNumber, config: &Container, restarts_itself: bool) -> Result<String> {
-        ensure!(self.container(host, &config.name).is_none(), "the container name {} is already in use", config.name);
-        ensure!(self.hosts[&host].images.contains(&config.image), "no such image: {}", config.image);
+        ensure!(
+            self.find_container(host, config.runtime, &config.name).is_none(),
+            "the container name {} is already in use",
+            config.name
+        );
+        ensure!(
+            self.hosts[&host].images.contains(&(config.runtime, config.image.clone())),
+            "no such image: {}",
+            config.image
+        );
         self.check_mounts(host, config)?;
         let id = format!("{:012}", self.new_id());
         let inspected = InspectedContainer {
@@ -38,7 +54,7 @@ impl World {
             restart_count: 0,
             exit_code: 0,
             restarts_itself,
-            removes_itself: false,
+            can_be_renamed: config.runtime.is_docker(),
         };
         self.host(host).containers.push(FakeContainer { inspected, log: String::new(), restarts_at: Duration::ZERO });
         Ok(id)
@@ -93,6 +109,16 @@ impl World {
         inspected.status = if inspected.restarts_itself { RunState::Restarting } else { RunState::Stopped };
     }
 
+    /// etcd exits with 0 then, and systemd restarts only a unit that has failed.
+    pub(super) fn exit_as_removed(&mut self, host: HostNumber, id: &str) {
+        self.crash(host, id, "the member has been permanently removed from the cluster");
+        if let Some(FakeContainer { inspected, .. }) =
+            self.container(host, id).filter(|found| found.inspected.config.runtime.is_systemd())
+        {
+            (inspected.status, inspected.exit_code, inspected.restart_count) = (RunState::Stopped, 0, 0);
+        }
+    }
+
     pub fn stop_container(&mut self, host: HostNumber, id: &str) {
         let Some(container) = self.container(host, id) else { return };
         container.inspected.status = RunState::Stopped;
@@ -106,8 +132,12 @@ impl World {
     }
 
     pub fn rename_container(&mut self, host: HostNumber, id: &str, name: &str) -> Result<()> {
-        ensure!(self.container(host, name).is_none(), "the container name {name} is already in use");
-        self.container(host, id).context("no such container")?.inspected.config.name = name.into();
+        ensure!(
+            self.find_container(host, RuntimeKind::Docker, name).is_none(),
+            "the container name {name} is already in use"
+        );
+        let container = self.container(host, id).filter(|found| found.inspected.can_be_renamed);
+        container.context("no such container")?.inspected.config.name = name.into();
         Ok(())
     }
 
@@ -119,13 +149,15 @@ impl World {
         }
     }
 
-    /// When the host is up again, Docker starts the containers that ran and that have a restart policy.
+    /// When the host is up again, Docker starts the containers that ran and that have a restart policy. Podman and systemd
+    /// start those that were stopped too.
     pub fn power_off(&mut self, number: HostNumber) {
         self.processes.retain(|process| process.host != number);
         let host = self.host(number);
         host.condition = Condition::Off;
-        for container in host.containers.iter_mut().filter(|container| container.inspected.status != RunState::Stopped)
-        {
+        for container in host.containers.iter_mut().filter(|FakeContainer { inspected, .. }| {
+            inspected.status != RunState::Stopped || !inspected.config.runtime.is_docker()
+        }) {
             let inspected = &mut container.inspected;
             inspected.status = if inspected.restarts_itself { RunState::Restarting } else { RunState::Stopped };
             container.restarts_at = Duration::ZERO;

@@ -1,4 +1,4 @@
-//! A model of hosts, Docker and etcd. It knows nothing of the provider.
+//! A model of hosts, their runtimes and etcd. It knows nothing of the provider.
 
 mod containers;
 pub mod disk;
@@ -10,6 +10,7 @@ pub use containers::FakeContainer;
 pub use raft::{ClusterState, EtcdProcess, Store};
 pub use start::{CRASHING_FLAG, UNKNOWN_FLAG};
 
+use crate::runtime::RuntimeKind;
 use crate::runtime::within;
 use crate::support::Timestamp;
 use disk::{DATA_MOUNT, DataDisk, Disk, Node};
@@ -54,7 +55,7 @@ pub struct Host {
     pub condition: Condition,
     pub disk: Disk,
     pub containers: Vec<FakeContainer>,
-    pub images: BTreeSet<String>,
+    pub images: BTreeSet<(RuntimeKind, String)>,
     /// In seconds.
     pub clock_offset: i64,
 }

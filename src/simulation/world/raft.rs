@@ -72,6 +72,8 @@ pub struct Store {
     pub member: u64,
     pub state: ClusterState,
     pub is_damaged: bool,
+    /// No other user can open it.
+    pub has_files_of_root: bool,
 }
 
 pub struct EtcdProcess {
@@ -229,7 +231,7 @@ impl World {
             };
             if state.member(store.member).is_none() {
                 let (host, container) = (process.host, process.container.clone());
-                self.crash(host, &container, "the member has been permanently removed from the cluster");
+                self.exit_as_removed(host, &container);
             } else if store.state.index == 0 && until > self.now {
                 (process.role, process.is_ready) = (Role::CatchingUp { leader: leader_id, until }, true);
                 self.settle_again_at(until);

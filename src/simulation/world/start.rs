@@ -6,6 +6,7 @@ use super::tls::Certificates;
 use super::{ClusterState, EtcdProcess, HostNumber, Incident, Store, StoreId, World};
 use crate::cluster::config::flags;
 use crate::etcd::{Peer, Url, Version};
+use crate::runtime::FileOwner;
 use crate::runtime::{Container, Finished, parent_and_name};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -26,7 +27,9 @@ struct Invocation<'a> {
 
 impl<'a> Invocation<'a> {
     fn new(host: HostNumber, container: &'a Container) -> Self {
-        let version = Version::of_tag(&container.image).expect("the simulation's images have tags");
+        let of_directory = || Version::parse(parent_and_name(parent_and_name(&container.image).0).1);
+        let version =
+            Version::of_tag(&container.image).or_else(of_directory).expect("the simulation's images have versions");
         Self { host, container, flags: flags::parse(&container.args), version }
     }
 
@@ -45,6 +48,10 @@ impl<'a> Invocation<'a> {
 
     fn initial_peer_urls(&self) -> Exit<BTreeSet<&str>> {
         Ok(self.flag("initial-cluster")?.split(',').filter_map(|pair| Some(pair.split_once('=')?.1)).collect())
+    }
+
+    fn is_root(&self) -> bool {
+        self.container.owner() == FileOwner::ROOT
     }
 
     fn check_flags(&self) -> Exit<()> {
@@ -118,6 +125,10 @@ impl World {
             return Err("another etcd process is using the database".into());
         }
         let store = &mut self.stores[id];
+        if store.has_files_of_root && !etcd.is_root() {
+            return Err("permission denied".into());
+        }
+        store.has_files_of_root |= etcd.is_root();
         if store.is_damaged {
             return Err("invalid database".into());
         }
@@ -143,6 +154,7 @@ impl World {
             member: self.id_for(format!("{token} {}", etcd.flag("initial-advertise-peer-urls")?)),
             state: ClusterState { members, index: ClusterState::FIRST_INDEX, ..state },
             is_damaged: false,
+            has_files_of_root: etcd.is_root(),
         })
     }
 
@@ -175,7 +187,13 @@ impl World {
         }
         let state =
             ClusterState { members: theirs.state.members.clone(), index: 0, ..ClusterState::empty(etcd.version) };
-        Ok(Store { cluster: theirs.cluster, member: own.id, state, is_damaged: false })
+        Ok(Store {
+            cluster: theirs.cluster,
+            member: own.id,
+            state,
+            is_damaged: false,
+            has_files_of_root: etcd.is_root(),
+        })
     }
 
     pub fn create_store(&mut self, host: HostNumber, data_dir: &str, store: Store) -> StoreId {
