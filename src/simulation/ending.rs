@@ -79,8 +79,11 @@ pub async fn converge(player: &mut Player) {
 
 fn check_hosts(shared: &Shared, config: &Config) -> Result<(), String> {
     let world = &shared.world;
-    let leader =
-        checker::leader_of(world, shared.checker.clients.cluster).ok_or("the cluster does not serve at the end")?;
+    // A cluster that was created with no state, while a disk was missing, gives way to the one on that disk.
+    let may_be_another = shared.checker.has_had_unmounted_disk && shared.checker.has_had_create_without_state();
+    let leader = checker::leader_of(world, shared.checker.clients.cluster)
+        .or(world.serving_leaders().find(|_| may_be_another))
+        .ok_or("the cluster does not serve at the end")?;
     let state = &world.store_of(leader).state;
     let (flag, value) = config.flags.as_flag();
     for placement in config.placements() {
@@ -98,6 +101,7 @@ fn check_hosts(shared: &Shared, config: &Config) -> Result<(), String> {
         if !is_as_configured || !checker::has_data_on_disk(world, world.store_of(process).member) {
             return Err(format!("the member on host {host} is not as configured"));
         } else if process.cas.iter().filter(|ca| !ca.expired(world.clock_of(host))).count() != 1
+            && !shared.checker.has_had_stale_effect()
             || !world.could_reconnect(process, leader)
         {
             return Err(format!("the member on host {host} does not have the certificates that it should"));

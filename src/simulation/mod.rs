@@ -34,6 +34,13 @@ const SEEDS_THAT_FOUND_FAULTS: &[(u64, &str)] = &[
     (10378, "the entry of a member that was removed with etcdctl kept a new member from joining"),
     (13077, "a supervisor wrote its fence over that of a restore, and both went on"),
     (14737, "a restart relied on a member resource whose certificate had expired"),
+    (18176, "a cluster without a quorum waited for a member resource whose data was damaged"),
+    (24788, "a restart relied on a leaving member whose certificate had expired"),
+    (27208, "a suspended create emptied the directories of the cluster that another had made meanwhile"),
+    (31394, "a member that exited because it had been removed was blamed on its new certificate"),
+    (31654, "plan and apply disagreed on a member that only an old copy of the record had"),
+    (35180, "a new certificate was not tried against a member whose host could not be inspected"),
+    (35339, "members did not trust the certificate that a leaving one was about to get back"),
 ];
 
 fn setting(name: &str) -> Option<u64> {

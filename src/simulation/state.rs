@@ -1,5 +1,6 @@
 //! Terraform's state.
 
+use super::config::{Config, Placement};
 use crate::cluster::Actor;
 use crate::cluster::config::Spec;
 use crate::cluster::private_state::PrivateState;
@@ -13,6 +14,8 @@ pub struct State {
     pub members: BTreeMap<u8, Instance>,
     /// Member resources that `create_before_destroy` has replaced, and not yet destroyed.
     pub deposed: Vec<Instance>,
+    /// The configuration under which the plan would be empty, but for repairs.
+    pub applied: Option<Config>,
     pub saved: Duration,
 }
 
@@ -24,6 +27,25 @@ pub struct Instance {
 }
 
 impl State {
+    pub fn note_cluster_applied(&mut self, config: &Config) {
+        let member_resources = self.applied.take().map(|applied| applied.member_resources).unwrap_or_default();
+        self.applied = Some(Config { member_resources, restore: None, ..config.clone() });
+    }
+
+    pub fn note_member_applied(&mut self, placement: Placement) {
+        self.applied.iter_mut().for_each(|applied| {
+            applied.member_resources.retain(|other| other.name != placement.name);
+            applied.member_resources.push(placement);
+        });
+    }
+
+    /// Without the member resources that have left the state since.
+    pub fn applied_config(&self) -> Option<Config> {
+        let mut config = self.applied.clone().filter(|_| self.cluster.is_some())?;
+        config.member_resources.retain(|member| self.members.contains_key(&member.name));
+        Some(config)
+    }
+
     pub fn incarnation(&self) -> Option<&String> {
         Some(&self.cluster.as_ref()?.spec.incarnation)
     }

@@ -98,8 +98,7 @@ impl Story {
         WAIVED.set(waived);
         let played = runtime.block_on(async {
             let simulation = Simulation::new(self.environment, self.seed);
-            let mut player =
-                Player { simulation, states: vec![State::default()], config: None, applied: None, last_effects: 0 };
+            let mut player = Player { simulation, states: vec![State::default()], config: None, last_effects: 0 };
             let mut effects = vec![];
             for event in &self.events {
                 player.play(event).await;
@@ -124,8 +123,6 @@ pub struct Player {
     pub states: Vec<State>,
     /// Of the last command.
     pub config: Option<Config>,
-    /// Of the last apply that succeeded, or else of the first.
-    pub applied: Option<Config>,
     last_effects: usize,
 }
 
@@ -207,9 +204,6 @@ impl Player {
         let is_found_again = command.state != WhichState::Newest && !matches!(outcome, Some(Ok(())));
         self.states.push(if is_found_again { self.state(0).clone() } else { last_saved });
         self.config = Some(command.config.clone());
-        if self.applied.is_none() || matches!(outcome, Some(Ok(()))) {
-            self.applied = self.config.clone();
-        }
         self.last_effects = lock(&process.progress).effects;
         outcome
     }

@@ -225,7 +225,10 @@ impl Terraform<'_> {
         let forecast = is_first.then(|| Forecast::of_create(&actor, restore.as_ref(), self.now()));
         let work = async |run: &mut Reconciler| create::create(run, restore.as_ref(), TIME_LIMIT).await;
         self.reconcile((Operation::Create, actor), &mut private, forecast, work).await?.1?;
-        self.save(|state| state.cluster = Some(Instance { spec, private }));
+        self.save(|state| {
+            state.cluster = Some(Instance { spec, private });
+            state.note_cluster_applied(self.config);
+        });
         Ok(())
     }
 
@@ -248,13 +251,21 @@ impl Terraform<'_> {
         let in_use = private.observation.iter().flat_map(|observation| observation.peer_certificates_in_use());
         let knows_every_ca = in_use.flat_map(|peer| &peer.signers).all(|ca| actor.cas().contains_key(&ca.fingerprint));
         let has_all_facts = has_all_facts && (knows_every_ca || restore.is_none());
+        let mut staged =
+            private.record.iter().flat_map(|record| &record.restoring).flat_map(|restoring| &restoring.entries);
+        let has_all_facts = has_all_facts && staged.all(|entry| actor.wanted_member(&entry.key).is_some());
         let forecast = forecast.filter(|_| has_all_facts || self.action == Action::ExpectNoChanges);
         let work = async |run: &mut Reconciler| run.update(restore.as_ref(), TIME_LIMIT).await;
         let (reconciler, outcome) = self.reconcile((Operation::Update, actor), &mut private, forecast, work).await?;
         if outcome.is_err() {
             private.note_failed_update(&reconciler, &spec, &old);
         }
-        self.save(|state| state.cluster = Some(Instance { spec: if outcome.is_ok() { spec } else { old }, private }));
+        self.save(|state| {
+            state.cluster = Some(Instance { spec: if outcome.is_ok() { spec } else { old }, private });
+            if outcome.is_ok() {
+                state.note_cluster_applied(self.config);
+            }
+        });
         outcome
     }
 
@@ -300,6 +311,7 @@ impl Terraform<'_> {
                     Instance { spec, private: PrivateState { member: Some(member), ..private } },
                 );
                 state.deposed.extend(deposed);
+                state.note_member_applied(placement);
             }
             (Err(_), Some(old)) => drop(state.members.insert(placement.name, Instance { private, ..old })),
             (Err(_), None) => {}

@@ -215,7 +215,12 @@ impl WaysOut {
                 checker::has_data_on_disk(world, peer.id) && (!peer.name.starts_with('r') || is_recorded(peer))
             };
             let newest = checker::newest_state(world, checker.clients.cluster);
-            newest.is_some_and(|state| state.voters().filter(has_data).count() * 2 <= state.voters().count())
+            // A restore that was cut off may have members that only its own configuration describes.
+            let is_stuck = checker.has_unfinished_restore
+                && world.serving_leaders().next().is_none()
+                && record.is_some_and(|record| record.is_just_restored());
+            is_stuck
+                || newest.is_some_and(|state| state.voters().filter(has_data).count() * 2 <= state.voters().count())
         };
         if !self.takes(player, "a snapshot is restored", player.state(0).cluster.is_some() && has_lost_quorum) {
             return false;
@@ -238,7 +243,7 @@ impl WaysOut {
                     |own: &Chain| world.environment.is_behind_nat && !own.first().covers(&nat_address(process.host));
                 world.peer_certificate(process).is_some_and(|own| !world.accepts(process, own) || lacks_address(own))
             };
-            has_member_resources(world, checker.clients.cluster) && checker.has_had_fault_since(Duration::ZERO)
+            has_member_resources(player, world, checker.clients.cluster) && checker.has_had_fault_since(Duration::ZERO)
                 || world.processes.iter().any(is_rejected)
                 || player
                     .state(0)
@@ -248,30 +253,31 @@ impl WaysOut {
                     .flat_map(Member::identities)
                     .any(|own| own.certificate().expired(world.clock_of(1)))
         };
-        let Some(applied) = player.applied.clone().filter(|_| player.state(0).cluster.is_some()) else { return false };
+        let Some(applied) = player.state(0).applied_config() else { return false };
         self.takes(player, "the last applied configuration is applied again", has_cause) && {
-            apply_until_settled(player, Config { restore: None, ..applied }).await;
+            apply_until_settled(player, applied).await;
             true
         }
     }
 
     /// A member resource trusts a new CA only after the cluster's apply, so no member can join with that CA until then.
     async fn change_the_ca_before_adding_members(&mut self, player: &mut Player, config: &Config) -> bool {
-        let Some(applied) = player.applied.clone().filter(|_| player.state(0).cluster.is_some()) else { return false };
+        let Some(applied) = player.state(0).applied_config() else { return false };
         let has_cause = {
             let Shared { world, checker, .. } = &*player.simulation.lock();
-            has_member_resources(world, checker.clients.cluster) && config.ca.is_some()
+            has_member_resources(player, world, checker.clients.cluster) && config.ca.is_some()
         };
         self.takes(player, "the new CA is applied by itself", has_cause) && {
-            apply_until_settled(player, Config { ca: config.ca, restore: None, ..applied }).await;
+            apply_until_settled(player, Config { ca: config.ca, ..applied }).await;
             true
         }
     }
 }
 
-fn has_member_resources(world: &World, cluster: Option<u64>) -> bool {
-    checker::newest_state(world, cluster)
-        .is_some_and(|state| state.members.iter().any(|peer| peer.name.starts_with('r')))
+fn has_member_resources(player: &Player, world: &World, cluster: Option<u64>) -> bool {
+    !player.state(0).members.is_empty()
+        || checker::newest_state(world, cluster)
+            .is_some_and(|state| state.members.iter().any(|peer| peer.name.starts_with('r')))
 }
 
 async fn apply_until_settled(player: &mut Player, mut config: Config) {

@@ -2,6 +2,7 @@
 
 use super::inspection::Inspection;
 use super::inventory::Inventory;
+use super::ownership;
 use crate::cluster::record::Fence;
 use crate::cluster::rule::Rule;
 
@@ -10,7 +11,9 @@ pub fn is_superseded(own: &Fence, inventory: &Inventory) -> bool {
     let mut records = inventory.inspections.values().filter_map(Inspection::record);
     let has_newer_record =
         records.any(|record| record.incarnation == own.incarnation && record.generation > own.generation);
-    (has_newer_record || inventory.fences.iter().any(|fence| fence.supersedes(own)))
+    (has_newer_record
+        || ownership::has_lost_hosts_to_another_create(inventory)
+        || inventory.fences.iter().any(|fence| fence.supersedes(own)))
         && Rule::NewerFenceStopsTheRun.holds()
 }
 

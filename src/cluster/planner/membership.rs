@@ -1,6 +1,7 @@
 //! Adds and removes members: one voter at a time, as a learner first, and adding before removing.
 
 use super::Disposal;
+use super::certificates::has_broken_certificate;
 use super::observation::{ObservedMember, Ownership, Process};
 use super::situation::{Situation, all, collide, only};
 use super::{Decision, LeafCertificates, Refusal, Step, Wait, safety};
@@ -150,9 +151,10 @@ impl Situation<'_> {
                 .ok()
                 .and_then(|host_state| host_state.peer_certificate.as_ref())
                 .filter(|peer_certificate| peer_certificate.is_valid());
-            lost || down
-                && (!self.is_wanted(member)
-                    || member.runs() && !self.members_rejecting(&member.key, peer_certificate).is_empty())
+            lost || !self.is_wanted(member) && has_broken_certificate(member)
+                || down
+                    && (!self.is_wanted(member)
+                        || member.runs() && !self.members_rejecting(&member.key, peer_certificate).is_empty())
         };
         let (member, peer) = self
             .own_peers()

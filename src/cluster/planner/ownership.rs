@@ -80,9 +80,17 @@ pub(super) fn of_member(actor: &Actor, inventory: &Inventory, key: &MemberKey) -
 /// After a restore such a container is a leftover instead: its host was unreachable then, and it still runs the cluster
 /// that was replaced.
 pub fn enter_unrecorded_members(actor: &Actor, record: &mut Record, collected: &mut FactsByMember) {
-    // An old copy of the record may name another resource's member that has left since. Its container is a leftover.
+    // An old copy of the record may name a member that has left since. Whether that copy is read at all depends on which
+    // host answers first, so the outcome must not.
+    let is_candidate = |key: &MemberKey| record.candidates.iter().any(|entry| entry.key == *key);
     let has_left = |facts: &MemberFacts| {
-        record.entry(&facts.entry.key).is_none() && !actor.owns(&facts.entry) && facts.answer().is_none()
+        let has_container = facts.inspection.as_ref().is_ok_and(|found| found.container.is_some());
+        let is_kept = actor.owns(&facts.entry)
+            && (is_candidate(&facts.entry.key)
+                || !has_container
+                || record.phase != Phase::Live
+                || !record.restored.is_empty());
+        record.entry(&facts.entry.key).is_none() && !is_kept && facts.answer().is_none()
     };
     collected.retain(|key, facts| !has_left(facts) || actor.member(key).is_some());
     for facts in collected.values_mut() {

@@ -1,6 +1,7 @@
 //! Gets members running: those of a new cluster, and those that have stopped.
 
 use super::certificates::has_broken_certificate;
+use super::observation::Process;
 use super::observation::{HostState, Observation, ObservedMember, Ownership};
 use super::situation::{Situation, all};
 use super::{Decision, DesiredMember, LeafCertificates, Refusal, Step, Wait};
@@ -77,7 +78,8 @@ impl Situation<'_> {
     fn others_down(&self) -> impl Iterator<Item = &ObservedMember> {
         self.observation.observed_members.iter().filter(|member| {
             let could_run =
-                member.host_state.as_ref().is_ok_and(|host_state| host_state.has_data && !host_state.name_taken);
+                member.host_state.as_ref().is_ok_and(|host_state| host_state.has_data && !host_state.name_taken)
+                    && !member.process().is_some_and(Process::cannot_use_its_data);
             self.observation.member_list.is_none()
                 && member.ownership == Ownership::OtherResource
                 && could_run

@@ -26,11 +26,10 @@ pub fn disposal_at_destroy(purge_data: bool, member: &ObservedMember) -> Disposa
 }
 
 impl Situation<'_> {
-    /// A member whose certificate is broken serves only for as long as its connections last. This resource repairs its
-    /// own before it relies on them, but cannot repair another resource's.
+    /// A member whose certificate is broken serves only for as long as its connections last. This resource repairs the
+    /// members that it wants before it relies on them, and no others.
     pub fn can_rely_on(&self, peer: &Peer) -> bool {
-        let is_broken =
-            |member: &ObservedMember| member.ownership == Ownership::OtherResource && has_broken_certificate(member);
+        let is_broken = |member: &ObservedMember| !self.is_wanted(member) && has_broken_certificate(member);
         self.observation.serves(peer) && !self.observation.member_of(peer).is_some_and(is_broken)
     }
 

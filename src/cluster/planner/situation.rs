@@ -1,5 +1,6 @@
 //! The desired state and the observation side by side, with the questions that every rule asks.
 
+use super::certificates::has_broken_certificate;
 use super::observation::{HostState, Location, Observation, ObservedMember, Ownership};
 use super::{Decision, DesiredMember, DesiredState, History, LeafCertificates, Note, Refusal, Step, Wait};
 use crate::cluster::config::MemberKey;
@@ -124,7 +125,11 @@ impl<'a> Situation<'a> {
             own.cas.extend(loaded().into_iter().flat_map(|loaded| loaded.cas));
         }
         let in_use = self.observation.peer_certificates_in_use().filter(|_| Rule::TrustWhatIsInUse.holds());
-        own.widened(in_use.chain(self.wanted_peer_certificates()))
+        // A leaving member that has lost its certificate gets that of the last apply again.
+        let leaving =
+            self.observation.current_members().filter(|other| !self.is_wanted(other) && has_broken_certificate(other));
+        let to_be_put_back = leaving.filter_map(|other| self.former(&other.key)?.peer_certificate.as_ref());
+        own.widened(in_use.chain(self.wanted_peer_certificates()).chain(to_be_put_back))
     }
 
     /// The members that would reject this certificate on `member_key`.

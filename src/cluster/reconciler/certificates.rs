@@ -8,6 +8,7 @@ use crate::cluster::planner::LeafCertificates;
 use crate::cluster::planner::observation::ObservedMember;
 use crate::cluster::rule::Rule;
 use crate::etcd::Url;
+use crate::etcd::log::{self, CauseOfDeath};
 use crate::pki::{Identity, Usage};
 use crate::support::{UserError, boxed};
 use anyhow::{Result, anyhow, bail};
@@ -41,6 +42,13 @@ pub(super) async fn reload(host: &MemberHost<'_>, trust: &TrustBundle, certifica
         return Ok(());
     }
     let Some(failure) = prober.first_failure(&before).await else { return Ok(()) };
+    // The new certificate may have let the member reach its peers again, and learn that they have removed it.
+    if let Some(container) = container
+        && let Ok(lines) = host.runtime.logs(&container.id, log::LINES_TO_READ).await
+        && log::cause_of_death(&lines) == Some(CauseOfDeath::RemovedFromCluster)
+    {
+        return Ok(());
+    }
     // The files that this run finds wrong may be those of a newer run.
     host.run.lock.confirm().await?;
     let log = member_host::log_excerpt_of(host.run, host.setup.inventory, key).await;
@@ -76,20 +84,25 @@ impl Prober<'_> {
 
     /// Whether the running member with this key admits the new peer certificate, going by the CAs that it has loaded.
     fn is_admitted_by(&self, key: &MemberKey) -> bool {
-        let process = self.host.setup.inventory.observation.member(key).and_then(ObservedMember::process);
+        let member = self.host.setup.inventory.observation.member(key);
+        let trust =
+            member.and_then(|member| member.process().map(|process| &process.trust).or(member.last_trust.as_ref()));
         let certificate = self.member.peer_certificate(self.host.run.observer.env.now());
-        process.zip(certificate).is_some_and(|(process, certificate)| process.trust.admits(&certificate))
+        trust.zip(certificate).is_some_and(|(trust, certificate)| trust.admits(&certificate))
     }
 
     /// The peer ports of running members, and the member's own client port, to which etcd's JSON gateway connects.
     fn acceptors(&self) -> Vec<Acceptor<'_>> {
         let (old, member) = (&self.host.setup.inspection.files, self.member);
-        let inspections = self.host.setup.inventory.inspections.iter();
-        let peers =
-            inspections.filter(|(key, other)| other.runs() && self.is_admitted_by(key)).filter_map(|(key, _)| {
-                let (description, url) = (format!("The peer port of {key}"), Url::parse(&key.peer_url)?);
-                Some(Acceptor { description, url, old: old.peer.as_ref()?, new: member.peer.identity.as_ref()? })
-            });
+        let observation = &self.host.setup.inventory.observation;
+        let may_run = |other: &&ObservedMember| {
+            other.runs() || other.host_state.is_err() && observation.status_at(other).is_some()
+        };
+        let running = observation.observed_members.iter().filter(may_run).map(|other| &other.key);
+        let peers = running.filter(|key| self.is_admitted_by(key)).filter_map(|key| {
+            let (description, url) = (format!("The peer port of {key}"), Url::parse(&key.peer_url)?);
+            Some(Acceptor { description, url, old: old.peer.as_ref()?, new: member.peer.identity.as_ref()? })
+        });
         let gateway = || {
             let new = member.server.identity.as_ref().filter(|new| new.certificate().allows(Usage::CLIENT))?;
             let description = format!("The client port of {}", member.name);

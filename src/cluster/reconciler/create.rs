@@ -163,6 +163,7 @@ async fn remove_earlier_cluster(run: &Reconciler, old: &mut Record) -> Result<()
     *old = earlier_clusters::record_for_removal(actor, &inventory, created_at_revision)?;
     // The fence stops a create that is still running.
     removal.lock.raise_fence(&Inventory { record: old.clone(), ..inventory.clone() }).await?;
+    removal.lock.confirm().await?;
     clean_up::remove_every_member(&removal, &inventory, false).await?;
     old.generation += 1;
     env.pending_creates().forget(&old.incarnation);

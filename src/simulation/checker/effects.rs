@@ -57,7 +57,10 @@ impl Checker {
                 && serving().all(|other| world.could_reconnect(process, other))
         };
         let could_lead = |process: &EtcdProcess| {
-            world.has_majority(process, |other| world.serves(other) && world.could_reconnect(process, other))
+            // The provider cannot see the certificates on a host that it cannot reach.
+            world.has_majority(process, |other| {
+                world.serves(other) && (world.could_reconnect(process, other) || !world.has_ssh(other.host))
+            })
         };
         Summary {
             cluster,
@@ -116,8 +119,8 @@ impl Checker {
         let has_unknown_ca = |process: &EtcdProcess| {
             world.peer_certificate(process).is_some_and(|own| !process.cas.iter().any(|ca| own.first().signed_by(ca)))
         };
-        let skips_renewal =
-            self.runs[run].began_with_expired_certificates && world.processes.iter().any(has_unknown_ca);
+        let skips_renewal = self.runs.iter().any(|run| run.began_with_expired_certificates)
+            && world.processes.iter().any(has_unknown_ca);
         self.runs[run].has_met_expired_ca |= has_expired_ca || skips_renewal;
         if self.runs[run].stopped.len() > 1 && before.leader.is_some() && !self.runs[run].has_met_expired_ca {
             self.fail("two voters were stopped at once");
@@ -148,11 +151,17 @@ impl Checker {
 
     fn check_removal(&mut self, run: RunId, before: &Summary, after: &Summary, world: &World) {
         let (Some((_, old)), Some((_, new))) = (&before.leader, &after.leader) else { return };
+        if matches!(self.runs[run].intent.operation, Operation::OnMember | Operation::Repair(_)) {
+            self.runs[run].unfinished_joins.extend(new.voters().map(|peer| peer.id).filter(|id| !old.is_voter(*id)));
+        }
         let Some(removed) = old.voters().find(|peer| new.member(peer.id).is_none()) else { return };
         let host = removed.peer_url.split(['/', ':']).find_map(host_at).expect("a peer URL has a host");
         let has_copy = |state: &ClusterState| state.voters().any(|peer| has_data_on_disk(world, peer.id));
         if has_copy(old) && !has_copy(new) {
             self.fail("the member with the last copy of the data was removed");
+        }
+        if self.runs.iter().any(|run| run.unfinished_joins.contains(&removed.id)) {
+            return;
         }
         let Some(data_dir) = self.runs[run].intent.unchanged_members.get(&removed.peer_url) else { return };
         let is_own = |(path, node): (&String, &Node)| {

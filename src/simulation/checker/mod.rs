@@ -25,7 +25,7 @@ pub struct Checker {
     pub clients: Clients,
     pub has_unfinished_destroy: bool,
     pub has_had_unmounted_disk: bool,
-    has_unfinished_restore: bool,
+    pub has_unfinished_restore: bool,
     runs: Vec<Run>,
     last_fault: Option<Duration>,
     /// When a run last acted while another was at work unnoticed, because it had been frozen or there was no lease.

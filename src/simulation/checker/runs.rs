@@ -49,9 +49,11 @@ pub struct Run {
     pub began_with_expired_certificates: bool,
     /// Another run has had a side effect while this one was frozen, and this one has taken no inventory since.
     pub is_stale: bool,
+    /// The members that it has promoted. Unless it succeeds, the cluster takes them for abandoned.
+    pub unfinished_joins: Vec<u64>,
     /// By host, the members that ran there when the run last listed its containers.
     pub has_seen_running: BTreeMap<HostNumber, Vec<u64>>,
-    /// etcd could grant no lease when the run began, so only the fence keeps it apart from other runs.
+    /// It restores, or etcd could grant no lease when it began, so only the fence keeps it apart from other runs.
     began_without_lease: bool,
     /// When it last changed files or members.
     last_effect: Option<Duration>,
@@ -86,6 +88,7 @@ impl Checker {
         let crashing =
             hosts.filter(|host| host.containers.iter().any(|container| container.log.contains("invalid database")));
         let stores = crashing.flat_map(|host| host.disk.stores_below("/var")).map(|(_, store)| store);
+        let began_without_lease = intent.restore.is_some() || !self.before_effect(world).can_grant_lease();
         self.runs.push(Run {
             intent,
             began: world.now,
@@ -98,8 +101,9 @@ impl Checker {
                 world.peer_certificate(process).is_some_and(|own| own.first().expired(world.clock_of(process.host)))
             }),
             is_stale: false,
+            unfinished_joins: vec![],
             has_seen_running: BTreeMap::new(),
-            began_without_lease: !self.before_effect(world).can_grant_lease(),
+            began_without_lease,
             last_effect: None,
             process: process.clone(),
             has_changed_members: false,
@@ -124,7 +128,11 @@ impl Checker {
                 .iter()
                 .filter(|process| Some(world.store_of(process).cluster) == cluster && !process.is_private)
         };
-        let reachable = || members().filter(|process| world.has_ssh(process.host) && world.serves(process));
+        let reachable = || {
+            members().filter(|process| {
+                world.has_ssh(process.host) && !world.hosts[&process.host].disk.has_read_errors && world.serves(process)
+            })
+        };
         if reachable().any(|process| world.server_certificate(process).is_some_and(|own| world.accepts(process, own))) {
             run.has_seen_serving = cluster;
         } else if !self.clients.permitted_restores.contains(&restore) {
@@ -172,6 +180,9 @@ impl Checker {
     pub fn end_run(&mut self, id: RunId, outcome: &Result<()>, world: &mut World) {
         self.run_clients(world);
         self.runs[id].has_ended = true;
+        if outcome.is_ok() {
+            self.runs[id].unfinished_joins.clear();
+        }
         let run = &self.runs[id];
         let is_undisturbed =
             run.began_healthy && !self.has_had_fault_since(run.began) && run.overtaken == Overtaken::No;
@@ -192,7 +203,10 @@ impl Checker {
                     self.fail("Ctrl-C left the cluster down");
                 } else if UserError::kind_of(error) == ErrorKind::Superseded && is_newest && has_had_lease {
                     self.fail("a run that had the lock was evicted by an earlier one");
-                } else if UserError::kind_of(error) == ErrorKind::Quorum && self.before_effect(world).is_healthy() {
+                } else if UserError::kind_of(error) == ErrorKind::Quorum
+                    && !self.has_had_create_without_state()
+                    && self.before_effect(world).is_healthy()
+                {
                     self.fail("a cluster that serves was said to have no quorum");
                 } else if is_newest
                     && run.intent.restore.is_none()
@@ -249,6 +263,8 @@ impl Checker {
                 .any(|run| !run.has_ended && !run.process.has_ended() && run.intent.restore == Some(*restore))
         };
         self.clients.permitted_restores.retain(is_under_way);
+        // A state from before a destroy can restore the cluster.
+        self.clients.cluster = self.clients.cluster.or(self.data_in_use(id, world).next().map(|store| store.cluster));
         let run = &self.runs[id];
         if run.has_changed_members
             && all_hosts_work(world)
