@@ -13,7 +13,7 @@ use std::process::ExitCode;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-/// A Terraform and OpenTofu provider for etcd in Docker. Terraform starts it by itself; these commands are for you.
+/// A Terraform and OpenTofu provider for etcd on plain hosts. Terraform starts it by itself; these commands are for you.
 #[derive(Parser)]
 #[command(name = "terraform-provider-flexkube", version, arg_required_else_help = true)]
 struct Arguments {

@@ -114,7 +114,7 @@ pub async fn import(hosts: &HostRuntimes, route: Route, name: &str) -> Result<Ho
     let found = docker.inspect(name).await?.with_context(|| format!("{route} has no container {name}"))?;
     let container = docker.as_configured(&found).await?;
     anyhow::ensure!(
-        found.can_be_renamed,
+        !found.removes_itself,
         "{name} was started with --rm, so Docker cannot keep it running. Start it without"
     );
     let beyond_schema = container.mounts.iter().any(|mount| mount.volume.is_some() || mount.read_only)

@@ -3,7 +3,7 @@
 use super::settings::Settings;
 use crate::cluster::config::flags;
 use crate::runtime::docker::Docker;
-use crate::runtime::systemd::RunningUnit;
+use crate::runtime::systemd::{RunningUnit, is_read_by_etcd};
 use crate::runtime::{Container, Helper, HostFiles, HostRuntimes, InspectedContainer, Mount, Runtime, RuntimeKind};
 use crate::runtime::{file_name, parent_and_name, within};
 use crate::ssh::Route;
@@ -59,12 +59,11 @@ fn runs_etcd(command: &str) -> bool {
 
 /// A unit sees all of its host, and gets many variables from systemd that mean nothing to etcd.
 fn as_container(unit: &RunningUnit) -> Container {
-    let is_for_etcd = |name: &str| name.starts_with("ETCD_") || name.starts_with("GO");
     Container {
         image: unit.program.clone(),
         entrypoint: vec![unit.program.clone()],
         args: unit.args.clone(),
-        env: unit.env.clone().into_iter().filter(|(name, _)| is_for_etcd(name)).collect(),
+        env: unit.env.clone().into_iter().filter(|(name, _)| is_read_by_etcd(name)).collect(),
         user: Some(unit.user.to_string()),
         group: Some(unit.group.to_string()),
         mounts: vec![Mount::bind("/", "/")],

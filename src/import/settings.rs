@@ -66,7 +66,12 @@ impl Settings {
     pub fn portable(&self) -> BTreeMap<String, String> {
         let variables = self.env.iter().filter_map(|(name, value)| Some((flags::of_variable(name)?, value.clone())));
         let all = variables.filter(|(flag, _)| TUNING.contains(&flag.as_str())).chain(self.flags.clone());
-        let own = |flag: &str| flag == flags::TOKEN || flag.ends_with("-file") || flag.contains("cert-allowed");
+        let own = |flag: &str| {
+            flag == flags::TOKEN
+                || flag.ends_with("-file")
+                || flag.contains("cert-allowed")
+                || flag.contains("log-rotation")
+        };
         all.filter(|(flag, value)| flags::reserved(flag).is_none() && !own(flag) && !value.contains('/')).collect()
     }
 
@@ -146,6 +151,16 @@ mod tests {
             (flags, env),
             (vec!["--data-dir=/d".into(), "--name=a".into()], vec!["ETCD_LOG_LEVEL".into(), "ETCD_VERSION".into()])
         );
+    }
+
+    /// etcd exits if it is to rotate its log and has no log file.
+    #[test]
+    fn new_members_inherit_neither_a_log_file_nor_its_rotation() {
+        let args = ["etcd", "--log-outputs=/var/log/etcd.log", "--enable-log-rotation", "--log-level=warn"]
+            .map(String::from)
+            .into();
+        let found = Settings::new(&Container { args, ..Container::default() }, None).unwrap();
+        assert_eq!(flags::print(&found.portable()), ["--log-level=warn"]);
     }
 
     #[test]

@@ -59,8 +59,8 @@ pub trait HostFiles: Send + Sync {
     /// The nearest mount point or symbolic link at or above `directory`. None if `directory` is absent.
     async fn mount_point_of(&self, directory: &str) -> Result<Option<String>>;
 
-    /// Gives the directories and all that they hold to `owner`, where members and tools can run as different users.
-    async fn change_owner(&self, directories: &[&str], owner: FileOwner) -> Result<()>;
+    /// Gives `owner` the directory `parent` itself, and those of `trees` that exist with all that they hold.
+    async fn change_owner(&self, parent: &str, trees: &[String], owner: FileOwner) -> Result<()>;
 
     async fn exists(&self, path: &str) -> Result<bool> {
         Ok(self.modified(path).await?.is_some())

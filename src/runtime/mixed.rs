@@ -77,6 +77,10 @@ impl Runtime for Mixed {
         self.host.files(helper, None)
     }
 
+    fn docker_socket(&self) -> Option<String> {
+        self.all.values().find_map(|runtime| runtime.docker_socket())
+    }
+
     async fn list(&self) -> Result<Vec<ListedContainer>> {
         Ok(all_ok(self.all.values().map(|runtime| runtime.list())).await?.concat())
     }

@@ -59,6 +59,11 @@ pub trait Runtime: Send + Sync {
     /// `mounted_in` is a container that has some of the files mounted, which may be a faster way to them.
     fn files(&self, helper: Helper, mounted_in: Option<&InspectedContainer>) -> Box<dyn HostFiles>;
 
+    /// Which of a host's Docker daemons has answered, where the configuration names none.
+    fn docker_socket(&self) -> Option<String> {
+        None
+    }
+
     /// Fails unless files that are written below `directory` will be on the host's disk.
     async fn check_directory(&self, _helper: Helper, _directory: &str) -> Result<()> {
         Ok(())

@@ -58,6 +58,8 @@ pub struct InspectedContainer {
     pub restarts_itself: bool,
     /// It can be kept under another name once it is stopped, and no reboot starts it then.
     pub can_be_renamed: bool,
+    /// It was started with `--rm`.
+    pub removes_itself: bool,
 }
 
 /// The result of a program that ran to its end.

@@ -52,7 +52,7 @@ fn an_image_with_its_own_user_data_dir_and_path_runs_a_member() {
 }
 
 fn the_local_docker_is_that_of_the_current_context() {
-    let lab = Lab::new(1);
+    let lab = Lab::new(2);
     // Were the context ignored, the provider would reach this machine's own Docker.
     let tf = lab.terraform();
     let docker = |arguments: &str| run(tf.tool("docker").args(arguments.split(' ')));
@@ -63,6 +63,11 @@ fn the_local_docker_is_that_of_the_current_context() {
         "[ ! -e /run/docker.sock ] || mount --bind /dev/null /run/docker.sock; exec terraform apply -auto-approve";
     run(tf.tool("unshare").args(["--mount", "sh", "-ec", hidden]));
     assert_eq!(lab.containers(1), ["etcd-m1"]);
+    docker(&format!("context create other --docker host={}", lab.docker_host(2)));
+    docker("context use other");
+    crate::lab::terraform::Said::of(tf.tool("unshare").args(["--mount", "sh", "-ec", hidden]))
+        .says(&["go back to its context"]);
+    assert!(lab.containers(2).is_empty());
 }
 
 const ROOTLESS_SOCKET: &str = "/run/user/1500/docker.sock";

@@ -15,6 +15,8 @@ crate::tests![
     separate_cas_for_clients_and_peers_stay_separate,
     peers_with_auto_tls_are_imported_and_joined,
     kubeadms_static_pod_is_refused_with_a_way_forward,
+    a_unit_that_requires_etcd_outlasts_a_roll,
+    an_etcd_that_another_service_has_started_is_refused,
 ];
 
 const THREE: [usize; 3] = [1, 2, 3];
@@ -240,7 +242,7 @@ fn a_member_that_has_lost_its_separate_wal_joins_again() {
     start_with_a_wal_dir(&lab, &THREE);
     let tf = adopt(&lab, &cluster(&members(&THREE)), &ip(1));
     let (load, id) = (tf.load(&THREE), tf.member_id(1, "m3"));
-    lab.on(3, "systemctl stop etcd; rm /var/lib/etcd/log/*");
+    lab.on(3, "systemctl stop etcd; rm -r /var/lib/etcd/log");
     tf.apply();
     assert_ne!(tf.member_id(3, "m3"), id);
     load.verify(&tf.credentials(), &THREE);
@@ -282,4 +284,26 @@ fn kubeadms_static_pod_is_refused_with_a_way_forward() {
     let lab = Lab::with_systemd(1);
     write(lab.path(1, "/etc/kubernetes/manifests/etcd.yaml"), "kind: Pod\n");
     import(lab.terraform().set(&cluster(&members(&[1]))), &ip(1)).exits(1).says(&["static pod", "etcd.external"]);
+}
+
+fn a_unit_that_requires_etcd_outlasts_a_roll() {
+    let lab = Lab::with_systemd(1);
+    start_like_debian(&lab);
+    write(
+        lab.path(1, "/etc/systemd/system/client.service"),
+        "[Unit]\nRequires=etcd.service\n[Service]\nExecStart=/bin/sleep infinity\n",
+    );
+    lab.on(1, "systemctl start client");
+    let (tf, process) = (adopt(&lab, &cluster(&members(&[1])), &ip(1)), lab.unit_property(1, "client", "MainPID"));
+    tf.set(&cluster(&(members(&[1]) + EDIT))).apply_only();
+    assert_eq!(lab.unit_property(1, "client", "MainPID"), process);
+}
+
+fn an_etcd_that_another_service_has_started_is_refused() {
+    let lab = Lab::with_systemd(1);
+    let service = format!("[Service]\nExecStart=/usr/bin/timeout 900 {} --data-dir=/var/lib/other\n", program(2));
+    write(lab.path(1, "/etc/systemd/system/jobs.service"), service);
+    lab.on(1, "systemctl start jobs");
+    eventually("etcd", || lab.path(1, "/var/lib/other/member/wal").exists());
+    import(lab.terraform().set(&cluster(&members(&[1]))), &ip(1)).exits(1).says(&["jobs.service"]);
 }

@@ -224,7 +224,10 @@ impl Member {
         let mut container = self.outline(options.pinned, options.trust);
         let mut all = self.flags(options.pinned, options.trust);
         all.insert("data-dir".into(), self.data_target() + options.data_path);
-        all.retain(|flag, _| flag != flags::WAL_DIR || options.data_path.is_empty());
+        if let Some(wal_dir) = self.paths().wal_dir.filter(|_| !options.data_path.is_empty()) {
+            all.remove(flags::WAL_DIR);
+            container.mounts.retain(|mount| mount.source != wal_dir);
+        }
         all.insert("initial-cluster".into(), options.bootstrap.members.clone());
         all.insert(
             "initial-cluster-state".into(),

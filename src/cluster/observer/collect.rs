@@ -6,6 +6,7 @@ use super::{ETCD_TIMEOUT, Observer, data_dir};
 use crate::cluster::planner::inspection::{FileAccess, Inspection};
 use crate::cluster::planner::inventory::{FactsByMember, MemberFacts};
 use crate::cluster::planner::record_choice;
+use crate::cluster::planner::runtimes;
 use crate::cluster::record::{Entry, Record};
 use crate::runtime::Runtime;
 use crate::ssh::HostError;
@@ -156,6 +157,7 @@ pub(super) async fn complete(observer: &Observer, entry: &Entry, facts: &mut Mem
     }
     let inspector = Inspector::new(observer, entry);
     let check = async {
+        runtimes::check_same_docker(inspection, inspector.runtime.docker_socket())?;
         inspector.check_data(inspection, &entry.data_path).await?;
         inspector.check_mount(inspection).await
     };

@@ -38,7 +38,10 @@ pub fn complete(
         record.fallback_certificates.drain(..earlier);
     }
     for entry in record.entries.iter_mut().filter(|entry| actor.owns(entry)) {
-        *entry = Entry { joining: false, ..current(entry) };
+        let has_container = inventory.inspections.get(&entry.key).is_some_and(|found| found.container.is_some());
+        let current = current(entry);
+        let docker_socket = if has_container { current.docker_socket.clone() } else { entry.docker_socket.take() };
+        *entry = Entry { joining: false, docker_socket, ..current };
         if let Some(Ok(host_state)) = inventory.observation.member(&entry.key).map(|member| &member.host_state) {
             entry.trust = host_state.process.as_ref().map(|process| process.trust.clone());
             entry.peer_certificate = host_state.peer_certificate.clone();

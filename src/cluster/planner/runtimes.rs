@@ -3,6 +3,7 @@
 //! A container in a runtime that nobody looks at would be taken for missing. So the record names a runtime before any
 //! container is made in it, and until the last is gone.
 
+use super::inspection::Inspection;
 use super::inventory::Inventory;
 use crate::cluster::Actor;
 use crate::cluster::config::placement::is_local;
@@ -10,6 +11,7 @@ use crate::cluster::config::{Member, MemberKey};
 use crate::cluster::record::{Entry, Record};
 use crate::cluster::rule::Rule;
 use crate::runtime::Runtimes;
+use crate::ssh::HostError;
 use crate::support::UserError;
 
 /// The members that may get a container in a runtime that their entry lacks. `in_hand` are those of the next steps.
@@ -81,4 +83,16 @@ pub fn check_apparent_address(actor: &Actor, member: &Member, address: &str) -> 
         "Peers would reject each other",
         format!("{} runs under rootless Docker. {detail}", member.name),
     ))
+}
+
+/// A container that one daemon lacks may well run in another. `asked` is the socket of the daemon that has answered.
+pub fn check_same_docker(inspection: &Inspection, asked: Option<String>) -> Result<(), HostError> {
+    let Entry { key, route, docker_socket, .. } = &inspection.entry;
+    match docker_socket.as_ref().zip(asked).filter(|_| inspection.container.is_none()) {
+        Some((recorded, asked)) if *recorded != asked => Err(HostError::Denied(format!(
+            "the Docker on {route} that has {key} is at {recorded}, but the one at {asked} answered. Start the first, or go back \
+             to its context and user. To move to the second, give the member another name"
+        ))),
+        _ => Ok(()),
+    }
 }

@@ -45,7 +45,8 @@ pub(super) async fn finish(run: &mut Reconciler) -> Result<()> {
 fn with_current_route(observer: &Observer, entry: &Entry) -> Entry {
     let Some(member) = observer.actor.wanted_member(&entry.key) else { return entry.clone() };
     let Entry { route, client_url, host_keys, .. } = observer.new_entry(member);
-    Entry { route, client_url, host_keys, ..entry.clone() }
+    let docker_socket = observer.runtime(entry).docker_socket().or(entry.docker_socket.clone());
+    Entry { route, client_url, host_keys, docker_socket, ..entry.clone() }
 }
 
 /// Of the actor's members that have data, where the runtime can find that out. Rootless Docker cannot.

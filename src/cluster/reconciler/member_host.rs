@@ -12,6 +12,7 @@ use crate::cluster::planner::member_setup::MemberSetup;
 use crate::cluster::planner::ownership::PREVIOUS_SUFFIX;
 use crate::cluster::planner::{LeafCertificates, Wait};
 use crate::cluster::record::Entry;
+use crate::cluster::record::PROVIDER_DIR;
 use crate::cluster::rule::Rule;
 use crate::etcd::log;
 use crate::runtime::Container;
@@ -101,7 +102,9 @@ impl<'a> MemberHost<'a> {
             owner => owner,
         };
         if container.runtime.is_systemd() && owner != FileOwner::ROOT && Rule::FilesFollowTheirUser.holds() {
-            self.files(None).change_owner(&[&key.data_dir, &key.config_dir()], owner).await?;
+            // `data_dir` may also hold files that are not etcd's.
+            let trees = ["member", "fixtures", PROVIDER_DIR].map(|name| format!("{}/{name}", key.data_dir));
+            self.files(None).change_owner(&key.data_dir, &[&trees[..], &[key.config_dir()]].concat(), owner).await?;
         }
         self.runtime.create(container).await
     }

@@ -103,6 +103,9 @@ pub struct Entry {
     pub resource_id: Option<String>,
     #[serde(default, skip_serializing_if = "Runtimes::is_docker_only")]
     pub runtimes: Runtimes,
+    /// Of the Docker daemon that has its container. A host may have several, such as a rootless one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub docker_socket: Option<String>,
 }
 
 impl Entry {
@@ -122,6 +125,7 @@ impl Entry {
             host_keys: HostKeys::new(),
             resource_id: None,
             runtimes: Runtimes::only(member.runtime),
+            docker_socket: None,
         }
     }
 

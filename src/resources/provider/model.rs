@@ -6,7 +6,7 @@ use crate::resources::common::ssh::SshBlock;
 use crate::resources::model::model;
 
 pub fn schema() -> Block {
-    ProviderModel::schema().top_level("Runs etcd clusters in Docker on plain hosts.")
+    ProviderModel::schema().top_level("Runs etcd clusters on plain hosts, under systemd, Docker or Podman.")
 }
 
 model! {

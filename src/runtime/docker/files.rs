@@ -147,7 +147,7 @@ impl HostFiles for DockerFiles {
     }
 
     /// Under Docker a member's tools run as the member's user, which never changes.
-    async fn change_owner(&self, _: &[&str], _: FileOwner) -> Result<()> {
+    async fn change_owner(&self, _: &str, _: &[String], _: FileOwner) -> Result<()> {
         Ok(())
     }
 }

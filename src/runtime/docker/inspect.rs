@@ -75,8 +75,9 @@ impl Docker {
             restart_count: found.restart_count.unwrap_or(0),
             exit_code: state.exit_code.unwrap_or(0),
             restarts_itself: restarts_always || is_docker && policy == Some(api::RestartPolicyNameEnum::UNLESS_STOPPED),
-            // A container that was started with `--rm` is gone once it stops.
-            can_be_renamed: is_docker && host.auto_remove != Some(true),
+            // Under the policy `always`, a container that was stopped starts again at boot.
+            can_be_renamed: is_docker && !restarts_always && host.auto_remove != Some(true),
+            removes_itself: host.auto_remove == Some(true),
         })
     }
 }

@@ -269,6 +269,10 @@ impl Runtime for Docker {
         }
     }
 
+    fn docker_socket(&self) -> Option<String> {
+        self.transport.dialer.chosen_socket()
+    }
+
     async fn check_directory(&self, helper: Helper, directory: &str) -> Result<()> {
         if self.is_rootless().await? { self.check_directory_is_shared(helper, directory).await } else { Ok(()) }
     }

@@ -47,6 +47,18 @@ impl Dialer {
         Self { host, engine, found: Default::default() }
     }
 
+    /// Where the daemon listens, if the provider has found that out by itself and so might find another next time.
+    pub fn chosen_socket(&self) -> Option<String> {
+        let route = &self.host.route;
+        let is_named = route.docker.is_some() || route.ssh.is_none() && variable("DOCKER_HOST").is_some();
+        if !self.engine.is_docker() || is_named {
+            return None;
+        }
+        let of_context = || current_context().filter(|_| route.ssh.is_none() && route.follows_docker_context);
+        let found = self.found.get().map(String::as_str).or(self.is_relayed().then_some(DOCKER_PATH));
+        found.map(|path| format!("unix://{path}")).or_else(of_context)
+    }
+
     /// sshd opens a socket as the user who logged in, so with sudo the engine's own CLI relays the connection.
     pub fn is_relayed(&self) -> bool {
         self.host.uses_sudo() && self.host.route.docker.is_none()

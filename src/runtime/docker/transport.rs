@@ -31,7 +31,7 @@ impl<B> HasBody for Request<B> {
 
 pub(super) struct Transport {
     host: Host,
-    dialer: Dialer,
+    pub dialer: Dialer,
     /// Connections that are idle, or will be once their response has been read, each with when it was last used.
     connections: Arc<Mutex<Vec<(SendRequest<Body>, Instant)>>>,
     version: OnceCell<String>,

@@ -100,10 +100,14 @@ impl HostFiles for ShellFiles {
         Ok(Some(printed).filter(|path| !path.is_empty()))
     }
 
-    async fn change_owner(&self, directories: &[&str], owner: FileOwner) -> Result<()> {
-        let paths = join(directories.iter().map(|path| quote(path)), " ");
-        let script = format!("{}chown -RH {} -- {paths}", prepare(owner), account(owner));
-        self.0.run(&format!("change the owner of {}", directories.join(" and ")), &script).await.map(drop)
+    async fn change_owner(&self, parent: &str, trees: &[String], owner: FileOwner) -> Result<()> {
+        let (trees, account) = (join(trees.iter().map(|path| quote(path)), " "), account(owner));
+        let script = format!(
+            "{}chown {account} -- {}\nfor tree in {trees}; do [ ! -e \"$tree\" ] || chown -RH {account} -- \"$tree\"; done",
+            prepare(owner),
+            quote(parent)
+        );
+        self.0.run(&format!("change the owner of {parent}"), &script).await.map(drop)
     }
 }
 

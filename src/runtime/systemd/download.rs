@@ -64,11 +64,22 @@ impl Downloads {
             tokio::task::spawn_blocking(move || unpack(&bytes)).await?
         };
         let programs = Arc::new(read.await.map_err(|error| {
-            let detail = format!("{}: {error:#}. Check version, or archive and sha256 in the binary block.", source.0);
+            let detail = format!(
+                "{}: {error:#}. Check version, or archive and sha256 in the binary block.",
+                without_credentials(&source.0)
+            );
             UserError::new("etcd's archive cannot be used", detail)
         })?);
         unpacked.insert(source, Arc::downgrade(&programs));
         Ok(programs)
+    }
+}
+
+/// A URL may have a password, or a signature in its query.
+fn without_credentials(location: &str) -> String {
+    match reqwest::Url::parse(location) {
+        Ok(url) if url.has_host() => url.origin().ascii_serialization() + url.path(),
+        _ => location.into(),
     }
 }
 
@@ -192,6 +203,14 @@ mod tests {
             archive.append_data(&mut header, path, path.as_bytes()).unwrap();
         }
         archive.into_inner().unwrap().finish().unwrap()
+    }
+
+    #[test]
+    fn an_error_shows_no_credentials_of_a_url() {
+        assert_eq!(
+            without_credentials("https://user:secret@host:8443/a.tar.gz?signature=secret"),
+            "https://host:8443/a.tar.gz"
+        );
     }
 
     #[test]

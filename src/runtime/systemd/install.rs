@@ -6,10 +6,13 @@ use crate::runtime::{FileOwner, ImageSource, Runtime, parent_and_name};
 use crate::support::UserError;
 use anyhow::{Context, Result, bail};
 
+/// The first with `LogExtraFields=`.
+const OLDEST_SYSTEMD: u32 = 236;
+
 impl Systemd {
     /// Gives the program's ID.
     pub(super) async fn ensure_installed(&self, image: &ImageSource) -> Result<String> {
-        if let Some(id) = self.program_id(&image.name).await? {
+        if let ((), Some(id)) = tokio::try_join!(self.check_version(), self.program_id(&image.name))? {
             return Ok(id);
         }
         let Some(archive) = &image.archive else {
@@ -29,6 +32,20 @@ impl Systemd {
         self.program_id(&image.name)
             .await?
             .with_context(|| format!("{} was removed right after it was installed", image.name))
+    }
+
+    async fn check_version(&self) -> Result<()> {
+        let printed = self.shell.text("ask systemd for its version", "systemctl --version").await?;
+        match printed.split_whitespace().nth(1).and_then(|version| version.parse::<u32>().ok()) {
+            Some(version) if version < OLDEST_SYSTEMD => {
+                let detail = format!(
+                    "{} has systemd {version}, and the provider needs {OLDEST_SYSTEMD} or later. Upgrade the host, or use Docker.",
+                    self.route()
+                );
+                bail!(UserError::new("systemd is too old", detail))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// None if the host has no program at `path`.

@@ -13,6 +13,7 @@ mod unit_file;
 
 pub use discovery::RunningUnit;
 pub use download::{Archive, Downloads};
+pub use unit_file::is_read_by_etcd;
 
 use super::clock::HostClock;
 use super::shell::{RootShell, ShellFiles, ensure_service_user, print, quote};
@@ -63,10 +64,11 @@ impl Systemd {
         };
         script += &format!(
             r#"replace() {{ cat >"$1.new"; sync "$1.new"; mv -f "$1.new" "$1"; sync "${{1%/*}}"; }}
-if is_retired && [ "$(systemctl show --value -p LoadState "$unit")" != not-found ]; then
+find_fragment
+if is_retired && [ -n "$fragment" ]; then
 {overriding}
 echo {}
-elif [ -e "$file" ] || [ -n "$(systemctl show --value -p FragmentPath "$unit")" ]; then
+elif [ -e "$file" ] || [ -n "$fragment" ]; then
 echo "the unit name $unit is already in use" >&2; exit 1
 else
 rm -f "$drop_in"
@@ -106,19 +108,22 @@ fn last_run_of(unit: &InspectedContainer) -> String {
     quote(&format!("_SYSTEMD_INVOCATION_ID={}", unit.started_at))
 }
 
-/// systemd's own time limit may be anything in a unit that was imported, so the script keeps the time itself.
+/// systemd's own time limit may be anything in a unit that was imported, so the script keeps the time itself. Units that
+/// require this one are left running, since nothing would start them again.
 fn stop_commands(grace: Duration) -> String {
     let gently = match grace.as_secs() {
-        0 => "! systemctl stop --no-block \"$unit\"".into(),
-        seconds => format!("timeout {seconds} systemctl stop \"$unit\""),
+        0 => "{ $stop --no-block \"$unit\"; false; }".into(),
+        seconds => format!("timeout {seconds} $stop \"$unit\""),
     };
     format!(
-        r#"case $(systemctl show --value -p ActiveState "$unit") in inactive | failed) ;; *)
-[ "$(systemctl show --value -p FreezerState "$unit")" != frozen ] || systemctl thaw "$unit"
-{gently} || {{
-systemctl kill --signal=KILL "$unit" 2>/dev/null || true
-systemctl stop "$unit" || [ "$(systemctl show --value -p MainPID "$unit")" = 0 ]
-}}
+        r#"stop='systemctl stop --job-mode=ignore-dependencies'
+state=$(systemctl show --value -p ActiveState "$unit")
+case $state in inactive | failed) ;; *)
+  [ "$(systemctl show --value -p FreezerState "$unit")" != frozen ] || systemctl thaw "$unit"
+  {gently} || {{
+    systemctl kill --signal=KILL "$unit" 2>/dev/null || true
+    $stop "$unit" || [ "$(systemctl show --value -p MainPID "$unit")" = 0 ]
+  }}
 esac
 "#
     )
@@ -207,12 +212,12 @@ if is_providers; then systemctl start "$unit"; else systemctl start --no-block "
     async fn remove(&self, id: &str) -> Result<()> {
         let commands = format!(
             r#"{}systemctl reset-failed "$unit" 2>/dev/null || true
-if grep -qs '^{}' "$file" || [ -z "$(systemctl show --value -p FragmentPath "$unit")" ]; then
+find_fragment
+if grep -qs '^{}' "$file" || [ -z "$fragment" ]; then
 rm -f /etc/systemd/system/*.wants/"$unit" "$file" "$drop_in"
 else
 mkdir -p "${{drop_in%/*}}"
 {} >"$drop_in.new"; sync "$drop_in.new"; mv -f "$drop_in.new" "$drop_in"; sync "${{drop_in%/*}}"
-systemctl --quiet --no-reload disable "$unit"
 fi
 sync /etc/systemd/system
 systemctl daemon-reload"#,

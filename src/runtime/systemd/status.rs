@@ -85,6 +85,7 @@ pub(super) fn parse_unit(unit: &Unit, printed: &str) -> Result<Option<InspectedC
         exit_code: property("ExecMainStatus").parse().unwrap_or(0),
         restarts_itself: restarts && property("UnitFileState") == "enabled",
         can_be_renamed: false,
+        removes_itself: false,
     }))
 }
 

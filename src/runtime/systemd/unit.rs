@@ -38,6 +38,11 @@ impl Unit {
         format!(
             r#"unit={}; file={UNIT_DIRECTORY}/$unit; drop_in=$file.d/{DROP_IN}
 is_providers() {{ grep -qs '^{DEFINITION_KEY}' "$file" "$drop_in"; }}
+# Sets `fragment` to the unit's own file. systemd remembers one that was deleted until it reloads.
+find_fragment() {{
+  fragment=$(systemctl show --value -p FragmentPath "$unit")
+  [ -z "$fragment" ] || [ -e "$fragment" ] || {{ systemctl daemon-reload; fragment=$(systemctl show --value -p FragmentPath "$unit"); }}
+}}
 is_retired() {{ grep -qs '^{RETIRED_KEY}' "$drop_in"; }}
 "#,
             quote(&self.name)

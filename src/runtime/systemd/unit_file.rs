@@ -53,10 +53,14 @@ pub(super) struct Definition {
 }
 
 impl Definition {
+    /// Any user can read a unit, and the other variables of an imported container may hold passwords.
     pub fn new(container: &Container, restarts: bool) -> Self {
         Self {
             id: format!("{}.service:{}", container.name, random_id()),
-            container: container.clone(),
+            container: Container {
+                env: container.env.clone().into_iter().filter(|(name, _)| is_read_by_etcd(name)).collect(),
+                ..container.clone()
+            },
             labels: container.labels.clone(),
             unset_env: container.unset_env.clone(),
             restarts,
@@ -78,6 +82,12 @@ impl Definition {
         service.extend(container.user.iter().map(|user| format!("User={}\n", without_specifiers(user))));
         service.extend(container.group.iter().map(|group| format!("Group={}\n", without_specifiers(group))));
         service += SANDBOX;
+        service.extend(
+            container
+                .env
+                .iter()
+                .map(|(name, value)| format!("Environment={}\n", quote_text(&format!("{name}={value}")))),
+        );
         if container.owner() == FileOwner::ROOT {
             // As in the container that the member was imported from, root may read files that are not its own.
             service += "CapabilityBoundingSet=CAP_DAC_OVERRIDE\n";
@@ -119,23 +129,28 @@ impl Definition {
             text += &format!("RequiresMountsFor={}\n", quote_path(&mount.source));
             text += &format!("AssertPathExists={}\n", unquoted_path(&mount.source));
         }
+        // From version 254, systemd skips those assertions when it restarts a unit by itself.
+        let sources = container.mounts.iter().map(|mount| mount.source.clone());
+        let check: Vec<_> =
+            ["stat", "-L", "--printf=", "--", "/"].map(String::from).into_iter().chain(sources).collect();
+        let checks = format!("ExecStartPre=+/usr/bin/env {}\n", exec_start(&check));
         text += &format!(
-            "\n[Service]\nType=exec\n{service_settings}ExecStart={}\nRestart={}\nRestartSec=1\nTimeoutStopSec={}\n\
+            "\n[Service]\nType=simple\n{service_settings}{checks}ExecStart={}\nRestart={}\nRestartSec=1\nTimeoutStopSec={}\n\
              LogExtraFields={JOURNAL_FIELD}={}\n",
             exec_start(&command_line(container)),
             if self.restarts { "on-failure" } else { "no" },
             GRACEFUL_STOP.as_secs(),
             quote_text(&self.id).trim_matches('"'),
         );
-        text.extend(
-            container
-                .env
-                .iter()
-                .map(|(name, value)| format!("Environment={}\n", quote_text(&format!("{name}={value}")))),
-        );
         text += &format!("\n[Install]\nWantedBy=multi-user.target\n{DEFINITION_KEY}{}\n", json(self));
         format!("{text}{DIGEST_KEY}{}\n", stamp(&text))
     }
+}
+
+/// Whether a variable is one of etcd's, or of Go's runtime. etcd itself takes no password.
+pub fn is_read_by_etcd(name: &str) -> bool {
+    name.starts_with("ETCD_") && !name.contains("PASSWORD")
+        || ["GODEBUG", "GOGC", "GOMAXPROCS", "GOMEMLIMIT", "GOTRACEBACK"].contains(&name)
 }
 
 /// Whether the file is as the provider wrote it. It is not compared with what this release would write, so that a

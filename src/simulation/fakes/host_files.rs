@@ -130,9 +130,9 @@ impl HostFiles for FakeFiles {
         self.read(directory, |disk| disk.below(directory).next().is_some()).await
     }
 
-    async fn change_owner(&self, directories: &[&str], owner: FileOwner) -> Result<()> {
+    async fn change_owner(&self, _: &str, trees: &[String], owner: FileOwner) -> Result<()> {
         self.access("/", (Effect::Files, "change the owner"), |world, host| {
-            let stores = directories.iter().flat_map(|path| world.hosts[&host].disk.stores_below(path));
+            let stores = trees.iter().flat_map(|path| world.hosts[&host].disk.stores_below(path));
             for store in stores.map(|(_, store)| store).collect::<Vec<_>>() {
                 world.stores[store].has_files_of_root = owner == FileOwner::ROOT;
             }

@@ -55,6 +55,7 @@ impl World {
             exit_code: 0,
             restarts_itself,
             can_be_renamed: config.runtime.is_docker(),
+            removes_itself: false,
         };
         self.host(host).containers.push(FakeContainer { inspected, log: String::new(), restarts_at: Duration::ZERO });
         Ok(id)
