@@ -33,7 +33,7 @@ bench:
 	LAB_DOCKER=$(or $(LAB_DOCKER),recent) cargo bench --locked --bench lab $(AS_ROOT) -- $(ONLY)
 
 soak:
-	$(MAKE) bench ONLY=soak LAB_DOCKER=both
+	$(MAKE) bench ONLY="soak soak-systemd" LAB_DOCKER=both
 
 dist:
 	scripts/tools.sh dist

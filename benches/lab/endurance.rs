@@ -1,5 +1,6 @@
 //! Long runs under faults.
 
+use crate::lab::systemd;
 use crate::lab::terraform::{addresses, cluster, members};
 use crate::lab::{Daemon, Lab, eventually, read};
 use crate::{median, memory, quiet, timed};
@@ -51,10 +52,22 @@ pub fn supervisor() {
     println!("SSH connections to 3 hosts: {}", lab.logins(&[1, 2, 3]) - logins);
 }
 
+pub fn killed_applies_under_docker() {
+    killed_applies(&Lab::new(5), cluster, Lab::containers);
+}
+
+pub fn killed_applies_under_systemd() {
+    killed_applies(
+        &Lab::with_systemd(5),
+        |body| systemd::cluster(&(systemd::preinstalled(2) + body)),
+        Lab::units_and_containers,
+    );
+}
+
 /// Kills each of 50 applies at a random moment, changes the configuration again half of the time, and applies once.
-pub fn killed_applies() {
+fn killed_applies(lab: &Lab, cluster: fn(&str) -> String, containers: fn(&Lab, usize) -> Vec<String>) {
     const ALL: [usize; 5] = [1, 2, 3, 4, 5];
-    let lab = Lab::new(5);
+
     let (tf, mut random) = (lab.terraform(), fastrand::Rng::with_seed(1));
     let config = |(hosts, count): &(Vec<usize>, u32)| {
         cluster(&format!("{}purge_data = true\nextra_args = {{ snapshot-count = {count} }}", members(hosts)))
@@ -90,7 +103,7 @@ pub fn killed_applies() {
             ALL.iter().filter(|host| wanted.0.contains(host)).map(|host| format!("m{host}")).collect();
         assert_eq!(tf.member_names(wanted.0[0]), expected);
         assert!(
-            ALL.iter().all(|&host| lab.containers(host).len() == usize::from(wanted.0.contains(&host))),
+            ALL.iter().all(|&host| containers(lab, host).len() == usize::from(wanted.0.contains(&host))),
             "a stray container"
         );
         load.verify(&tf.credentials(), &wanted.0);

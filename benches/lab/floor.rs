@@ -1,4 +1,4 @@
-//! The same safe steps with the Docker CLI on each host: no SSH, and certificates that are already there.
+//! The same safe steps with the Docker CLI or systemctl on each host: no SSH, and certificates that are already there.
 
 use crate::lab::load::{Credentials, block_on};
 use crate::lab::{Lab, image, ip, read, shell, write};
@@ -32,7 +32,9 @@ impl<'a> Floor<'a> {
              $new -keyout leaf.key -subj /CN=leaf -CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName={names} >leaf.crt",
             lab.file("").display()
         ));
-        for (host, name) in (1..=5).flat_map(|host| ["ca.crt", "leaf.crt", "leaf.key"].map(|name| (host, name))) {
+        for (host, name) in
+            (1..=lab.size()).flat_map(|host| ["ca.crt", "leaf.crt", "leaf.key"].map(|name| (host, name)))
+        {
             write(lab.path(host, &format!("/etc/floor/{name}")), read(lab.file(name)));
         }
         Self {
@@ -45,18 +47,39 @@ impl<'a> Floor<'a> {
         }
     }
 
-    fn run(&self, host: usize, members: usize, state: &str) -> std::process::Child {
+    /// `tls` and `data` are directories.
+    fn flags(&self, (host, members): (usize, usize), state: &str, (tls, data): (&str, &str)) -> String {
         let initial = (1..=members).map(|host| format!("m{host}={}", peer_url(host))).collect::<Vec<_>>().join(",");
-        let tls = ["", "peer-"].map(|side| format!("--{side}client-cert-auth --{side}trusted-ca-file=/tls/ca.crt --{side}cert-file=/tls/leaf.crt --{side}key-file=/tls/leaf.key ")).concat();
+        let files = |side| {
+            format!(
+                "--{side}client-cert-auth --{side}trusted-ca-file={tls}/ca.crt --{side}cert-file={tls}/leaf.crt --{side}key-file={tls}/leaf.key "
+            )
+        };
         let (client, peer) = (self.login.url(host), peer_url(host));
+        format!(
+            "--name=m{host} --data-dir={data} {} --listen-client-urls={client} --advertise-client-urls={client} \
+             --listen-peer-urls={peer} --initial-advertise-peer-urls={peer} --initial-cluster={initial} --initial-cluster-state={state}",
+            ["", "peer-"].map(files).concat()
+        )
+    }
+
+    fn run(&self, host: usize, members: usize, state: &str) -> std::process::Child {
         let arguments = format!(
-            "-H {} run -d --name floor --network host -v /etc/floor:/tls -v /var/lib/floor:/data {} etcd --name=m{host} --data-dir=/data {tls} \
-             --listen-client-urls={client} --advertise-client-urls={client} --listen-peer-urls={peer} --initial-advertise-peer-urls={peer} \
-             --initial-cluster={initial} --initial-cluster-state={state}",
+            "-H {} run -d --name floor --network host -v /etc/floor:/tls -v /var/lib/floor:/data {} etcd {}",
             self.lab.docker_host(host),
-            image(2)
+            image(2),
+            self.flags((host, members), state, ("/tls", "/data"))
         );
         Command::new("docker").args(arguments.split_whitespace()).stdout(std::process::Stdio::null()).spawn().unwrap()
+    }
+
+    pub fn create_units(&self, program: &str) {
+        self.start_three(|host| {
+            let flags = self.flags((host, 3), "new", ("/etc/floor", "/var/lib/floor"));
+            let unit = format!("[Service]\nExecStart={program} {flags}\n[Install]\nWantedBy=multi-user.target\n");
+            write(self.lab.path(host, "/etc/systemd/system/floor.service"), unit);
+            self.lab.command_on(host, "systemctl").args(["--quiet", "enable", "--now", "floor"]).spawn().unwrap()
+        });
     }
 
     async fn serving(&self, host: usize) -> Client {
@@ -78,10 +101,11 @@ impl<'a> Floor<'a> {
     }
 
     pub fn create(&self) {
-        [1, 2, 3]
-            .map(|host| self.run(host, 3, "new"))
-            .iter_mut()
-            .for_each(|docker| assert!(docker.wait().unwrap().success()));
+        self.start_three(|host| self.run(host, 3, "new"));
+    }
+
+    fn start_three(&self, start: impl FnMut(usize) -> std::process::Child) {
+        [1, 2, 3].map(start).iter_mut().for_each(|command| assert!(command.wait().unwrap().success()));
         block_on(futures::future::join_all(
             [1, 2, 3].map(async |host| self.serving(host).await.put("a", "b", None).await.unwrap()),
         ));

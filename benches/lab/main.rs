@@ -1,4 +1,4 @@
-//! Measures whole Terraform commands on the lab. Name some parts to run only those; `soak` runs only when named.
+//! Measures whole Terraform commands on the lab. Name some parts to run only those; the soaks run only when named.
 
 #[path = "../../tests/lab/mod.rs"]
 pub mod lab;
@@ -7,25 +7,27 @@ mod endurance;
 mod floor;
 mod scale;
 mod speed;
+mod systemd;
 
 use std::time::{Duration, Instant};
 
 fn main() {
     lab::wrapper::run_if_started_as_provider();
-    let parts: [(&str, fn()); 6] = [
+    let parts: [(&str, fn()); 8] = [
         ("speed", speed::against_the_floor),
+        ("systemd", systemd::against_systemctl),
         ("latency", speed::with_latency),
         ("scale", scale::many_resources),
         ("snapshot", scale::a_large_database),
         ("supervisor", endurance::supervisor),
-        ("soak", endurance::killed_applies),
+        ("soak", endurance::killed_applies_under_docker),
+        ("soak-systemd", endurance::killed_applies_under_systemd),
     ];
     let named: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
     lab::prepare();
-    for (name, part) in parts
-        .into_iter()
-        .filter(|(name, _)| if named.is_empty() { *name != "soak" } else { named.iter().any(|one| one == name) })
-    {
+    for (name, part) in parts.into_iter().filter(|(name, _)| {
+        if named.is_empty() { !name.starts_with("soak") } else { named.iter().any(|one| one == name) }
+    }) {
         println!("\n## {name}\n");
         part();
     }
