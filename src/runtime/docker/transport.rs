@@ -21,6 +21,9 @@ use tokio::sync::OnceCell;
 const RELAY_IDLE_TIME: Duration = Duration::from_secs(1);
 
 type Body = <BollardRequest as HasBody>::Body;
+/// With when it was last used.
+type Connection = (SendRequest<Body>, Instant);
+
 /// Names bollard's body type, which it does not export.
 pub trait HasBody {
     type Body;
@@ -32,8 +35,8 @@ impl<B> HasBody for Request<B> {
 pub(super) struct Transport {
     host: Host,
     pub dialer: Dialer,
-    /// Connections that are idle, or will be once their response has been read, each with when it was last used.
-    connections: Arc<Mutex<Vec<(SendRequest<Body>, Instant)>>>,
+    /// Connections that are idle, or will be once their response has been read.
+    connections: Arc<Mutex<Vec<Connection>>>,
     version: OnceCell<String>,
     pub clock: HostClock,
 }

@@ -41,12 +41,15 @@ impl Archive {
     }
 }
 
+/// A URL or a path, and the digest that was configured.
+type Source = (String, Option<String>);
+
 /// By file name.
 type Programs = BTreeMap<&'static str, Bytes>;
 
 /// Lets the hosts that need an archive at the same time share one download, and one copy in memory.
 #[derive(Default)]
-pub struct Downloads(tokio::sync::Mutex<BTreeMap<(String, Option<String>), Weak<Programs>>>);
+pub struct Downloads(tokio::sync::Mutex<BTreeMap<Source, Weak<Programs>>>);
 
 impl Downloads {
     /// `machine` is what `uname -m` prints on the host.
