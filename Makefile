@@ -23,7 +23,7 @@ test:
 	actionlint
 	cargo test --locked --lib
 	cargo test --locked --lib $(AS_ROOT) -- --ignored contract
-	TF_ACC=1 cargo test --locked --test acceptance $(AS_ROOT) -- --test-threads 4 $(ONLY)
+	TF_ACC=1 SLOW=$(SLOW) cargo test --locked --test acceptance $(AS_ROOT) -- --test-threads 5 $(ONLY)
 
 simulate:
 	SEEDS=$(or $(SEEDS),100000) KILL_EVERY=1 cargo test --locked --release --lib simulation

@@ -15,11 +15,11 @@ env:
 jobs:
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --component clippy,rustfmt
-      - run: make test
+      - run: make test SLOW=${{ startsWith(github.ref, 'refs/tags/') && 1 || 0 }}
 
   build:
     if: startsWith(github.ref, 'refs/tags/')

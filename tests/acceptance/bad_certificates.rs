@@ -12,10 +12,11 @@ crate::tests![
     a_certificate_that_peers_reject_is_not_written,
     a_certificate_that_the_member_cannot_serve_is_taken_back,
     certificates_that_are_not_valid_yet_are_replaced,
-    certificates_that_only_etcd_finds_wrong_are_replaced,
     a_state_from_a_clock_that_was_ahead_gets_new_certificates,
     a_full_disk_leaves_the_old_certificates_whole,
-    members_whose_mounted_files_were_replaced_are_recreated_in_turn,
+    members_whose_mounted_files_were_replaced_are_recreated_in_turn;
+    slow:
+    certificates_that_only_etcd_finds_wrong_are_replaced,
     members_whose_mounted_files_were_overwritten_are_recreated_in_turn,
 ];
 

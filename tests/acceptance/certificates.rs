@@ -6,13 +6,14 @@ use crate::lab::{Lab, eventually, ip, read, shell, write};
 use serde_json::Value;
 
 crate::tests![
+    a_member_resource_gets_a_new_ca_with_auth_on,
+    keys_from_openssl_work_however_they_were_saved,
+    certificates_from_the_tls_provider_work;
+    slow:
     leaves_are_renewed_with_no_restart,
     one_apply_revives_a_cluster_whose_certificates_all_expired,
     a_new_ca_comes_in_three_passes_and_survives_kills,
     a_new_ca_waits_for_member_resources,
-    a_member_resource_gets_a_new_ca_with_auth_on,
-    keys_from_openssl_work_however_they_were_saved,
-    certificates_from_the_tls_provider_work,
 ];
 
 const THREE: [usize; 3] = [1, 2, 3];

@@ -1,6 +1,6 @@
 //! Docker daemons and images that differ from the usual ones.
 
-use crate::lab::terraform::{SSH, Terraform, cluster, member, members};
+use crate::lab::terraform::{SSH, Said, Terraform, cluster, member, members};
 use crate::lab::{Lab, PROJECT, eventually, ip, run, shell};
 use std::process::Command;
 
@@ -59,14 +59,12 @@ fn the_local_docker_is_that_of_the_current_context() {
     docker(&format!("context create lab --docker host={}", lab.docker_host(1)));
     docker("context use lab");
     tf.set(&cluster(&member("m1", 1, "host {\ndirect {}\n}")).replace(SSH, ""));
-    let hidden =
-        "[ ! -e /run/docker.sock ] || mount --bind /dev/null /run/docker.sock; exec terraform apply -auto-approve";
+    let hidden = "[ ! -e /run/docker.sock ] || mount --bind /dev/null /run/docker.sock; exec terraform apply -auto-approve -no-color";
     run(tf.tool("unshare").args(["--mount", "sh", "-ec", hidden]));
     assert_eq!(lab.containers(1), ["etcd-m1"]);
     docker(&format!("context create other --docker host={}", lab.docker_host(2)));
     docker("context use other");
-    crate::lab::terraform::Said::of(tf.tool("unshare").args(["--mount", "sh", "-ec", hidden]))
-        .says(&["go back to its context"]);
+    Said::of(tf.tool("unshare").args(["--mount", "sh", "-ec", hidden])).says(&["go back to its context"]);
     assert!(lab.containers(2).is_empty());
 }
 

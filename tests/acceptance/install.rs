@@ -4,7 +4,11 @@ use crate::lab::terraform::{Said, cluster, members};
 use crate::lab::{BUILT_PROVIDER, Lab, PROJECT, provider, run, shell};
 use std::process::Command;
 
-crate::tests![the_zip_works_from_a_local_mirror, cargo_installs_from_git];
+crate::tests![
+    the_zip_works_from_a_local_mirror;
+    slow:
+    cargo_installs_from_git,
+];
 
 fn init_and_apply(lab: &Lab) {
     for program in ["terraform", "tofu"] {

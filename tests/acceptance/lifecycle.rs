@@ -9,13 +9,14 @@ crate::tests![
     a_new_cluster_keeps_its_keys_private_and_admits_no_anonymous_client,
     any_change_of_members_is_one_apply,
     the_core_runs_on_opentofu,
-    etcd_3_4_changes_members_and_is_upgraded_after_a_snapshot_with_the_leader_last,
     a_patch_release_and_new_settings_come_in_one_roll,
     a_sole_member_moves_to_another_host_and_another_directory,
     a_sole_member_gets_another_client_port_in_one_restart,
     a_sole_member_moves_to_another_address_of_its_host,
     the_local_docker_runs_members_side_by_side,
-    addresses_may_be_ipv6_or_names,
+    addresses_may_be_ipv6_or_names;
+    slow:
+    etcd_3_4_changes_members_and_is_upgraded_after_a_snapshot_with_the_leader_last,
 ];
 
 fn a_new_cluster_keeps_its_keys_private_and_admits_no_anonymous_client() {

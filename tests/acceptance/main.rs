@@ -50,13 +50,21 @@ mod users_and_roles;
 
 use libtest_mimic::{Arguments, Trial};
 
-type Test = (&'static str, fn());
+struct Test {
+    name: &'static str,
+    run: fn(),
+    /// It takes minutes of CPU, so it runs only with `SLOW=1` or when it is named.
+    is_slow: bool,
+}
 
 /// Lists a module's tests.
 #[macro_export]
 macro_rules! tests {
-    ($($name:ident),* $(,)?) => {
-        pub const TESTS: &[$crate::Test] = &[$((concat!(module_path!(), "::", stringify!($name)), $name)),*];
+    ($($name:ident),* $(,)? $(; slow: $($slow:ident),* $(,)?)?) => {
+        pub(crate) const TESTS: &[$crate::Test] = &[$($crate::tests!(@one $name, false),)* $($($crate::tests!(@one $slow, true),)*)?];
+    };
+    (@one $name:ident, $is_slow:literal) => {
+        $crate::Test { name: concat!(module_path!(), "::", stringify!($name)), run: $name, is_slow: $is_slow }
     };
 }
 
@@ -64,6 +72,7 @@ fn main() -> std::process::ExitCode {
     lab::wrapper::run_if_started_as_provider();
     let (arguments, enabled) = (Arguments::from_args(), std::env::var("TF_ACC").is_ok_and(|value| value == "1"));
     if enabled && !arguments.list {
+        lab::GO_SETTINGS.set([("GOMAXPROCS", "1"), ("GOGC", "400")]).unwrap();
         lab::prepare();
     }
     let modules = [
@@ -110,14 +119,15 @@ fn main() -> std::process::ExitCode {
         lab_checks::TESTS,
         compatibility::TESTS,
     ];
-    let trial = |&(name, test): &Test| {
+    let runs_slow = arguments.filter.is_some() || std::env::var("SLOW").is_ok_and(|value| value == "1");
+    let trial = |&Test { name, run: test, is_slow }: &Test| {
         let run = move || {
             let started = std::time::Instant::now();
             test();
             eprintln!("{name} took {:.0?}", started.elapsed());
             Ok(())
         };
-        Trial::test(name.trim_start_matches("acceptance::"), run).with_ignored_flag(!enabled)
+        Trial::test(name.trim_start_matches("acceptance::"), run).with_ignored_flag(!enabled || is_slow && !runs_slow)
     };
-    libtest_mimic::run(&arguments, modules.concat().iter().map(trial).collect()).exit_code()
+    libtest_mimic::run(&arguments, modules.into_iter().flatten().map(trial).collect()).exit_code()
 }

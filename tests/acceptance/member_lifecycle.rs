@@ -9,7 +9,8 @@ crate::tests![
     member_resources_bring_the_quorum_back,
     a_member_resource_may_be_created_before_its_former_self_is_destroyed,
     the_learner_of_a_killed_member_resource_is_removed,
-    a_member_resource_is_imported_with_no_restart,
+    a_member_resource_is_imported_with_no_restart;
+    slow:
     member_resources_outlive_their_cluster_and_its_host,
 ];
 

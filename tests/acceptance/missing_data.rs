@@ -5,7 +5,6 @@ use crate::lab::{Lab, PROJECT, eventually, image, shell, write};
 
 crate::tests![
     a_member_whose_certificate_directory_is_deleted_keeps_its_data,
-    a_cluster_whose_certificate_directories_are_all_deleted_is_repaired,
     the_version_is_checked_on_a_docker_with_no_log_driver,
     a_docker_restart_during_the_version_check_does_not_blame_the_image,
     a_version_check_that_docker_stops_does_not_blame_the_image,
@@ -18,7 +17,9 @@ crate::tests![
     an_empty_wal_is_set_aside,
     a_damaged_member_that_leaves_is_not_purged,
     the_error_shows_the_line_with_which_etcd_died,
-    no_purge_takes_data_that_a_restore_found_in_its_directory,
+    no_purge_takes_data_that_a_restore_found_in_its_directory;
+    slow:
+    a_cluster_whose_certificate_directories_are_all_deleted_is_repaired,
 ];
 
 const THREE: [usize; 3] = [1, 2, 3];

@@ -7,9 +7,10 @@ use crate::runbook::{first_cluster, in_lab, runbook};
 crate::tests![
     a_lost_quorum_is_rebuilt_from_a_survivor,
     a_killed_rebuild_from_a_survivor_that_runs_on_is_finished,
+    a_host_may_get_a_new_address_and_a_new_system;
+    slow:
     the_survivor_that_is_furthest_ahead_is_named,
     lost_members_that_return_join_the_rebuilt_cluster,
-    a_host_may_get_a_new_address_and_a_new_system,
 ];
 
 const THREE: [usize; 3] = [1, 2, 3];

@@ -9,9 +9,10 @@ crate::tests![
     a_restore_that_is_cut_off_while_it_is_staged_changes_nothing,
     a_restore_that_is_killed_at_its_switch_is_finished_even_without_its_block,
     a_restore_survives_kills_and_gives_a_new_cluster_with_later_revisions,
+    a_member_that_is_not_root_is_restored_in_place;
+    slow:
     an_unknown_id_restores_beside_a_supervisor_and_an_old_id_does_not,
     a_killed_restore_is_finished_on_the_hosts_that_are_left,
-    a_member_that_is_not_root_is_restored_in_place,
 ];
 
 const THREE: [usize; 3] = [1, 2, 3];

@@ -10,7 +10,8 @@ crate::tests![
     podman_that_starts_nothing_at_boot_is_refused,
     a_killed_change_of_runtime_is_finished_on_the_same_data,
     a_killed_change_of_runtime_is_reverted,
-    a_runtime_that_the_host_lacks_stops_no_member,
+    a_runtime_that_the_host_lacks_stops_no_member;
+    slow:
     a_member_keeps_its_data_and_id_in_every_runtime,
 ];
 

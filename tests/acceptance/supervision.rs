@@ -9,10 +9,11 @@ use std::process::Command;
 crate::tests![
     the_supervisor_mends_a_lost_container_and_lost_data,
     the_supervisor_founds_no_cluster_anew_and_goes_on_with_the_others,
-    supervisors_yield_to_an_apply_and_only_one_with_the_new_state_goes_on,
     no_supervisor_revives_a_destroyed_cluster,
     a_supervisor_with_an_old_state_stands_down,
-    the_supervisor_backs_up_and_defragments,
+    the_supervisor_backs_up_and_defragments;
+    slow:
+    supervisors_yield_to_an_apply_and_only_one_with_the_new_state_goes_on,
 ];
 
 const THREE: [usize; 3] = [1, 2, 3];

@@ -5,11 +5,12 @@ use crate::lab::{Lab, eventually, image};
 
 crate::tests![
     a_dead_host_is_replaced_without_it,
-    nothing_changes_while_most_hosts_are_dead,
     neither_a_space_alarm_nor_a_failed_disk_holds_up_a_replacement,
     a_larger_quota_clears_the_space_alarm_and_one_too_small_is_refused,
     the_last_member_to_get_its_quota_clears_the_alarm,
-    a_learner_that_somebody_else_added_is_left_alone,
+    a_learner_that_somebody_else_added_is_left_alone;
+    slow:
+    nothing_changes_while_most_hosts_are_dead,
 ];
 
 const THREE: [usize; 3] = [1, 2, 3];

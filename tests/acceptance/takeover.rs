@@ -7,10 +7,11 @@ use crate::lab::{Lab, VERSIONS, image, ip, read, shell, write};
 
 crate::tests![
     the_go_providers_cluster_is_taken_over_in_place,
+    our_own_cluster_is_imported_after_its_state_is_lost;
+    slow:
     a_libflexkube_cluster_imports_from_a_host_or_from_files,
     a_plain_cluster_from_the_docker_cli_is_imported,
     an_rke_cluster_is_imported_and_supervised_ones_are_refused,
-    our_own_cluster_is_imported_after_its_state_is_lost,
 ];
 
 const THREE: [usize; 3] = [1, 2, 3];

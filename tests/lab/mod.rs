@@ -43,6 +43,13 @@ pub fn provider() -> &'static str {
     &PATH
 }
 
+/// Settings for Terraform's and Docker's Go runtime, with which many labs on few cores take less CPU. A benchmark has none.
+pub static GO_SETTINGS: OnceLock<[(&str, &str); 2]> = OnceLock::new();
+
+pub fn go_settings() -> impl Iterator<Item = (&'static str, &'static str)> {
+    GO_SETTINGS.get().into_iter().flatten().copied()
+}
+
 pub fn image(index: usize) -> String {
     format!("lab/etcd:v{}", VERSIONS[index])
 }
@@ -275,7 +282,8 @@ impl Lab {
             command
                 .args(["-n", "-m", "-p", "-u", "-f", "--mount-proc", "--kill-child"])
                 .arg(format!("{PROJECT}/tests/lab/host.sh"))
-                .env("PATH", search_path(host));
+                .env("PATH", search_path(host))
+                .envs(go_settings());
             command.arg(self.home(host)).arg(format!("{}-{host}", self.name));
             let daemon = Daemon::start(
                 command.args((self.init_system == InitSystem::Systemd).then_some("systemd")),
