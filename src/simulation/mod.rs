@@ -19,6 +19,7 @@ mod world;
 
 use process::{Disturbance, When};
 use rayon::prelude::*;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use story::{Event, Played, Story};
 
 /// These two keep an unoptimised build to a few minutes. `make simulate` goes further.
@@ -51,8 +52,13 @@ fn setting(name: &str) -> Option<u64> {
 fn assert_all_pass(stories: impl ParallelIterator<Item = (String, Story)>) {
     let failures: Vec<_> = stories
         .filter_map(|(name, story)| {
-            let played = story.play(None);
-            Some((format!("{name}: {}", played.violation?), played.transcript))
+            let (violation, transcript) = match catch_unwind(AssertUnwindSafe(|| story.play(None))) {
+                Ok(played) => (played.violation?, played.transcript),
+                Err(_) => ("the story panicked".into(), String::new()),
+            };
+            // A long run shows its failures as it goes, under `--nocapture`.
+            eprintln!("{name}: {}", violation.lines().next().unwrap_or_default());
+            Some((format!("{name}: {violation}"), transcript))
         })
         .collect();
     if let Some((first, transcript)) = failures.first() {

@@ -16,11 +16,16 @@ use crate::support::UserError;
 
 /// The members that may get a container in a runtime that their entry lacks. `in_hand` are those of the next steps.
 pub fn to_announce<'a>(actor: &'a Actor, record: &Record, in_hand: &[&MemberKey]) -> Vec<&'a Member> {
-    let leaving = in_hand.iter().filter(|key| actor.wanted_member(key).is_none()).filter_map(|key| actor.member(key));
-    let is_new = |member: &&Member| {
-        record.entry(&member.key()).is_some_and(|entry| actor.owns(entry) && !entry.runtimes.contains(member.runtime))
-    };
-    actor.wanted.iter().chain(leaving).filter(is_new).collect()
+    let in_hand = in_hand.iter().filter_map(|key| actor.member(key));
+    let is_new =
+        |member: &&Member| record.entry(&member.key()).is_some_and(|entry| !entry.runtimes.contains(member.runtime));
+    actor
+        .wanted
+        .iter()
+        .filter(|member| record.entry(&member.key()).is_some_and(|entry| actor.owns(entry)))
+        .chain(in_hand)
+        .filter(is_new)
+        .collect()
 }
 
 pub fn announce(record: &mut Record, members: &[&Member]) {

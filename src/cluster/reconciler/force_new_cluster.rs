@@ -86,7 +86,8 @@ fn cluster_of_one(host: &MemberHost, copy: &str) -> Option<Container> {
     let described = host.setup.source_of(LeafCertificates::Former);
     let outline =
         described.map(|member| member.outline(&observer.actor.spec.defaults.pinned, &member.trust(observer.env.now())));
-    let template = outline.or(current.cloned())?;
+    let template =
+        outline.filter(|outline| current.is_some() || entry.runtimes.contains(outline.runtime)).or(current.cloned())?;
     // The data was written by the program that last ran, whatever the state says.
     let program = current.filter(|current| !current.image.is_empty()).unwrap_or(&template);
     let entrypoint = if program.runtime == template.runtime && !program.runtime.is_systemd() {

@@ -22,7 +22,7 @@ use super::{
 use crate::ssh::{Host, HostError, Route};
 use crate::support::image::ImageReference;
 use crate::support::{Timestamp, UserError, boxed};
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use async_trait::async_trait;
 use bollard::container::PathStatResponse;
 use bollard::errors::Error;
@@ -139,6 +139,12 @@ impl Docker {
     }
 
     async fn create_container(&self, container: &Container, restarts: bool) -> Result<String> {
+        ensure!(
+            container.runtime == self.engine,
+            "the record does not name {} for {}",
+            container.runtime,
+            self.host.route
+        );
         if self.engine == RuntimeKind::Podman {
             self.check_mount_sources(container).await?;
         }

@@ -46,6 +46,7 @@ impl Systemd {
     }
 
     async fn create_unit(&self, container: &Container, restarts: bool) -> Result<String> {
+        ensure!(container.runtime.is_systemd(), "the record does not name {} for {}", container.runtime, self.route());
         let definition = Definition::new(container, restarts);
         let unit = Unit::parse(&definition.id).context("the name cannot be a unit's")?;
         let mut script = unit.variables();
