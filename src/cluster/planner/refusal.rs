@@ -29,6 +29,7 @@ pub enum Refusal {
         down: Vec<String>,
     },
     LastCopy(MemberKey),
+    LastManagedMember(MemberKey),
     Unreachable {
         member_key: MemberKey,
         address: String,
@@ -92,6 +93,7 @@ impl Refusal {
             Self::DiskNotMounted { .. } => "A data disk is not mounted",
             Self::NoHost => "No host of the cluster can be reached",
             Self::LastCopy(_) => "The data is only in memory",
+            Self::LastManagedMember(_) => "The last managed member cannot leave",
             Self::Unreachable { .. } => "A host that is needed cannot be reached",
             Self::WillNotServe(_) => "A member does not serve",
             Self::JoinFailed(_) => "A new member could not join",
@@ -166,7 +168,9 @@ impl fmt::Display for Refusal {
                     "{member_key} on {address} must change, but {cause}. Bring the host back, or take {member_key} out of the configuration."
                 )
             }
-            Self::WillNotServe(member_key) => write!(
+            Self::LastManagedMember(member_key) => write!(f, "Without {member_key}, the cluster would have only members that the provider does not know. Apply the last configuration \
+that worked if they are flexkube_etcd_member resources. Otherwise add a member on another host first."),
+Self::WillNotServe(member_key) => write!(
                 f,
                 "{member_key} does not serve, even after a restart. Correct the cause in its log and apply again, or replace it in the configuration."
             ),

@@ -76,6 +76,14 @@ impl Situation<'_> {
         if remaining == 0 || at_risk && Rule::CopiesOutliveTheRemoved.holds() {
             return Decision::Refuse(unseen.unwrap_or(Refusal::LastCopy(member.key.clone())));
         }
+        // The provider reaches etcd only through the hosts of members that the record has.
+        if self.desired.is_cluster_resource
+            && others().count() > 0
+            && others().all(|other| other.is_none())
+            && self.observation.serves(peer)
+        {
+            return Decision::Refuse(Refusal::LastManagedMember(member.key.clone()));
+        }
         if self.others_serving(peer) < quorum(remaining) && Rule::QuorumWithoutTheRemoved.holds() {
             return self.would_cost_quorum(member);
         }

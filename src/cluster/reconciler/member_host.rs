@@ -71,6 +71,15 @@ impl<'a> MemberHost<'a> {
     pub async fn recreate(&self, trust: &TrustBundle, certificates: LeafCertificates) -> Result<()> {
         let (run, inspection, key) = (self.run, self.setup.inspection, &self.entry.key);
         let container = self.setup.container(trust).context("nothing says how to start it")?;
+        // The checks before the first step cover only the wanted members, and a leaving one's host may have been reinstalled.
+        if let Some(leaving) = self
+            .setup
+            .actor
+            .member(key)
+            .filter(|_| inspection.container.is_none() && self.setup.actor.wanted_member(key).is_none())
+        {
+            super::preflight::pull(&run.observer, leaving).await?;
+        }
         let (config_dir, mut written) = (key.config_dir(), self.setup.files(trust, certificates));
         written.extend(files_among(&config_dir, &run.lock.items()));
         let (inside, outside): (BTreeMap<_, _>, BTreeMap<_, _>) =
