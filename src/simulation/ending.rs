@@ -55,6 +55,8 @@ pub async fn converge(player: &mut Player) {
     while !player.has_failed() {
         let Some(Err(plan)) = player.run(&Command::new(Action::ExpectNoChanges, config.clone())).await else {
             ways_out.remove_containers_of_earlier_clusters(player);
+            ways_out.remove_containers_in_other_runtimes(player, &config);
+            ways_out.remove_members_that_overlapping_runs_left(player, &config);
             let shared = &mut *player.simulation.lock();
             return check_hosts(shared, &config).unwrap_or_else(|violation| shared.checker.fail(violation));
         };
@@ -79,8 +81,8 @@ pub async fn converge(player: &mut Player) {
 
 fn check_hosts(shared: &Shared, config: &Config) -> Result<(), String> {
     let world = &shared.world;
-    // A cluster that was created with no state, while a disk was missing, gives way to the one on that disk.
-    let may_be_another = shared.checker.has_had_unmounted_disk && shared.checker.has_had_create_without_state();
+    // A cluster that was created while a disk was missing gives way to the one on that disk.
+    let may_be_another = shared.checker.has_had_unmounted_disk && shared.checker.has_created_twice();
     let leader = checker::leader_of(world, shared.checker.clients.cluster)
         .or(world.serving_leaders().find(|_| may_be_another))
         .ok_or("the cluster does not serve at the end")?;

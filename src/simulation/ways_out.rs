@@ -8,12 +8,14 @@ use super::shared::Shared;
 use super::state::State;
 use super::story::{Command, Event, Player};
 use super::terraform::Action;
+use super::world::address;
 use super::world::disk::Node;
 use super::world::{EtcdProcess, HOSTS, World, host_at, nat_address};
 use crate::cluster::config::Member;
 use crate::cluster::config::labels;
 use crate::etcd::Peer;
 use crate::pki::Chain;
+use crate::runtime::InspectedContainer;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
@@ -53,13 +55,17 @@ impl WaysOut {
         }
         self.forget_a_replaced_cluster(player)
             || self.remove_containers_of_earlier_clusters(player)
+            || self.remove_containers_in_other_runtimes(player, config)
             || self.restart_members_that_miss_their_files(player)
             || self.remove_members_of_no_state(player)
             || self.move_away_foreign_data(player)
+            || self.give_the_restore_a_new_id(player, config)
             || self.delete_old_data(player, config)
             || self.restore(player, config).await
             || self.repair_before_editing(player).await
             || self.change_the_ca_before_adding_members(player, config).await
+            || self.remove_members_that_overlapping_runs_left(player, config)
+            || self.restart_members_with_other_cas_than_labelled(player)
     }
 
     fn takes(&mut self, player: &Player, way_out: &'static str, has_cause: bool) -> bool {
@@ -123,6 +129,86 @@ impl WaysOut {
         }
     }
 
+    /// A warning names the container of a member that has left while its host was unreachable. The provider removes it by
+    /// itself only if that host's next member has the same runtime.
+    pub fn remove_containers_in_other_runtimes(&mut self, player: &Player, config: &Config) -> bool {
+        let mut left = vec![];
+        {
+            let Shared { world, checker, .. } = &*player.simulation.lock();
+            let record = player.state(0).cluster.as_ref().and_then(|cluster| cluster.private.record.as_ref());
+            let may_have_warned = checker.has_had_fault_since(Duration::ZERO) || checker.has_lost_a_reply();
+            let state = checker::newest_state(world, checker.clients.cluster).filter(|_| may_have_warned);
+            for (number, host) in &world.hosts {
+                let is_left = |found: &&InspectedContainer| {
+                    let mut entries = record.iter().flat_map(|record| &record.entries);
+                    let is_looked_at = entries.any(|entry| {
+                        host_at(entry.route.address()) == Some(*number) && entry.runtimes.contains(found.config.runtime)
+                    });
+                    let mut running = world.processes.iter().filter(|process| process.container == found.id);
+                    let has_left = state.is_some_and(|state| {
+                        running.all(|process| state.member(world.store_of(process).member).is_none())
+                    });
+                    has_left && !is_looked_at && found.config.runtime != config.runtime_on(*number)
+                };
+                left.extend(
+                    host.containers
+                        .iter()
+                        .map(|container| &container.inspected)
+                        .filter(is_left)
+                        .map(|found| (*number, found.id.clone())),
+                );
+            }
+        }
+        self.takes(player, "the containers that were left in another runtime are removed", !left.is_empty()) && {
+            change_world(player, |world| left.iter().for_each(|(host, id)| world.remove_container(*host, id)));
+            true
+        }
+    }
+
+    fn give_the_restore_a_new_id(&mut self, player: &Player, config: &mut Config) -> bool {
+        let Some(Restore::Snapshot { id, .. }) = &mut config.restore else { return false };
+        let has_run = player.simulation.lock().world.stores.iter().any(|store| store.state.restored_from.is_some());
+        self.takes(player, "the restore gets a new id", player.state(0).cluster.is_none() && has_run) && {
+            *id += 50;
+            true
+        }
+    }
+
+    /// One of two runs without a lease may write the record without a member that the other has added.
+    pub fn remove_members_that_overlapping_runs_left(&mut self, player: &Player, config: &Config) -> bool {
+        let is_configured = |peer: &Peer| {
+            config.placements().any(|member| peer.peer_url.contains(&format!("//{}:", address(member.host))))
+        };
+        let has_overlapped = player.simulation.lock().checker.has_had_stale_effect();
+        self.remove_with_etcdctl(player, "the members that the record has lost are removed with etcdctl", |peer| {
+            has_overlapped && !is_configured(peer)
+        })
+    }
+
+    /// One of two runs without a lease may write a member's CAs just before the other starts it.
+    fn restart_members_with_other_cas_than_labelled(&mut self, player: &Player) -> bool {
+        let mut mislabelled = vec![];
+        {
+            let Shared { world, checker, .. } = &mut *player.simulation.lock();
+            let loaded: Vec<_> = world
+                .processes
+                .iter()
+                .map(|process| (process.host, process.container.clone(), process.cas.len()))
+                .collect();
+            for (host, id, count) in loaded.into_iter().filter(|_| checker.has_had_stale_effect()) {
+                let label =
+                    world.container(host, &id).and_then(|found| found.inspected.config.labels.get(labels::TRUST));
+                mislabelled.extend(
+                    label.is_some_and(|label| label.matches("fingerprint").count() != count).then_some((host, id)),
+                );
+            }
+        }
+        self.takes(player, "the members that reject a CA are stopped", !mislabelled.is_empty()) && {
+            change_world(player, |world| mislabelled.iter().for_each(|(host, id)| world.stop_container(*host, id)));
+            true
+        }
+    }
+
     /// A member whose directory was deleted under it answers nobody, and may be what the quorum rests on. The provider
     /// cannot know, and so does not stop it while another voter is down.
     fn restart_members_that_miss_their_files(&mut self, player: &Player) -> bool {
@@ -143,21 +229,29 @@ impl WaysOut {
         let of_resources =
             state.members.values().chain(&state.deposed).filter_map(|found| found.private.member.as_ref());
         let known: BTreeSet<_> = of_resources.map(|member| member.peer.url()).collect();
-        let unmanaged: Vec<_> = {
-            let Shared { world, checker, .. } = &*player.simulation.lock();
-            let is_unmanaged = |peer: &&Peer| {
-                peer.name.starts_with('r') && !known.contains(&peer.peer_url)
-                    || peer.learner && checker.has_had_stale_effect()
-            };
-            let leader = checker::leader_of(world, checker.clients.cluster).into_iter();
-            let peers = leader.flat_map(|leader| {
-                world.store_of(leader).state.members.iter().filter(is_unmanaged).map(|peer| (leader.id, peer.id))
-            });
-            peers.collect()
+        let has_overlapped = player.simulation.lock().checker.has_had_stale_effect();
+        let is_unmanaged = |peer: &Peer| {
+            peer.name.starts_with('r') && !known.contains(&peer.peer_url) || peer.learner && has_overlapped
         };
-        self.takes(player, "the members that no state has are removed with etcdctl", !unmanaged.is_empty()) && {
+        self.remove_with_etcdctl(player, "the members that no state has are removed with etcdctl", is_unmanaged)
+    }
+
+    fn remove_with_etcdctl(&mut self, player: &Player, way_out: &'static str, must_go: impl Fn(&Peer) -> bool) -> bool {
+        let removals: Vec<_> = {
+            let Shared { world, checker, .. } = &*player.simulation.lock();
+            let Some(leader) = checker::leader_of(world, checker.clients.cluster) else { return false };
+            world
+                .store_of(leader)
+                .state
+                .members
+                .iter()
+                .filter(|peer| must_go(peer))
+                .map(|peer| (leader.id, peer.id))
+                .collect()
+        };
+        self.takes(player, way_out, !removals.is_empty()) && {
             change_world(player, |world| {
-                for (leader, id) in unmanaged {
+                for (leader, id) in removals {
                     world.change_member(leader, id, |members, index| drop(members.remove(index))).ok();
                 }
             });
@@ -207,9 +301,15 @@ impl WaysOut {
         let has_lost_quorum = {
             let Shared { world, checker, .. } = &*player.simulation.lock();
             let record = player.state(0).cluster.as_ref().and_then(|cluster| cluster.private.record.as_ref());
-            // Nothing repairs a member resource's member that was taken off the record, or that the cluster never learnt of.
+            // Nothing repairs a member resource's member that was taken off the record, or that no state has.
             let is_recorded = |peer: &Peer| {
                 record.iter().flat_map(|record| &record.entries).any(|entry| entry.key.peer_url == peer.peer_url)
+                    && player
+                        .state(0)
+                        .members
+                        .values()
+                        .filter_map(|found| found.private.member.as_ref())
+                        .any(|member| member.peer.url() == peer.peer_url)
             };
             let has_data = |peer: &&Peer| {
                 checker::has_data_on_disk(world, peer.id) && (!peer.name.starts_with('r') || is_recorded(peer))

@@ -116,7 +116,7 @@ impl Checker {
                     self.check_deletion(run, (host, &path, store), world)
                 }
                 (Incident::VoterStartedWithoutData, _) => self.fail("a voter was started without its data"),
-                (Incident::VersionDoesNotFitData, Some(_)) => {
+                (Incident::VersionDoesNotFitData, Some(_)) if !self.has_had_stale_effect() => {
                     self.fail("etcd was started on data of a version that it cannot use")
                 }
                 (Incident::CertificateCutOff, _) => self.fail("a certificate or key file was cut off"),

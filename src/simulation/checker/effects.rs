@@ -57,9 +57,12 @@ impl Checker {
                 && serving().all(|other| world.could_reconnect(process, other))
         };
         let could_lead = |process: &EtcdProcess| {
-            // The provider cannot see the certificates on a host that it cannot reach.
+            // The provider cannot see the certificates on a host that it cannot inspect.
             world.has_majority(process, |other| {
-                world.serves(other) && (world.could_reconnect(process, other) || !world.has_ssh(other.host))
+                world.serves(other)
+                    && (world.could_reconnect(process, other)
+                        || !world.has_ssh(other.host)
+                        || world.hosts[&other.host].disk.has_read_errors)
             })
         };
         Summary {

@@ -66,8 +66,6 @@ pub fn leader_of(world: &World, cluster: Option<u64>) -> Option<&EtcdProcess> {
 
 /// The state of the member that is furthest ahead, whether or not it still runs or has its data.
 pub fn newest_state(world: &World, cluster: Option<u64>) -> Option<&ClusterState> {
-    let is_private = |id: StoreId| world.processes.iter().any(|process| process.store == id && process.is_private);
-    let stores =
-        world.stores.iter().enumerate().filter(|(id, store)| Some(store.cluster) == cluster && !is_private(*id));
-    stores.map(|(_, store)| &store.state).max_by_key(|state| state.index)
+    let stores = world.stores.iter().filter(|store| Some(store.cluster) == cluster && !store.is_private_copy);
+    stores.map(|store| &store.state).max_by_key(|state| state.index)
 }

@@ -226,6 +226,14 @@ impl Checker {
         self.runs.iter().any(|run| run.intent.operation == Operation::Create && !run.intent.has_newest_state)
     }
 
+    pub fn has_created_twice(&self) -> bool {
+        self.runs.iter().filter(|run| run.intent.operation == Operation::Create).count() > 1
+    }
+
+    pub fn has_lost_a_reply(&self) -> bool {
+        self.runs.iter().any(|run| lock(&run.process.progress).has_lost_a_reply)
+    }
+
     /// A helper container is lost sight of on a host that was unreachable, or after a create that never ended.
     pub fn can_find_all_helpers(&self) -> bool {
         let is_plain_update = |run: &Run| {
@@ -317,7 +325,7 @@ impl Checker {
         };
         let violation = if found.iter().any(|store| clients.replaced_by.get(&new.cluster) == Some(&store.cluster)) {
             Some("a create brought back the data from before a restore")
-        } else if !is_resumed && earlier.any(is_whole) {
+        } else if !is_resumed && earlier.any(is_whole) && !(self.has_had_unmounted_disk && intent.restore.is_some()) {
             Some("a create passed over the data of its members")
         } else if !is_resumed && intent.restore.is_some_and(has_run_before) && self.last_fault.is_none() {
             Some("a restore ran a second time, and passed over later writes")

@@ -72,6 +72,8 @@ pub struct Store {
     pub member: u64,
     pub state: ClusterState,
     pub is_damaged: bool,
+    /// It was made to run by itself, with `--force-new-cluster`.
+    pub is_private_copy: bool,
     /// No other user can open it.
     pub has_files_of_root: bool,
 }

@@ -137,6 +137,7 @@ impl World {
             return Err("the cluster version does not fit this etcd".into());
         }
         if etcd.flags.contains_key("force-new-cluster") {
+            store.is_private_copy = true;
             let itself = store.state.members.iter().filter(|peer| peer.id == store.member).cloned();
             store.state.members = Arc::new(itself.map(|peer| Peer { learner: false, ..peer }).collect());
         }
@@ -154,6 +155,7 @@ impl World {
             member: self.id_for(format!("{token} {}", etcd.flag("initial-advertise-peer-urls")?)),
             state: ClusterState { members, index: ClusterState::FIRST_INDEX, ..state },
             is_damaged: false,
+            is_private_copy: false,
             has_files_of_root: etcd.is_root(),
         })
     }
@@ -192,6 +194,7 @@ impl World {
             member: own.id,
             state,
             is_damaged: false,
+            is_private_copy: false,
             has_files_of_root: etcd.is_root(),
         })
     }
