@@ -132,7 +132,12 @@ impl PrivateState {
         let is_anothers = |entry: &Entry| entry.resource_id.is_some() && entry.resource_id != actor.resource_id;
         self.unfinished = record.restoring.is_some()
             || record.phase != Phase::Live
-            || own_entries().any(|entry| entry.joining || is_anothers(entry) || runtimes::has_unused(inventory, entry));
+            || own_entries().any(|entry| {
+                entry.joining
+                    || is_anothers(entry)
+                    || runtimes::has_unused(inventory, entry)
+                    || inventory.is_unknown_to_the_cluster(entry)
+            });
         self.refresh_id = random_id();
         (self.now, self.observation) = (Some(now), Some(observation.clone()));
     }

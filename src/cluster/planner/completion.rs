@@ -18,7 +18,12 @@ pub fn must_write_record(actor: &Actor, inventory: &Inventory, current: impl Fn(
     };
     let mut own = record.entries.iter().filter(|entry| actor.owns(entry));
     actor.changes_repairs()
-        || own.any(|entry| entry.joining || is_outdated(entry) || runtimes::has_unused(inventory, entry))
+        || own.any(|entry| {
+            entry.joining
+                || is_outdated(entry)
+                || runtimes::has_unused(inventory, entry)
+                || inventory.is_unknown_to_the_cluster(entry)
+        })
 }
 
 /// Marks the record as live, and notes what other actors need to know of the actor's members.

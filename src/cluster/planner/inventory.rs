@@ -6,6 +6,7 @@ use super::{DesiredMember, ownership, record_choice};
 use crate::cluster::Actor;
 use crate::cluster::config::MemberKey;
 use crate::cluster::config::trust::TrustBundle;
+use crate::cluster::record::Owner;
 use crate::cluster::record::{Entry, Fence, Phase, Record};
 use crate::etcd::{EndpointStatus, Peer, Url};
 use crate::pki::Certificate;
@@ -162,6 +163,20 @@ impl Inventory {
         let known = TrustBundle::new(known, None, 0);
         let unknown = self.observation.peer_certificates_in_use().filter(move |peer| !known.knows_signer_of(peer));
         unknown.flat_map(|peer| &peer.signers).filter_map(|ca| self.cas.get(&ca.fingerprint))
+    }
+
+    /// Whether this member resource is missing from the record on all of the cluster's own hosts, as after they lost
+    /// `/etc`. The cluster cannot find the member then.
+    pub fn is_unknown_to_the_cluster(&self, entry: &Entry) -> bool {
+        let own_hosts = self
+            .inspections
+            .values()
+            .filter(|found| found.entry.owner == Owner::Cluster && self.record.entry(&found.entry.key).is_some());
+        let mut copies = own_hosts
+            .filter_map(Inspection::record)
+            .filter(|copy| copy.incarnation == self.record.incarnation)
+            .peekable();
+        entry.owner != Owner::Cluster && copies.peek().is_some() && copies.all(|copy| copy.entry(&entry.key).is_none())
     }
 
     /// The highest in the record or in any fence.
