@@ -43,7 +43,6 @@ const SEEDS_THAT_FOUND_FAULTS: &[(u64, &str)] = &[
     (35180, "a new certificate was not tried against a member whose host could not be inspected"),
     (35339, "members did not trust the certificate that a leaving one was about to get back"),
     (45994, "a leaving member that the quorum needed had no image on its reinstalled host"),
-    (82806, "the last member that the record had was removed, and the cluster could not be reached after that"),
 ];
 
 fn setting(name: &str) -> Option<u64> {

@@ -297,6 +297,10 @@ fn purges() -> Vec<Written> {
 
 fn member_resources() -> Vec<Written> {
     let two = || with_resources(&[2, 3], on(&[1]));
+    let other_data_dir = Config {
+        members: vec![Placement { has_other_data_dir: true, ..Placement::on(1) }],
+        ..with_resources(&[2], on(&[1]))
+    };
     let with_auth = |ca| Config { ca, auth_enabled: Some(true), ..with_resources(&[2], on(&[1])) };
     let replace = |create_before_destroy, config| {
         Event::Run(Command::new(Action::ReplaceMember { address: 3, create_before_destroy }, config))
@@ -305,6 +309,11 @@ fn member_resources() -> Vec<Written> {
     vec![
         story("member-resources-join-and-leave", on(&[1]), [apply(two()), apply(on(&[1]))]),
         story("member-resource-gets-a-new-ca-with-auth", with_auth(None), [apply(with_auth(Some(0)))]),
+        story(
+            "last-recorded-member-cannot-leave",
+            with_resources(&[2], on(&[1])),
+            [fault(ConfigDirectoryDeleted, 1), apply(other_data_dir)],
+        ),
         story("member-resource-is-replaced", two(), [replace(false, two())]),
         story("member-resource-is-moved-and-deposed", two(), [replace(true, moved)])
             .needs(ResourcesOwnById, "intact data was removed"),

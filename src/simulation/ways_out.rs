@@ -312,9 +312,11 @@ impl WaysOut {
                         .any(|member| member.peer.url() == peer.peer_url)
             };
             let has_data = |peer: &&Peer| {
-                checker::has_data_on_disk(world, peer.id) && (!peer.name.starts_with('r') || is_recorded(peer))
+                checker::has_data_on_disk(world, peer.id)
+                    && (!peer.name.starts_with('r') || is_recorded(peer) || world.serving_leaders().next().is_some())
             };
-            let newest = checker::newest_state(world, checker.clients.cluster);
+            let newest =
+                checker::newest_state(world, checker.clients.cluster.or(record.and_then(|record| record.cluster_id)));
             // A restore that was cut off may have members that only its own configuration describes.
             let is_stuck = checker.has_unfinished_restore
                 && world.serving_leaders().next().is_none()

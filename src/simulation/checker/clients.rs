@@ -70,15 +70,11 @@ impl Checker {
             return;
         };
         let Some(snapshot) = new.state.restored_from else {
-            // With its state lost, the old cluster can be found only by what it has on the new one's hosts.
-            let is_new_host = |host: u8| {
-                world
-                    .processes
-                    .iter()
-                    .any(|process| process.host == host && world.store_of(process).cluster == new.cluster)
-            };
-            let new_hosts = world.hosts.iter().filter(|(number, _)| is_new_host(**number));
-            let mut stores = new_hosts.flat_map(|(_, host)| host.disk.stores_below("/var")).map(|(_, store)| store);
+            // With its state lost, the old cluster may be found only by the data in the new one's directories.
+            let create = self.runs.iter().rfind(|run| run.intent.operation == super::Operation::Create);
+            let directories = create.into_iter().flat_map(|run| &run.intent.data_dirs);
+            let mut stores =
+                directories.flat_map(|(host, path)| world.hosts[host].disk.stores_below(path)).map(|(_, store)| store);
             let is_lost = self.has_had_create_without_state() && stores.all(|store| world.stores[store].cluster != old);
             // A destroy that was killed at its very end has done its work.
             let is_destroyed = self.has_unfinished_destroy && leader_of(world, Some(old)).is_none();

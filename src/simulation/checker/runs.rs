@@ -187,7 +187,10 @@ impl Checker {
         let is_undisturbed =
             run.began_healthy && !self.has_had_fault_since(run.began) && run.overtaken == Overtaken::No;
         match (outcome, run.intent.operation) {
-            (Ok(()), Operation::Create) => self.check_create(id, world),
+            (Ok(()), Operation::Create) => {
+                self.check_create(id, world);
+                self.run_clients(world);
+            }
             (Ok(()), Operation::Update) => self.check_update(id, world),
             (Ok(()), Operation::Destroy) => self.clients.cluster = None,
             (Err(error), Operation::Update) if is_undisturbed => {
