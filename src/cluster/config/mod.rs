@@ -180,7 +180,7 @@ pub struct Takeover {
     pub paths: Paths,
     #[serde(skip_serializing_if = "RuntimeKind::is_docker")]
     pub runtime: RuntimeKind,
-    /// Of the program of an imported unit.
+    /// The etcd version of an imported unit. None for a container.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub version: Option<String>,
     /// The container's limits, log driver and security options.

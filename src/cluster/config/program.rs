@@ -86,7 +86,8 @@ impl ProgramSources<'_> {
         configured.cloned().or(imported).or(release.map(Binary::Archive))
     }
 
-    /// Validation has found those that do not depend on the cluster's state.
+    /// An error for an argument that the member's runtime has no use for. Validation reports it earlier, unless the
+    /// runtime is known only from the cluster's state.
     fn unused_argument(&self, member: &Member) -> Option<ConfigError> {
         let attribute = match member.runtime {
             RuntimeKind::Systemd if self.own.image.is_some() => "image",

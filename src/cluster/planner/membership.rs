@@ -123,7 +123,8 @@ impl Situation<'_> {
         if let Some(learner) = unmanaged().find(|peer| peer.learner) {
             return Some(Refusal::OtherLearner { member_key, learner: learner.label() });
         }
-        // This resource widens only what its own members trust, so it would remove a blocker and then fail.
+        // This resource cannot make another resource's members trust the joiner. It refuses now, before it has removed a
+        // member to make room for that joiner.
         let mut by = self.members_rejecting(&member_key, self.wanted[&member_key].peer_certificate.as_ref());
         by.retain(|name| self.own_members().all(|own| own.key.name != *name));
         if !by.is_empty()

@@ -81,7 +81,7 @@ pub(super) fn of_member(actor: &Actor, inventory: &Inventory, key: &MemberKey) -
 /// that was replaced.
 pub fn enter_unrecorded_members(actor: &Actor, record: &mut Record, collected: &mut FactsByMember) {
     // An old copy of the record may name a member that has left since. Whether that copy is read at all depends on which
-    // host answers first, so the outcome must not.
+    // host answers first. Such a member is left out, so that the plan and the apply see the same members.
     let is_candidate = |key: &MemberKey| record.candidates.iter().any(|entry| entry.key == *key);
     let has_left = |facts: &MemberFacts| {
         let has_container = facts.inspection.as_ref().is_ok_and(|found| found.container.is_some());

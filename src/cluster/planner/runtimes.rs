@@ -14,7 +14,8 @@ use crate::runtime::Runtimes;
 use crate::ssh::HostError;
 use crate::support::UserError;
 
-/// The members that may get a container in a runtime that their entry lacks. `in_hand` are those of the next steps.
+/// The members that may get a container in a runtime that their entry lacks. `in_hand` are the members for
+/// which the next steps make a container.
 pub fn to_announce<'a>(actor: &'a Actor, record: &Record, in_hand: &[&MemberKey]) -> Vec<&'a Member> {
     let in_hand = in_hand.iter().filter_map(|key| actor.member(key));
     let is_new =
@@ -39,7 +40,7 @@ pub fn announce(record: &mut Record, members: &[&Member]) {
     }
 }
 
-/// Those that hold a container of the member. None if that is not known, or if none does.
+/// The runtimes that hold a container of the member. None if that is not known, or if none does.
 fn in_use(inventory: &Inventory, entry: &Entry) -> Option<Runtimes> {
     let inspection = inventory.inspections.get(&entry.key).filter(|found| found.entry.runtimes == entry.runtimes)?;
     let leftovers = inspection.listed.iter().filter(|listed| inspection.leftovers.contains(&listed.id));
@@ -51,7 +52,7 @@ pub fn has_unused(inventory: &Inventory, entry: &Entry) -> bool {
     entry.runtimes.are_several() && in_use(inventory, entry).is_some_and(|used| used != entry.runtimes)
 }
 
-/// Afterwards the user may take those runtimes off the hosts.
+/// Takes each runtime that holds no container of a member out of that member's entry. The user may then uninstall it.
 pub fn forget_unused(record: &mut Record, actor: &Actor, inventory: &Inventory) {
     for entry in record.entries.iter_mut().filter(|entry| actor.owns(entry)) {
         if let Some(used) = in_use(inventory, entry) {
@@ -60,7 +61,8 @@ pub fn forget_unused(record: &mut Record, actor: &Actor, inventory: &Inventory) 
     }
 }
 
-/// For a record that no host has, so that a change of runtime may have begun unrecorded.
+/// Adds every runtime that the state or the configuration names for a member. This is for when no host has the record,
+/// because nothing then shows whether a change of runtime has begun.
 pub fn add_those_in_state(record: &mut Record, actor: &Actor) {
     for entry in &mut record.entries {
         actor.known().filter(|member| member.has_key(&entry.key)).for_each(|member| entry.runtimes.add(member.runtime));

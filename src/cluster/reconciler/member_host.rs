@@ -103,7 +103,8 @@ impl<'a> MemberHost<'a> {
         Ok(())
     }
 
-    /// No container of the member may run meanwhile. One that ran as root, or a restore, may have left files as root's.
+    /// Creates the container, and first gives the member's files to a unit's user: an earlier container or a restore may
+    /// have written them as root. No container of the member may be running.
     async fn create(&self, container: &Container) -> Result<String> {
         let key = &self.entry.key;
         let owner = match container.owner() {
@@ -196,7 +197,8 @@ impl<'a> MemberHost<'a> {
         bail!(UserError::new("A member did not come back", detail))
     }
 
-    /// If the engine rejected these only after the old container has gone, it could not be put back either.
+    /// Has the engine accept the container's limits and options while the old container still exists. If the engine
+    /// rejected them later, the old container could not be put back, since it has the same ones.
     async fn check_host_options(&self, container: &Container) -> Result<()> {
         let Container { name, labels, .. } = self.run.observer.helper(&self.entry.key).container();
         let trial = Container { name, labels, mounts: vec![], ..container.clone() };

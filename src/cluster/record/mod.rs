@@ -103,7 +103,7 @@ pub struct Entry {
     pub resource_id: Option<String>,
     #[serde(default, skip_serializing_if = "Runtimes::is_docker_only")]
     pub runtimes: Runtimes,
-    /// Of the Docker daemon that has its container. A host may have several, such as a rootless one.
+    /// The socket of the Docker daemon that has the member's container. A host may run several daemons.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub docker_socket: Option<String>,
 }
