@@ -3,6 +3,7 @@
 pub mod duration;
 pub mod image;
 pub mod pending_create;
+pub mod size;
 pub mod tls;
 pub mod yaml;
 

@@ -77,10 +77,10 @@ model! {
             optional("Further addresses and names for the certificates that the cluster issues."),
         client_cns: List<String> = optional("Clients to issue certificates for, in `client_certificates`."),
         validity_duration: Value<String> =
-            optional("How long the certificates that the cluster issues last. Default `8760h`."),
-        ca_validity_duration: Value<String> = optional("How long the cluster's own CA lasts. Default `87600h`."),
+            optional("How long the certificates that the cluster issues last. Default `365d`."),
+        ca_validity_duration: Value<String> = optional("How long the cluster's own CA lasts. Default `3650d`."),
         renew_threshold: Value<String> =
-            optional("How long before their end those are renewed. Default `720h`, or a third of a shorter validity."),
+            optional("How long before their end those are renewed. Default `30d`, or a third of a shorter validity."),
     }
 }
 

@@ -9,6 +9,7 @@ use crate::cluster::config::{Args, flags};
 use crate::pki::Identity;
 use crate::plugin::Value;
 use crate::resources::model::{ConfigReader, parse};
+use crate::support::size;
 use std::collections::{BTreeMap, BTreeSet};
 
 const LONGEST_FLAG_VALUE: usize = 64 << 10;
@@ -76,11 +77,25 @@ fn read_extra_args(extra_args: &ConfigReader<BTreeMap<String, Value<String>>>) -
             entry.error(format!("The provider sets --{flag} itself. {instead}"));
         } else if value.is_some_and(|value| value.contains('\0') || value.len() > LONGEST_FLAG_VALUE) {
             entry.error("A flag's value may have up to 64 KiB, and no NUL character.");
-        } else if args.insert(flag.into(), value.map(String::from)).is_some() {
+        } else if args.insert(flag.into(), value.map(|value| in_etcds_units(flag, value, &entry))).is_some() {
             entry.error(format!("--{flag} is given twice. Keep one."));
         }
     }
     args
+}
+
+/// etcd takes neither sizes with units nor days. A value that it does take stays as it was written, since any change
+/// of its text would restart the members.
+fn in_etcds_units(flag: &str, value: &str, entry: &ConfigReader<String>) -> String {
+    let has_unit = value.trim().ends_with(char::is_alphabetic) && !value.to_lowercase().starts_with("0x");
+    let converted = match flag {
+        _ if flag.ends_with("-bytes") && has_unit => entry.parse(size::parse).map(|bytes| bytes.to_string()),
+        "auto-compaction-retention" if value.contains('d') => {
+            entry.duration().map(|retention| format!("{}m", retention.as_secs() / 60))
+        }
+        _ => None,
+    };
+    converted.unwrap_or(value.into())
 }
 
 fn parse_listen_address(text: &str) -> Result<String, String> {

@@ -58,7 +58,8 @@ model! {
         }),
         peer_port: Value<Number> = optional("Default `2380`. A member whose peer port changes leaves and joins anew."),
         extra_args: Map<String> = optional(
-            "Further etcd flags, without dashes. A member's merge with the cluster's by key, and `null` drops a flag."
+            "Further etcd flags, without dashes. A member's merge with the cluster's by key, and `null` drops a flag. \
+             Flags that end in `-bytes` also take sizes such as `8GiB`, and `auto-compaction-retention` takes days."
         ),
         peer_cert_allowed_cn: Value<String> =
             optional("The common names that peers may have, separated by commas. Several need etcd 3.5.15."),
