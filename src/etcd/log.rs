@@ -117,6 +117,17 @@ pub fn excerpt(log: &str) -> String {
     join(picked.iter().map(|(_, message)| format!("  {}", message.chars().take(300).collect::<String>())), "\n")
 }
 
+/// The setting that helps, if the log shows that etcd could not listen.
+pub fn advice(log: &str) -> Option<&'static str> {
+    if log.contains("bind: cannot assign requested address") {
+        Some("The host does not have that address itself, as behind a cloud's NAT. Set listen_address = \"0.0.0.0\".")
+    } else if log.contains("bind: address already in use") {
+        Some("Another program has that port. Stop it, or change client_port, peer_port or metrics_port.")
+    } else {
+        None
+    }
+}
+
 /// From the line that raft prints as it starts.
 pub fn committed_at_start(line: &str) -> Option<u64> {
     line.split_once("newRaft ")?.1.split_once("commit: ")?.1.split(',').next()?.parse().ok()

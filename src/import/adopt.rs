@@ -72,6 +72,7 @@ pub fn member(hosted: &HostedContainer, settings: &Settings, data_path: &str) ->
     // These are not stored with the container, and would make it differ from its stored form.
     (template.labels, template.rotate_logs, template.runtime, template.unset_env, template.host_options) =
         Default::default();
+    template.limits = Default::default();
     let is_replaced = |name: &&String| flags::of_variable(name).is_some() && !settings.env.contains_key(*name);
     // The provider leaves alone the TLS files of an endpoint that uses plain HTTP.
     let in_use = |flag: &String| if flag.starts_with("peer-") { peer.has_certificate_files() } else { !server.plain };

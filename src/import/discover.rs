@@ -137,15 +137,7 @@ async fn search(hosts: &HostRuntimes, route: &Route, wanted: Wanted<'_>) -> Resu
     for kind in RuntimeKind::ALL {
         let running = running::on_host(hosts, route, kind).await;
         let mut found = vec![];
-        for etcd in running
-            .map_err(|error| {
-                causes += &format!(
-                    "
-{kind}: {error:#}"
-                )
-            })
-            .unwrap_or_default()
-        {
+        for etcd in running.map_err(|error| causes += &format!("\n{kind}: {error:#}")).unwrap_or_default() {
             match wanted.matches(&etcd).await {
                 Ok(is_match) => found.extend(is_match.then_some(etcd)),
                 Err(error) => unreadable = Some(error),
@@ -222,6 +214,7 @@ async fn examine(etcd: &RunningEtcd) -> Result<Discovered> {
     {
         member = adopt::member(&hosted, &settings, &entry.data_path)?;
     }
+    member.limits = found.config.limits;
     let uses_provider_token_key =
         settings.flags.get(flags::TOKEN).is_some_and(|token| token.contains(&member.token_path()));
     let token_key = config_dir

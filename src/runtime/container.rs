@@ -1,5 +1,6 @@
 //! A container's configuration, in the Go provider's YAML shape, and its conversion to and from Docker's API.
 
+use super::Limits;
 use super::path::{trim_slashes, within};
 use super::{FileOwner, RuntimeKind};
 use bollard::models as api;
@@ -35,6 +36,9 @@ pub struct Container {
     pub unset_env: BTreeSet<String>,
     #[serde(skip)]
     pub host_options: HostOptions,
+    /// They win over `host_options`.
+    #[serde(skip)]
+    pub limits: Limits,
 }
 
 /// Limits, logging and security options, as fields of the `HostConfig` in Docker's API.

@@ -7,6 +7,7 @@ mod helper;
 mod host_files;
 mod hosts;
 mod kind;
+mod limits;
 pub mod mixed;
 mod path;
 mod shell;
@@ -18,6 +19,7 @@ pub use helper::Helper;
 pub use host_files::{ByteStream, File, FileOwner, HostFiles, Item, NoImage, TooLarge};
 pub use hosts::HostRuntimes;
 pub use kind::{RuntimeKind, Runtimes};
+pub use limits::Limits;
 pub use path::{file_name, parent_and_name, within};
 pub use state::{Finished, ImageSource, InspectedContainer, ListedContainer, RegistryAuth, RunState};
 

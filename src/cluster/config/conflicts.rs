@@ -86,6 +86,14 @@ impl Member {
                 return Some(ConfigError::new(attribute, message).of(name));
             }
         }
+        let has_metrics_port = |one: &Self, other: &Self| {
+            let same_interface = |address: &String| *address == one.server.address || one.listen_address.is_some();
+            other.endpoints().any(|(address, port)| Some(port) == one.metrics_port && same_interface(address))
+        };
+        if same_host && (has_metrics_port(self, other) || has_metrics_port(other, self)) {
+            let message = format!("{name} and {other_name} share a host, so each needs a metrics_port of its own.");
+            return Some(ConfigError::new("metrics_port", message).of(name));
+        }
         let nested = within(&self.data_dir, &other.data_dir).or(within(&other.data_dir, &self.data_dir)).is_some();
         let message =
             format!("{name} and {other_name} share {} on one host. Give each a data_dir of its own.", self.data_dir);
@@ -130,6 +138,18 @@ impl Member {
         let message = format!("{} has one port for clients and peers. Give each its own.", self.name);
         (same_interface && self.peer.port == self.server.port)
             .then(|| ConfigError::new("peer_port", message).of(&self.name))
+    }
+
+    pub(super) fn metrics_error(&self) -> Option<ConfigError> {
+        let (port, name) = (self.metrics_port?, &self.name);
+        let message = if [self.peer.port, self.server.port].contains(&port) {
+            format!("{name} already uses the port {port} for clients or peers. Choose another, such as 2381.")
+        } else if self.args.get(flags::METRICS_URLS).is_some_and(Option::is_some) {
+            format!("{name} has {} in extra_args too. Keep one of the two.", flags::METRICS_URLS)
+        } else {
+            return None;
+        };
+        Some(ConfigError::new("metrics_port", message).of(name))
     }
 
     pub(super) fn hidden_files_error(&self) -> Option<ConfigError> {

@@ -51,7 +51,9 @@ impl Member {
         let mounts: Vec<_> =
             self.all_mounts().into_iter().map(|m| (m.source, m.target, m.propagation, m.read_only)).collect();
         let dropped: Vec<_> = self.args.iter().filter(|(_, value)| value.is_none()).map(|(flag, _)| flag).collect();
-        let settings = json(&(&self.image, self.addresses(), self.chosen_flags(), dropped, mounts));
+        let mut settings = json(&(&self.image, self.addresses(), self.chosen_flags(), dropped, mounts));
+
+        settings.extend((!self.limits.is_empty()).then(|| json(&self.limits)));
         stamp(if self.runtime.is_docker() { settings } else { settings + self.runtime.name() })
     }
 
@@ -67,6 +69,7 @@ impl Member {
                 None => chosen.remove(flag),
             };
         }
+        chosen.extend(self.metrics_endpoint().map(|metrics| (flags::METRICS_URLS.into(), self.listen_url(&metrics))));
         chosen
     }
 
@@ -151,7 +154,7 @@ impl Member {
     /// The container without the parts that vary from one start to the next.
     pub fn outline(&self, pinned: &PinnedSettings, trust: &TrustBundle) -> Container {
         let (config_dir, mut container) = (self.key().config_dir(), self.template());
-        container.rotate_logs = true;
+        (container.rotate_logs, container.limits) = (true, self.limits);
         container.mounts.extend(self.all_mounts());
         if !container.mounts.iter().any(|mount| mount.target == config_dir) {
             container
@@ -200,24 +203,26 @@ impl Member {
         }
         all.extend(chosen);
         if self.takeover.as_ref().is_none_or(|takeover| takeover.addresses != self.addresses()) {
-            // etcd listens on IP addresses only.
-            let listen = |endpoint: &super::Endpoint| {
-                let own = Some(&*endpoint.address)
-                    .filter(|address| address.parse::<IpAddr>().is_ok() || *address == "localhost");
-                endpoint.url_at(self.listen_address.as_deref().or(own).unwrap_or("0.0.0.0"))
-            };
             all.extend(flags::URLS.map(String::from).into_iter().zip([
-                listen(&self.server),
-                listen(&self.peer),
+                self.listen_url(&self.server),
+                self.listen_url(&self.peer),
                 self.server.url(),
             ]));
         }
+
         all.remove(flags::ALLOWED_CN);
         all.extend(trust.common_names.as_ref().map(|names| (flags::ALLOWED_CN.into(), join(names, ","))));
         all.insert("name".into(), self.name.clone());
         all.insert("data-dir".into(), self.data_target());
         all.insert("initial-advertise-peer-urls".into(), self.peer.url());
         all
+    }
+
+    /// etcd listens on IP addresses only.
+    fn listen_url(&self, endpoint: &super::Endpoint) -> String {
+        let own =
+            Some(&*endpoint.address).filter(|address| address.parse::<IpAddr>().is_ok() || *address == "localhost");
+        endpoint.url_at(self.listen_address.as_deref().or(own).unwrap_or("0.0.0.0"))
     }
 
     pub fn container(&self, options: &StartOptions) -> Container {
@@ -245,7 +250,7 @@ impl Member {
             (labels::MEMBER, self.name.clone()),
             (labels::MEMBER_KEY, self.key().stamp()),
             (labels::HASH, self.hash()),
-            (labels::PORTS, format!("{},{}", self.server.port, self.peer.port)),
+            (labels::PORTS, join([self.server.port, self.peer.port].iter().chain(&self.metrics_port), ",")),
         ];
         container.labels = labels.map(|(name, value)| (name.to_owned(), value)).into();
         StartOptions::seal(container, options.trust)

@@ -11,6 +11,7 @@ pub const PEER_KEY: &str = "peer-key-file";
 pub const ALLOWED_CN: &str = "peer-cert-allowed-cn";
 pub const QUOTA: &str = "quota-backend-bytes";
 pub const TOKEN: &str = "auth-token";
+pub const METRICS_URLS: &str = "listen-metrics-urls";
 pub const WAL_DIR: &str = "wal-dir";
 
 /// The files that flags name, with their file names in a member's configuration directory.

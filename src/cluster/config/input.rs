@@ -5,6 +5,7 @@ use super::Binary;
 use crate::backup::StorageLocation;
 use crate::pki::tree::Tree;
 use crate::pki::{Chain, Identity, PrivateKey};
+use crate::runtime::Limits;
 use crate::runtime::RuntimeKind;
 use crate::runtime::{Mount, RegistryAuth};
 use crate::ssh::Ssh;
@@ -16,6 +17,9 @@ pub struct ClusterConfig {
     pub version: Option<String>,
     pub ssh: Option<Ssh>,
     pub shared: Shared,
+    /// Each member has a directory of its own below this one.
+    pub data_dir: Option<String>,
+    pub listen_address: Option<String>,
     pub members: Vec<MemberConfig>,
     pub sizing: Option<Sizing>,
     pub certificates: Certificates,
@@ -37,6 +41,8 @@ pub struct Shared {
     pub ca: Option<Chain>,
     pub client_port: Option<u16>,
     pub peer_port: Option<u16>,
+    pub metrics_port: Option<u16>,
+    pub limits: Limits,
 }
 
 #[derive(Clone, Default)]
@@ -84,6 +90,8 @@ pub struct Sizing {
     pub hosts: BTreeSet<String>,
     pub zones: BTreeMap<String, String>,
     pub anti_affinity: bool,
+    /// The address, and perhaps the port, at which SSH reaches a host.
+    pub ssh_addresses: BTreeMap<String, (String, Option<u16>)>,
 }
 
 #[derive(Clone)]

@@ -15,6 +15,7 @@ mod tests;
 pub mod trust;
 mod validate_certificates;
 
+use crate::runtime::Limits;
 pub use container::{Bootstrap, StartOptions, labels};
 pub use credentials::Authority;
 pub use error::ConfigError;
@@ -73,6 +74,15 @@ pub struct Defaults {
     pub allowed_cns: Option<BTreeSet<String>>,
     pub client_port: Option<u16>,
     pub peer_port: Option<u16>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub metrics_port: Option<u16>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub listen_address: Option<String>,
+    /// Each member has a directory of its own below this one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub data_dir: Option<String>,
+    #[serde(skip_serializing_if = "Limits::is_empty")]
+    pub limits: Limits,
     #[serde(rename = "heritage")]
     pub pinned: PinnedSettings,
 }
@@ -120,6 +130,11 @@ pub struct Member {
     pub archive: Option<Archive>,
     pub args: Args,
     pub mounts: Vec<Mount>,
+    /// etcd serves `/metrics` and `/health` there, without TLS.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub metrics_port: Option<u16>,
+    #[serde(skip_serializing_if = "Limits::is_empty")]
+    pub limits: Limits,
     /// The CAs that the member trusts, for peers and clients alike.
     pub trusted: Option<Chain>,
     pub allowed_cns: Option<BTreeSet<String>>,
@@ -247,7 +262,11 @@ pub fn is_name(name: &str) -> bool {
 }
 
 pub fn default_data_dir(name: &str) -> String {
-    format!("/var/lib/etcd/{name}.etcd")
+    directory_below("/var/lib/etcd", name)
+}
+
+fn directory_below(parent: &str, member_name: &str) -> String {
+    format!("{parent}/{member_name}.etcd")
 }
 
 impl Member {
@@ -267,6 +286,21 @@ impl Member {
         Some(PeerCertificate::new(&self.peer.identity.as_ref()?.chain, self.trusted.iter().flat_map(Chain::iter), now))
     }
 
+    pub fn metrics_endpoint(&self) -> Option<Endpoint> {
+        Some(Endpoint {
+            address: self.server.address.clone(),
+            port: self.metrics_port?,
+            plain: true,
+            ..Endpoint::default()
+        })
+    }
+
+    /// Every address and port on which the member listens.
+    pub fn endpoints(&self) -> impl Iterator<Item = (&String, u16)> {
+        let metrics = self.metrics_port.map(|port| (&self.server.address, port));
+        [(&self.peer.address, self.peer.port), (&self.server.address, self.server.port)].into_iter().chain(metrics)
+    }
+
     pub fn identities(&self) -> impl Iterator<Item = &Identity> {
         self.server.identity.iter().chain(&self.peer.identity)
     }
@@ -280,6 +314,7 @@ impl Member {
             server: self.server.on_spare_port(),
             args: self.args.clone().into_iter().filter(|(flag, _)| !flag.contains("listen-")).collect(),
             takeover: None,
+            metrics_port: None,
             ..self.clone()
         }
     }
@@ -301,6 +336,12 @@ impl Spec {
 
     pub fn endpoints(&self) -> Vec<String> {
         self.members.values().map(|member| member.server.url()).collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
+    /// Each as `host:port`, sorted.
+    pub fn metrics_endpoints(&self) -> BTreeSet<String> {
+        let endpoints = self.members.values().filter_map(Member::metrics_endpoint);
+        endpoints.map(|endpoint| authority(&endpoint.address, endpoint.port)).collect()
     }
 
     /// Keeps the keys of the hosts that members are on, and forgets the rest.

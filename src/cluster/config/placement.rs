@@ -86,6 +86,8 @@ pub(super) fn assign_hosts(
         sizing,
         hints,
         cluster_name: &spec.name,
+        defaults: &spec.defaults,
+        prior_defaults: prior.map(|prior| &prior.defaults),
         client_port: PortSetting::new(spec, prior, |defaults| defaults.client_port, |member| member.server.port),
         peer_port: PortSetting::new(spec, prior, |defaults| defaults.peer_port, |member| member.peer.port),
         existing: prior.iter().flat_map(|prior| prior.members.values()).collect(),
@@ -101,9 +103,12 @@ pub(super) fn assign_hosts(
     {
         placement.add_member(host);
     }
+    placement.choose_metrics_ports();
     errors.extend(placement.zone_warning());
-    spec.next_index = placement.next_index;
-    placement.assigned.into_iter().map(|assigned| assigned.member).collect()
+    let Placement { next_index, assigned, .. } = placement;
+    let members = assigned.into_iter().map(|assigned| assigned.member).collect();
+    spec.next_index = next_index;
+    members
 }
 
 /// The members that have a host so far, and what decides about the others.
@@ -111,6 +116,8 @@ struct Placement<'a> {
     sizing: &'a Sizing,
     hints: &'a Hints,
     cluster_name: &'a str,
+    defaults: &'a Defaults,
+    prior_defaults: Option<&'a Defaults>,
     client_port: PortSetting,
     peer_port: PortSetting,
     /// The members in the state.
@@ -147,20 +154,48 @@ impl<'a> Placement<'a> {
     }
 
     fn config_of_existing(&self, member: &Member, host: &str) -> MemberConfig {
+        let is_local = member.route.ssh.is_none() && !self.sizing.ssh_addresses.contains_key(host);
         MemberConfig {
             name: member.name.clone(),
             peer_address: member.peer.address.clone(),
             server_address: member.server.address.clone(),
-            listen_address: member.listen_address.clone(),
-            data_dir: Some(member.data_dir.clone()),
-            host: if member.route.ssh.is_none() { HostConfig::Local } else { host_config(host) },
+            listen_address: member.listen_address.clone().filter(|_| self.is_unedited(|all| &all.listen_address)),
+            data_dir: Some(member.data_dir.clone()).filter(|_| self.is_unedited(|all| &all.data_dir)),
+            host: if is_local { HostConfig::Local } else { self.host_config(host) },
             shared: Shared {
                 client_port: Some(self.client_port.for_existing_member(member.server.port)),
                 peer_port: Some(self.peer_port.for_existing_member(member.peer.port)),
+                metrics_port: member.metrics_port.filter(|_| self.is_unedited(|all| &all.metrics_port)),
                 ..Shared::default()
             },
             placed: true,
             ..MemberConfig::default()
+        }
+    }
+
+    /// A member keeps what it has, perhaps from its time as a `member` block, until the cluster's setting is edited.
+    fn is_unedited<T: PartialEq>(&self, setting: fn(&Defaults) -> &T) -> bool {
+        self.prior_defaults.is_some_and(|prior| setting(prior) == setting(self.defaults))
+    }
+
+    fn host_config(&self, host: &str) -> HostConfig {
+        let (address, port) = match self.sizing.ssh_addresses.get(host) {
+            Some(for_ssh) => for_ssh.clone(),
+            None if is_local(host) => return HostConfig::Local,
+            None => (host.into(), None),
+        };
+        HostConfig::Ssh(Box::new(Ssh { address: Some(address), port, ..Ssh::default() }))
+    }
+
+    /// Members that share a host take the next free ports.
+    fn choose_metrics_ports(&mut self) {
+        let Some(base) = self.defaults.metrics_port else { return };
+        for index in 0..self.assigned.len() {
+            let host = self.assigned[index].host;
+            let in_use = if self.load(host).on_host > 1 { self.ports_in_use(host) } else { BTreeSet::new() };
+            let free = (base..=u16::MAX).find(|port| !in_use.contains(port));
+            let port = &mut self.assigned[index].member.shared.metrics_port;
+            *port = port.or(free);
         }
     }
 
@@ -198,10 +233,10 @@ impl<'a> Placement<'a> {
         let (client_port, peer_port) = self.choose_ports(host, former);
         let member = MemberConfig {
             name,
-            data_dir: former.map(|former| former.data_dir.clone()),
+            data_dir: former.filter(|_| self.defaults.data_dir.is_none()).map(|former| former.data_dir.clone()),
             peer_address: host.into(),
             server_address: host.into(),
-            host: host_config(host),
+            host: self.host_config(host),
             shared: Shared { client_port, peer_port, ..Shared::default() },
             placed: true,
             ..MemberConfig::default()
@@ -238,8 +273,9 @@ impl<'a> Placement<'a> {
     fn ports_in_use(&self, host: &str) -> BTreeSet<u16> {
         let is_same_machine = |other: &str| other == host || is_local(other) && is_local(host);
         let neighbours = self.assigned.iter().filter(|assigned| is_same_machine(assigned.host));
-        let of_this_cluster =
-            neighbours.flat_map(|assigned| [assigned.member.shared.client_port, assigned.member.shared.peer_port]);
+        let of_this_cluster = neighbours
+            .map(|assigned| &assigned.member.shared)
+            .flat_map(|own| [own.client_port, own.peer_port, own.metrics_port]);
         let of_other_clusters =
             self.hints.ports_in_use.iter().filter(|(address, _)| address == host).map(|(_, port)| *port);
         of_this_cluster.flatten().chain(of_other_clusters).collect()
@@ -306,12 +342,5 @@ impl PortSetting {
             }
             _ => port,
         }
-    }
-}
-
-fn host_config(host: &str) -> HostConfig {
-    match is_local(host) {
-        true => HostConfig::Local,
-        false => HostConfig::Ssh(Box::new(Ssh { address: Some(host.into()), ..Ssh::default() })),
     }
 }

@@ -1,5 +1,6 @@
 //! Turns a configuration into a `Spec`, by filling in defaults and whatever the cluster already has.
 
+use super::directory_below;
 use super::input::{ClusterConfig, HostConfig, MemberConfig};
 use super::member_certificates::CertificateSources;
 use super::placement::{self, Hints};
@@ -112,10 +113,13 @@ impl Spec {
                 ..endpoint(&config.peer_address, peer_port, defaults.pinned.plain_peers)
             },
             server: endpoint(&config.server_address, client_port, defaults.pinned.plain_clients),
-            listen_address: config.listen_address.clone(),
+            listen_address: config.listen_address.clone().or(defaults.listen_address.clone()),
+            metrics_port: own.metrics_port.or(defaults.metrics_port),
+            limits: own.limits.or(defaults.limits),
             data_dir: config
                 .data_dir
                 .clone()
+                .or(defaults.data_dir.as_ref().map(|parent| directory_below(parent, &config.name)))
                 .or(imported.map(|old| old.data_dir.clone()))
                 .unwrap_or_else(|| default_data_dir(&config.name)),
             args: defaults.args.clone().into_iter().chain(own.args).collect(),
@@ -134,6 +138,7 @@ impl Spec {
             .assign_to(&mut member, errors);
         errors.extend(member.shared_port_error().or_else(|| member.hidden_files_error()));
         errors.extend(member.unspecified_address_error(imported));
+        errors.extend(member.metrics_error());
         member
     }
 
@@ -175,6 +180,10 @@ fn member_defaults(config: &ClusterConfig, prior: Option<&Defaults>) -> Defaults
         allowed_cns: shared.allowed_cns,
         client_port: shared.client_port,
         peer_port: shared.peer_port,
+        metrics_port: shared.metrics_port,
+        listen_address: config.listen_address.clone(),
+        data_dir: config.data_dir.clone(),
+        limits: shared.limits,
         pinned,
     }
 }

@@ -137,7 +137,13 @@ fn placement_spreads_over_zones_and_sticks() {
     let sized = |size, hosts: &str| {
         let zones = hosts.split(' ').map(|host| (host.to_owned(), host[..1].to_owned())).collect::<BTreeMap<_, _>>();
         ClusterConfig {
-            sizing: Some(Sizing { size, hosts: zones.keys().cloned().collect(), zones, anti_affinity: true }),
+            sizing: Some(Sizing {
+                size,
+                hosts: zones.keys().cloned().collect(),
+                zones,
+                anti_affinity: true,
+                ..Sizing::default()
+            }),
             ..ClusterConfig::default()
         }
     };
@@ -243,7 +249,13 @@ fn what_a_member_was_imported_with_is_respected() {
 
 #[test]
 fn ports_that_were_picked_stay_when_size_becomes_blocks() {
-    let sizing = Sizing { size: 1, hosts: ["10.0.0.1".into()].into(), zones: BTreeMap::new(), anti_affinity: true };
+    let sizing = Sizing {
+        size: 1,
+        hosts: ["10.0.0.1".into()].into(),
+        zones: BTreeMap::new(),
+        anti_affinity: true,
+        ..Sizing::default()
+    };
     let shifted = Hints { base_port: Some(2479), ..Hints::default() };
     let mut spec = resolve(&ClusterConfig { sizing: Some(sizing), ..ClusterConfig::default() }, None, &shifted, NOW);
     let mut blocks = one_member();
@@ -259,7 +271,7 @@ fn former_ports_are_not_reused_on_a_shared_host() {
     let sized = |hosts: &[&str]| {
         let hosts = hosts.iter().map(|host| host.to_string()).collect();
         ClusterConfig {
-            sizing: Some(Sizing { size: 2, hosts, zones: BTreeMap::new(), anti_affinity: false }),
+            sizing: Some(Sizing { size: 2, hosts, zones: BTreeMap::new(), anti_affinity: false, ..Sizing::default() }),
             ..ClusterConfig::default()
         }
     };

@@ -37,7 +37,7 @@ pub struct DesiredMember {
 
 impl DesiredMember {
     pub fn location(member: &Member) -> Location {
-        let sockets = [&member.peer, &member.server].map(|endpoint| authority(&endpoint.address, endpoint.port)).into();
+        let sockets = member.endpoints().map(|(address, port)| authority(address, port)).collect();
         Location { host_id: member.route.host_id(), address: member.route.address().into(), sockets }
     }
 

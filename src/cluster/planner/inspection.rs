@@ -6,6 +6,7 @@ use crate::cluster::Actor;
 use crate::cluster::config::trust::{Ca, PeerCertificate, TrustBundle};
 use crate::cluster::config::{Member, MemberKey, StartOptions, flags, labels};
 use crate::cluster::record::{Entry, Fence, Record};
+use crate::etcd::Url;
 use crate::etcd::log::CauseOfDeath;
 use crate::pki::{Certificate, Chain, Identity};
 use crate::runtime::{Container, File, InspectedContainer, ListedContainer, within};
@@ -152,6 +153,12 @@ impl Inspection {
 
     pub fn runs(&self) -> bool {
         self.container.as_ref().is_some_and(InspectedContainer::is_running)
+    }
+
+    pub fn metrics_port(&self) -> Option<u16> {
+        let prefix = format!("--{}=", flags::METRICS_URLS);
+        let url = self.container.as_ref()?.config.args.iter().find_map(|arg| arg.strip_prefix(&prefix))?;
+        Some(Url::parse(url)?.port)
     }
 
     pub fn has_data(&self) -> bool {

@@ -120,7 +120,12 @@ impl Inventory {
         }
         let route = actor.route_to(&entry);
         let urls = [&key.peer_url, &entry.client_url].into_iter().filter_map(|url| Url::parse(url));
-        let sockets = urls.map(|url| authority(&url.host, url.port)).collect();
+        let metrics = Url::parse(&entry.client_url).zip(inspection.as_ref().ok().and_then(Inspection::metrics_port));
+        let sockets = urls
+            .map(|url| (url.port, url))
+            .chain(metrics.map(|(url, port)| (port, url)))
+            .map(|(port, url)| authority(&url.host, port))
+            .collect();
         self.observation.observed_members.push(ObservedMember {
             key: key.clone(),
             location: Location { host_id: route.host_id(), address: route.address().into(), sockets },

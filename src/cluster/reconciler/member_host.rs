@@ -260,9 +260,11 @@ impl<'a> MemberHost<'a> {
 /// The lines of a container's log that are most likely to say what is wrong, set off for a message.
 pub(super) async fn log_excerpt(runtime: &dyn Runtime, id: &str, key: &MemberKey) -> String {
     let lines = timeout(Duration::from_secs(3), runtime.logs(id, log::LINES_TO_READ)).await;
-    match log::excerpt(&lines.ok().and_then(Result::ok).unwrap_or_default()) {
+    let lines = lines.ok().and_then(Result::ok).unwrap_or_default();
+    let advice = log::advice(&lines).map(|advice| format!("\n\n{advice}")).unwrap_or_default();
+    match log::excerpt(&lines) {
         excerpt if excerpt.is_empty() => excerpt,
-        excerpt => format!("\n\nFrom the log of {key}:\n{excerpt}"),
+        excerpt => format!("\n\nFrom the log of {key}:\n{excerpt}{advice}"),
     }
 }
 

@@ -161,15 +161,15 @@ pub(super) async fn check_host(observer: &Observer, inventory: &Inventory, membe
             bail!(UserError::new("A mount has no source", detail));
         }
     }
-    for endpoint in [&member.peer, &member.server] {
-        let address =
-            member.listen_address.as_ref().filter(|address| !is_unspecified(address)).unwrap_or(&endpoint.address);
-        if !ownership::holds_port(inventory, &member.route.host_id(), endpoint.port)
-            && runtime.port_is_open(address, endpoint.port).await.with_context(|| name.clone())?
+    for (advertised, port) in member.endpoints() {
+        let address = member.listen_address.as_ref().filter(|address| !is_unspecified(address)).unwrap_or(advertised);
+        if !ownership::holds_port(inventory, &member.route.host_id(), port)
+            && runtime.port_is_open(address, port).await.with_context(|| name.clone())?
         {
-            let socket = authority(address, endpoint.port);
-            let detail =
-                format!("{name}: something already listens on {socket}. Stop it, or set client_port and peer_port.");
+            let socket = authority(address, port);
+            let setting =
+                if Some(port) == member.metrics_port { "another metrics_port" } else { "client_port and peer_port" };
+            let detail = format!("{name}: something already listens on {socket}. Stop it, or set {setting}.");
             bail!(UserError::new("A port is in use", detail));
         }
     }

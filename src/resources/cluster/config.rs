@@ -10,6 +10,7 @@ use crate::etcd::Version;
 use crate::plugin::{AnyValue, Diagnostics, Value};
 use crate::resources::common::certainty::Certainty;
 use crate::resources::common::config_errors;
+use crate::resources::common::member_config::{parse_data_dir, parse_listen_address};
 use crate::resources::common::member_config::{read_member, read_shared};
 use crate::resources::common::runtime::{MayUse, check_member};
 use crate::resources::common::s3::read_s3;
@@ -17,6 +18,7 @@ use crate::resources::common::ssh::read_ssh;
 use crate::resources::model::{ConfigReader, parse, read_config, reread_config};
 use crate::runtime::RegistryAuth;
 use crate::support::image::ImageReference;
+use crate::support::split_authority;
 use crate::support::{Timestamp, duration, now};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -113,6 +115,8 @@ fn read_cluster(cluster: &ConfigReader<ClusterArguments>) -> ClusterConfig {
         // An `ssh` block that is not known yet still makes the members remote, so their ports do not clash.
         ssh: read_ssh(&cluster.ssh()).or_else(|| cluster.ssh().has_unknown().then(Default::default)),
         registry_auth: cluster.registry_auth().items().iter().filter_map(read_registry_auth).collect(),
+        data_dir: cluster.data_dir().parse(parse_data_dir),
+        listen_address: cluster.listen_address().parse(parse_listen_address),
         purge_data: cluster.purge_data().get().unwrap_or(false),
         auth_enabled: cluster.auth_enabled().get(),
         restore: cluster.restore().first().and_then(|block| read_restore(&block)),
@@ -163,6 +167,7 @@ fn read_sizing(cluster: &ConfigReader<ClusterArguments>) -> Option<Sizing> {
     if size.is_absent() {
         refuse_without_size(&hosts);
         refuse_without_size(&zones);
+        refuse_without_size(&cluster.ssh_addresses());
         refuse_without_size(&anti_affinity);
         return None;
     }
@@ -178,12 +183,38 @@ fn read_sizing(cluster: &ConfigReader<ClusterArguments>) -> Option<Sizing> {
     }
     let sizing = Sizing {
         size: size.integer(0..=MOST_MEMBERS as i64)?,
+        ssh_addresses: read_ssh_addresses(cluster, &addresses),
         hosts: addresses,
         zones: zone_by_address,
         anti_affinity: anti_affinity.get().unwrap_or(true),
     };
-    let has_unknown = hosts.has_unknown() || zones.has_unknown() || anti_affinity.has_unknown();
+    let has_unknown = hosts.has_unknown()
+        || zones.has_unknown()
+        || anti_affinity.has_unknown()
+        || cluster.ssh_addresses().has_unknown();
     (cluster.error_count() == earlier_errors && !has_unknown).then_some(sizing)
+}
+
+fn read_ssh_addresses(
+    cluster: &ConfigReader<ClusterArguments>,
+    hosts: &BTreeSet<String>,
+) -> BTreeMap<String, (String, Option<u16>)> {
+    let parse_target = |text: &str| {
+        let (address, port) =
+            split_authority(text).ok_or_else(|| format!("{text:?} is neither host nor host:port."))?;
+        Ok((parse::address(address)?, port))
+    };
+    let read = |(host, entry): (&String, ConfigReader<String>)| {
+        let host = parse::address(host.trim()).map_err(|cause| entry.error(cause)).ok()?;
+        if !hosts.contains(&host) && !cluster.hosts().has_unknown() {
+            entry.warn(
+                format!("{host} is not in hosts"),
+                "The keys of ssh_addresses are addresses in hosts, so this entry is not used.",
+            );
+        }
+        Some((host, entry.required(parse_target)?))
+    };
+    cluster.ssh_addresses().entries().into_iter().filter_map(read).collect()
 }
 
 fn refuse_without_size<T: AnyValue>(argument: &ConfigReader<T>) {

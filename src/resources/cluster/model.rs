@@ -41,6 +41,17 @@ model! {
              reached over SSH."
         ),
         zones: Map<String> = optional("The zone of each address in `hosts`. Members are spread evenly over zones."),
+        ssh_addresses: Map<String> = optional(
+            "For each address in `hosts` that SSH does not use, the one that it does, as `host` or `host:port`."
+        ),
+        data_dir: Value<String> = optional(
+            "The directory on the hosts in which each member has its data, in `<member>.etcd`. Default `/var/lib/etcd`. \
+             After a change, members leave and join anew, one at a time."
+        ),
+        listen_address: Value<String> = optional(
+            "The IP address on which members listen. Use `0.0.0.0` behind a cloud's NAT, where a host does not have its \
+             address itself. Default: each member's addresses, or all interfaces where those are names."
+        ),
         anti_affinity: Value<bool> =
             optional("`false` lets members share a host, each on ports 2 above the last. Default `true`."),
         ssh: List<SshBlock> = SshBlock::schema()
@@ -115,6 +126,7 @@ model! {
         id: Value<String> = computed("Random, and made at creation."),
         cluster_id: Value<String> = computed("etcd's ID of the cluster, in hex. A restore changes it."),
         endpoints: List<String> = computed("The members' client URLs, sorted."),
+        metrics_endpoints: List<String> = computed("Each member's `host:port` for `metrics_port`, sorted."),
         members: Map<MemberStatus> = computed(&format!(
             "By name: `id`, `host`, `client_url`, `peer_url`, `version`, `status` and `adopted`. `status` is \
              {STATUSES}. `adopted` is true while an imported member still runs in its old container, without \

@@ -24,6 +24,7 @@ impl ClusterOutputs {
         let ca_certificate = Chain::of(current_cas().chain(old_cas).cloned()).map(|bundle| bundle.pem()).into();
         let root = spec.authority.root.as_ref().map(key_pair).unwrap_or_default();
         self.endpoints = spec.endpoints().into_iter().collect();
+        self.metrics_endpoints = spec.metrics_endpoints().into_iter().collect();
         self.client_credentials = ClientCredentials { ca_certificate, root }.into();
         self.client_certificates =
             spec.authority.clients.iter().map(|(name, client)| (name, key_pair(client))).collect();

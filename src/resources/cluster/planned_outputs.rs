@@ -41,7 +41,7 @@ impl PlannedChange<'_> {
             planned.access = keep_if(new.access == prior.access, &prior.access);
         }
         if !self.picks_ports {
-            planned.endpoints = new.endpoints;
+            (planned.endpoints, planned.metrics_endpoints) = (new.endpoints, new.metrics_endpoints);
         }
         planned.members = self.spec.members.iter().map(|(name, member)| (name, self.member(member, prior))).collect();
         if self.old.is_some() {

@@ -1,5 +1,6 @@
 //! Validates a member's arguments, and converts them to a `MemberConfig`.
 
+use super::member_model::LimitsBlock;
 use super::member_model::{MemberArguments, SharedArguments};
 use super::mount::read_extra_mounts;
 use super::runtime::{read_binary, read_runtime};
@@ -9,9 +10,11 @@ use crate::cluster::config::{Args, flags};
 use crate::pki::Identity;
 use crate::plugin::Value;
 use crate::resources::model::{ConfigReader, parse};
+use crate::runtime::Limits;
 use crate::support::size;
 use std::collections::{BTreeMap, BTreeSet};
 
+const LEAST_MEMORY: i64 = 64 << 20;
 const LONGEST_FLAG_VALUE: usize = 64 << 10;
 
 /// Returns `None` if any argument is invalid.
@@ -49,7 +52,18 @@ pub fn read_shared(shared: &ConfigReader<SharedArguments>) -> Shared {
         ca: shared.ca_certificate().certificate_chain(),
         client_port: shared.client_port().port_number(),
         peer_port: shared.peer_port().port_number(),
+        metrics_port: shared.metrics_port().port_number(),
+        limits: shared.limits().first().map(|block| read_limits(&block)).unwrap_or_default(),
     }
+}
+
+fn read_limits(block: &ConfigReader<LimitsBlock>) -> Limits {
+    let memory_bytes = block.memory().parse(|text| match size::parse(text)? {
+        ..LEAST_MEMORY => Err(format!("etcd cannot run in {text}. Give at least 64MiB, with its unit.")),
+        bytes => Ok(bytes),
+    });
+    let cpu_percent = block.cpus().decimal(0.01..=4096.0).map(|cpus| (cpus * 100.0).round() as i64);
+    Limits { memory_bytes, cpu_percent, open_files: block.open_files().integer(256..=1 << 30) }
 }
 
 fn read_identity(certificate: &ConfigReader<String>, key: &ConfigReader<String>) -> Option<Identity> {
@@ -98,12 +112,12 @@ fn in_etcds_units(flag: &str, value: &str, entry: &ConfigReader<String>) -> Stri
     converted.unwrap_or(value.into())
 }
 
-fn parse_listen_address(text: &str) -> Result<String, String> {
+pub fn parse_listen_address(text: &str) -> Result<String, String> {
     let ip = parse::address(text).ok().filter(|address| address.parse::<std::net::IpAddr>().is_ok());
     ip.ok_or_else(|| format!("{text:?} is not an IP address, and etcd listens on those only."))
 }
 
-fn parse_data_dir(text: &str) -> Result<String, String> {
+pub fn parse_data_dir(text: &str) -> Result<String, String> {
     match parse::absolute_path(text)?.trim_end_matches('/') {
         "" => Err("The root directory cannot hold a member's data. Give one of its own.".into()),
         path if path.contains(':') => {

@@ -7,6 +7,7 @@ use crate::cluster::config::Defaults;
 use crate::cluster::config::{Member, Spec, default_data_dir};
 use crate::plugin::{List, Map, Number, Value};
 use crate::resources::model::{model, optional, optional_computed, required};
+use crate::runtime::Limits;
 
 model! {
     pub struct MemberArguments {
@@ -19,9 +20,9 @@ model! {
         server_address: Value<String> =
             optional("The IP address or name at which clients reach it. Default `peer_address`."),
         listen_address: Value<String> =
-            optional("The IP address to listen on. Default: its addresses, or all interfaces where those are names."),
+            optional("The IP address to listen on. Default: the cluster's `listen_address`."),
         data_dir: Value<String> =
-            optional("Default `/var/lib/etcd/<name>.etcd`. A member whose directory changes leaves and joins anew."),
+            optional("Default: `<name>.etcd` in the cluster's `data_dir`. A member whose directory changes leaves and joins anew."),
         initial_cluster: Value<String> =
             optional("Overrides `--initial-cluster` when the cluster is founded. Rarely needed."),
         peer_certificate: Value<String> =
@@ -57,6 +58,17 @@ model! {
             Level::Member => "Default `2379`.",
         }),
         peer_port: Value<Number> = optional("Default `2380`. A member whose peer port changes leaves and joins anew."),
+        metrics_port: Value<Number> = optional(match level {
+            Level::Cluster => {
+                "A port on which members serve `/metrics` and `/health` over plain HTTP, to anybody who reaches it. \
+                 Members by `size` that share a host take the next free ports."
+            }
+            Level::Member => "A port on which this member serves `/metrics` and `/health` over plain HTTP.",
+        }),
+        limits: List<LimitsBlock> = LimitsBlock::schema().at_most_one(match level {
+            Level::Cluster => "Limits for each member's process. A change is a rolling restart.",
+            Level::Member => "Limits for this member's process. Each wins over the cluster's.",
+        }),
         extra_args: Map<String> = optional(
             "Further etcd flags, without dashes. A member's merge with the cluster's by key, and `null` drops a flag. \
              Flags that end in `-bytes` also take sizes such as `8GiB`, and `auto-compaction-retention` takes days."
@@ -90,6 +102,16 @@ model! {
     }
 }
 
+model! {
+    pub struct LimitsBlock {
+        memory: Value<String> = optional(
+            "A size of at least 64 MiB, such as `2GiB` or `512 MB`. `2G` is 2 GiB. The kernel kills a member that needs more."
+        ),
+        cpus: Value<Number> = optional("How many CPUs the member may keep busy, such as `2` or `0.5`."),
+        open_files: Value<Number> = optional("How many files and connections the member may have open. At least 256."),
+    }
+}
+
 /// Where the shared arguments stand. Only their descriptions depend on it.
 #[derive(Clone, Copy)]
 pub enum Level {
@@ -102,6 +124,16 @@ impl Level {
         match self {
             Self::Cluster => "members",
             Self::Member => "this member",
+        }
+    }
+}
+
+impl LimitsBlock {
+    fn imported(limits: Limits) -> Self {
+        Self {
+            memory: limits.memory_bytes.map(|bytes| bytes.to_string()).into(),
+            cpus: limits.cpu_percent.map(|percent| Number::Other((percent as f64 / 100.0).to_string())).into(),
+            open_files: limits.open_files.map(Number::Integer).into(),
         }
     }
 }
@@ -122,6 +154,7 @@ impl MemberArguments {
                     .filter(|image| *image != cluster.image && !member.runtime.is_systemd())
                     .into(),
                 runtime: (member.runtime != cluster.pinned.runtime).then(|| member.runtime.name().to_owned()).into(),
+                limits: (!member.limits.is_empty()).then(|| LimitsBlock::imported(member.limits)).into_iter().collect(),
                 ..SharedArguments::default()
             },
             ..Self::default()

@@ -250,6 +250,18 @@ impl ConfigReader<'_, Number> {
         integer
     }
 
+    pub fn decimal(&self, range: RangeInclusive<f64>) -> Option<f64> {
+        let number = match self.value.known()? {
+            Number::Integer(integer) => Some(*integer as f64),
+            Number::Other(text) => text.parse().ok(),
+        };
+        let number = number.filter(|number| range.contains(number));
+        if number.is_none() {
+            self.error(format!("This must be a number from {} to {}.", range.start(), range.end()));
+        }
+        number
+    }
+
     pub fn port_number(&self) -> Option<u16> {
         self.integer(1..=65535)
     }

@@ -1,6 +1,7 @@
 //! Makes the request that creates a container, so that etcd runs whatever the image and the daemon assume.
 
 use super::Docker;
+use super::limits;
 use super::rootless;
 use crate::runtime::{Container, HostOptions, RuntimeKind, file_name, parent_and_name};
 use crate::support::join;
@@ -76,6 +77,7 @@ impl Docker {
         for (name, value) in &container.host_options {
             request["HostConfig"][name] = value.clone();
         }
+        limits::add_to(&mut request, container.limits);
         Ok(request)
     }
 }
@@ -125,7 +127,7 @@ pub(super) fn as_requested(mut container: Container) -> Container {
     if let Some(asked) = container.labels.remove(PROGRAM_LABEL).filter(is_it) {
         container.entrypoint = vec![asked];
     }
-    rootless::on_host_network(container)
+    limits::read_back(rootless::on_host_network(container))
 }
 
 /// Those of `HOST_OPTIONS` that are set in the `HostConfig` of an inspected container.

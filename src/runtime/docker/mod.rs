@@ -6,6 +6,7 @@ mod error;
 mod files;
 mod helper_container;
 mod inspect;
+mod limits;
 mod mount_point;
 mod podman;
 mod rootless;

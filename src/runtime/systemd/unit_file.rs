@@ -1,5 +1,6 @@
 //! Writes a container as a unit file or as a drop-in, and reads it back.
 
+use crate::runtime::Limits;
 use crate::runtime::{Container, FileOwner, GRACEFUL_STOP, RuntimeKind};
 use crate::support::{join, json, random_id, stamp};
 use serde::{Deserialize, Serialize};
@@ -50,6 +51,8 @@ pub(super) struct Definition {
     labels: BTreeMap<String, String>,
     unset_env: BTreeSet<String>,
     pub restarts: bool,
+    #[serde(skip_serializing_if = "Limits::is_empty")]
+    limits: Limits,
 }
 
 impl Definition {
@@ -64,6 +67,7 @@ impl Definition {
             labels: container.labels.clone(),
             unset_env: container.unset_env.clone(),
             restarts,
+            limits: container.limits,
         }
     }
 
@@ -73,7 +77,13 @@ impl Definition {
     }
 
     pub fn into_container(self) -> Container {
-        Container { runtime: RuntimeKind::Systemd, labels: self.labels, unset_env: self.unset_env, ..self.container }
+        Container {
+            runtime: RuntimeKind::Systemd,
+            labels: self.labels,
+            unset_env: self.unset_env,
+            limits: self.limits,
+            ..self.container
+        }
     }
 
     pub fn whole_unit(&self) -> String {
@@ -102,7 +112,7 @@ impl Definition {
         self.text(&unit, &service)
     }
 
-    /// Replaces the command of the unit that it is added to, and leaves its user, limits and sandbox alone.
+    /// Replaces the command of the unit that it is added to, and leaves its user and sandbox alone.
     pub fn drop_in(&self) -> String {
         let container = &self.container;
         let mut service = "ExecStart=\n".to_owned();
@@ -112,6 +122,16 @@ impl Definition {
             service += &format!("User={}\n", FileOwner::SERVICE_USER);
         }
         self.text("", &service)
+    }
+
+    fn limit_settings(&self) -> String {
+        let Limits { memory_bytes, cpu_percent, open_files } = self.limits;
+        let settings = [
+            memory_bytes.map(|bytes| format!("MemoryMax={bytes}\n")),
+            cpu_percent.map(|percent| format!("CPUQuota={percent}%\n")),
+            open_files.map(|count| format!("LimitNOFILE={count}\n")),
+        ];
+        settings.into_iter().flatten().collect()
     }
 
     fn runs_as_service_user(&self) -> bool {
@@ -133,9 +153,10 @@ impl Definition {
         let sources = container.mounts.iter().map(|mount| mount.source.clone());
         let check: Vec<_> =
             ["stat", "-L", "--printf=", "--", "/"].map(String::from).into_iter().chain(sources).collect();
+        let limits = self.limit_settings();
         let checks = format!("ExecStartPre=+/usr/bin/env {}\n", exec_start(&check));
         text += &format!(
-            "\n[Service]\nType=simple\n{service_settings}{checks}ExecStart={}\nRestart={}\nRestartSec=1\nTimeoutStopSec={}\n\
+            "\n[Service]\nType=simple\n{service_settings}{limits}{checks}ExecStart={}\nRestart={}\nRestartSec=1\nTimeoutStopSec={}\n\
              LogExtraFields={JOURNAL_FIELD}={}\n",
             exec_start(&command_line(container)),
             if self.restarts { "on-failure" } else { "no" },
