@@ -31,6 +31,8 @@ rules! {
     UnknownIsNotAbsent,
     /// A member whose disk is not mounted is not given up.
     MissingDiskIsNotLostData,
+    /// A create does not start empty because it looks for the WAL in another place.
+    MovedWalIsNotLostData,
     /// No data is purged while its member is still wanted.
     RepairNeverPurges,
     /// No damaged data is purged.

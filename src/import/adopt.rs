@@ -6,6 +6,7 @@ use crate::compat::fleet::HostedContainer;
 use crate::etcd::Url;
 use crate::pki::{Chain, Identity};
 use crate::runtime::Container;
+use crate::runtime::within;
 use anyhow::{Context, Result, anyhow, ensure};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -103,6 +104,16 @@ pub fn member(hosted: &HostedContainer, settings: &Settings, data_path: &str) ->
         server,
         ..Member::default()
     })
+}
+
+/// For a member that the provider has created with this `wal_dir`. It makes the flag and the mounts anew at each start.
+pub fn use_wal_dir(member: &mut Member, wal_dir: &str) {
+    member.wal_dir = Some(wal_dir.into());
+    if let Some(takeover) = &mut member.takeover {
+        takeover.flags.remove(flags::WAL_DIR);
+        takeover.paths.wal_dir = None;
+        takeover.container.mounts.retain(|mount| within(&mount.source, wal_dir).is_none());
+    }
 }
 
 fn ensure_user_is_known(container: &Container) -> Result<()> {

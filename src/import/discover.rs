@@ -213,6 +213,7 @@ async fn examine(etcd: &RunningEtcd) -> Result<Discovered> {
     if let Some(entry) = record.iter().flat_map(|record| &record.entries).find(|entry| entry.data() == member.data_dir)
     {
         member = adopt::member(&hosted, &settings, &entry.data_path)?;
+        entry.key.wal_dir.iter().for_each(|wal_dir| adopt::use_wal_dir(&mut member, wal_dir));
     }
     member.limits = found.config.limits;
     let uses_provider_token_key =

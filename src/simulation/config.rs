@@ -2,6 +2,7 @@
 
 use super::checker::Restore;
 use super::fakes::FakeEnv;
+use super::world::disk::WAL_MOUNT;
 use super::world::{CRASHING_FLAG, EPOCH, HOSTS, HostNumber, UNKNOWN_FLAG, address, nat_address};
 use crate::cluster::config::default_data_dir;
 use crate::cluster::config::input::{self, ClusterConfig, MemberConfig, Source};
@@ -30,6 +31,7 @@ pub struct Config {
     pub ca: Option<usize>,
     /// Whether `extra_sans` has the addresses that peers see of hosts behind NAT.
     pub names_nat_addresses: bool,
+    pub has_wal_dir: bool,
     pub purge_data: bool,
     pub auth_enabled: Option<bool>,
     pub restore: Option<Restore>,
@@ -94,6 +96,7 @@ impl Config {
             version: 1,
             ca: None,
             names_nat_addresses: true,
+            has_wal_dir: false,
             purge_data: false,
             auth_enabled: None,
             restore: None,
@@ -109,6 +112,7 @@ impl Config {
             ssh: Some(Ssh::default()),
             version: Some(VERSIONS[self.version].into()),
             members: self.members.iter().map(|member| self.member_config(*member, 'm')).collect(),
+            wal_dir: self.has_wal_dir.then(|| WAL_MOUNT.into()),
             purge_data: self.purge_data,
             auth_enabled: self.auth_enabled,
             restore: self.restore.map(|restore| input::Restore {
@@ -170,6 +174,7 @@ impl fmt::Display for Config {
             (self.version != 1).then(|| VERSIONS[self.version].to_owned()),
             self.ca.map(|ca| format!("CA {ca}")),
             (!self.names_nat_addresses).then(|| "no extra_sans".into()),
+            self.has_wal_dir.then(|| "wal_dir".into()),
             self.purge_data.then(|| "purge_data".into()),
             self.auth_enabled.map(|on| format!("auth_enabled {on}")),
             self.restore.map(|restore| format!("restore {restore:?}")),

@@ -1,5 +1,6 @@
 //! What may happen to hosts and members, whatever the provider does.
 
+use super::world::disk::WAL_MOUNT;
 use super::world::disk::{DATA_MOUNT, DataDisk};
 use super::world::{Condition, HostNumber, World};
 use crate::runtime::{Container, Mount};
@@ -27,6 +28,7 @@ pub enum FaultKind {
     /// Somebody makes the container again with its certificates mounted as single files, as many imported ones are.
     SingleFilesMounted,
     DataWiped,
+    WalDirWiped,
     DataDamaged,
     ConfigDirectoryDeleted,
     CertificateDeleted,
@@ -70,6 +72,7 @@ impl Fault {
                 }
             }
             DataWiped => wipe_data(world, host),
+            WalDirWiped => world.delete(host, WAL_MOUNT),
             DataDamaged => damage_data(world, host),
             ConfigDirectoryDeleted => world.delete(host, "/etc/flexkube"),
             CertificateDeleted => {

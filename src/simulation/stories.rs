@@ -33,6 +33,7 @@ pub fn all() -> Vec<Written> {
         member_resources,
         locks,
         runtimes,
+        wal_dirs,
     ];
     groups.iter().flat_map(|group| group()).collect()
 }
@@ -362,5 +363,31 @@ fn runtimes() -> Vec<Written> {
             three(),
             [Event::TakeSnapshot, apply(under(Systemd, restoring(three())))],
         ),
+    ]
+}
+
+fn wal_dirs() -> Vec<Written> {
+    let separate = |config| Config { has_wal_dir: true, ..config };
+    let apart = || separate(three());
+    let rebuilt = apply(separate(rebuilding_from(3, on(&[3]))));
+    vec![
+        story("wal-dir-is-added", three(), [apply(apart())]),
+        story(
+            "wal-dir-is-wiped",
+            purging(apart()),
+            [fault(WalDirWiped, 1), fault(Rebooted, 1), apply(purging(apart()))],
+        ),
+        story(
+            "wal-dir-is-restored-and-resumed",
+            apart(),
+            [Event::TakeSnapshot, apply(restoring(apart())), destroy(apart()), apply(apart())],
+        ),
+        story(
+            "wal-dir-is-rebuilt-from",
+            apart(),
+            [fault(PoweredOff, 1), fault(PoweredOff, 2), fault(Rebooted, 3), rebuilt],
+        ),
+        story("wal-dir-is-forgotten", apart(), [destroy(apart()), apply(three()), apply(apart())])
+            .needs(MovedWalIsNotLostData, "passed over the data"),
     ]
 }

@@ -133,6 +133,7 @@ impl Terraform<'_> {
             own.chain(self.config.member_resources.iter().map(|placement| placement.member_config('r'))).any(|config| {
                 (&config.name, &config.peer_address) == (&member.name, &member.peer.address)
                     && config.data_dir.is_some() == member.data_dir.ends_with("-other")
+                    && self.config.has_wal_dir == member.wal_dir.is_some()
             })
         };
         own.chain(kept.filter_map(|(_, instance)| instance.private.member.as_ref()))

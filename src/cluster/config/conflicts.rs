@@ -1,5 +1,6 @@
 //! Finds settings that are each valid, but cannot work together.
 
+use super::container::{WAL_GUARD, WAL_TARGET};
 use super::{ConfigError, Endpoint, Member, Spec, StartOptions, flags};
 use crate::runtime::within;
 use crate::support::{Timestamp, authority, is_unspecified, join};
@@ -94,10 +95,13 @@ impl Member {
             let message = format!("{name} and {other_name} share a host, so each needs a metrics_port of its own.");
             return Some(ConfigError::new("metrics_port", message).of(name));
         }
-        let nested = within(&self.data_dir, &other.data_dir).or(within(&other.data_dir, &self.data_dir)).is_some();
+        let (own, theirs) = (self.key(), other.key());
+        let shared =
+            own.directories().find(|own| same_host && theirs.directories().any(|theirs| are_nested(own, theirs)))?;
+        let attribute = if *shared == self.data_dir { "data_dir" } else { "wal_dir" };
         let message =
-            format!("{name} and {other_name} share {} on one host. Give each a data_dir of its own.", self.data_dir);
-        (same_host && nested).then(|| ConfigError::new("data_dir", message).of(name))
+            format!("{name} and {other_name} share {shared} on one host. Give each a {attribute} of its own.");
+        Some(ConfigError::new(attribute, message).of(name))
     }
 
     /// An error if `other` would reject this member's peer certificate.
@@ -140,6 +144,16 @@ impl Member {
             .then(|| ConfigError::new("peer_port", message).of(&self.name))
     }
 
+    pub(super) fn wal_dir_error(&self) -> Option<ConfigError> {
+        let wal_dir = self.wal_dir.as_ref().filter(|wal_dir| are_nested(wal_dir, &self.data_dir))?;
+        let message = format!(
+            "{} would have its WAL in {wal_dir} and its data in {}, and one of them holds the other. Give two separate \
+             directories, or leave wal_dir out.",
+            self.name, self.data_dir
+        );
+        Some(ConfigError::new("wal_dir", message).of(&self.name))
+    }
+
     pub(super) fn metrics_error(&self) -> Option<ConfigError> {
         let (port, name) = (self.metrics_port?, &self.name);
         let message = if [self.peer.port, self.server.port].contains(&port) {
@@ -157,10 +171,20 @@ impl Member {
             return None;
         }
         let name = &self.name;
-        let reserved = [format!("/{name}.etcd"), self.key().config_dir(), StartOptions::GUARD.into()];
+        let reserved = [
+            format!("/{name}.etcd"),
+            self.key().config_dir(),
+            StartOptions::GUARD.into(),
+            WAL_TARGET.into(),
+            WAL_GUARD.into(),
+        ];
         let is_reserved = |target: &str| reserved.iter().any(|directory| within(target, directory).is_some());
         let mount = self.mounts.iter().find(|mount| is_reserved(&mount.target))?;
         let message = format!("A mount at {} would hide {name}'s own files. Choose another target.", mount.target);
         Some(ConfigError::new("extra_mount", message).of(name))
     }
+}
+
+fn are_nested(one: &str, other: &str) -> bool {
+    within(one, other).or(within(other, one)).is_some()
 }

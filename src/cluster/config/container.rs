@@ -24,6 +24,10 @@ pub mod labels {
 
 /// Where the data directory's `member/snap` is mounted a second time. See `Member::container`.
 pub const GUARD: &str = "/flexkube-data-guard";
+/// The same for `member/wal` in a `wal_dir`.
+pub(super) const WAL_GUARD: &str = "/flexkube-data-guard-wal";
+/// Where a `wal_dir` is mounted. etcd replaces its WAL directory as it first starts, so the mount is above that.
+pub(super) const WAL_TARGET: &str = "/flexkube-wal";
 const PROGRAM_IN_IMAGE: &str = "/usr/local/bin/etcd";
 const TOKEN_KEY: &str = "token.key";
 
@@ -156,6 +160,7 @@ impl Member {
         let (config_dir, mut container) = (self.key().config_dir(), self.template());
         (container.rotate_logs, container.limits) = (true, self.limits);
         container.mounts.extend(self.all_mounts());
+        container.mounts.extend(self.wal_dir.iter().map(|wal_dir| Mount::bind(wal_dir, WAL_TARGET)));
         if !container.mounts.iter().any(|mount| mount.target == config_dir) {
             container
                 .mounts
@@ -214,6 +219,7 @@ impl Member {
         all.extend(trust.common_names.as_ref().map(|names| (flags::ALLOWED_CN.into(), join(names, ","))));
         all.insert("name".into(), self.name.clone());
         all.insert("data-dir".into(), self.data_target());
+        all.extend(self.wal_dir.iter().map(|_| (flags::WAL_DIR.into(), format!("{WAL_TARGET}/member/wal"))));
         all.insert("initial-advertise-peer-urls".into(), self.peer.url());
         all
     }
@@ -232,6 +238,11 @@ impl Member {
         if let Some(wal_dir) = self.paths().wal_dir.filter(|_| !options.data_path.is_empty()) {
             all.remove(flags::WAL_DIR);
             container.mounts.retain(|mount| mount.source != wal_dir);
+        }
+        if let Some(wal_dir) = &self.wal_dir {
+            let below = format!("{}/member/wal", options.data_path);
+            all.insert(flags::WAL_DIR.into(), format!("{WAL_TARGET}{below}"));
+            container.mounts.push(Mount { read_only: true, ..Mount::bind(&format!("{wal_dir}{below}"), WAL_GUARD) });
         }
         all.insert("initial-cluster".into(), options.bootstrap.members.clone());
         all.insert(

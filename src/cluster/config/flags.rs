@@ -37,7 +37,8 @@ pub const NEVER_INHERITED: [&str; 4] = ["config-file", WAL_DIR, "discovery", "di
 pub fn reserved(flag: &str) -> Option<&'static str> {
     Some(match flag {
         "name" => "Use the member's name.",
-        "data-dir" | "wal-dir" => "Use the member's data_dir, which holds the log too.",
+        "data-dir" => "Use data_dir.",
+        WAL_DIR => "Use wal_dir.",
         "listen-client-urls" | "listen-peer-urls" => "Use the member's listen_address and ports.",
         "advertise-client-urls" => "Use the member's server_address and client_port.",
         "initial-advertise-peer-urls" => "Use the member's peer_address and peer_port.",

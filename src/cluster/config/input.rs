@@ -17,8 +17,9 @@ pub struct ClusterConfig {
     pub version: Option<String>,
     pub ssh: Option<Ssh>,
     pub shared: Shared,
-    /// Each member has a directory of its own below this one.
+    /// Each member has a directory of its own below each of these two.
     pub data_dir: Option<String>,
+    pub wal_dir: Option<String>,
     pub listen_address: Option<String>,
     pub members: Vec<MemberConfig>,
     pub sizing: Option<Sizing>,
@@ -66,6 +67,7 @@ pub struct MemberConfig {
     pub server_address: String,
     pub listen_address: Option<String>,
     pub data_dir: Option<String>,
+    pub wal_dir: Option<String>,
     pub host: HostConfig,
     pub shared: Shared,
     pub peer: Option<Identity>,

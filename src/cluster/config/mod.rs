@@ -78,9 +78,11 @@ pub struct Defaults {
     pub metrics_port: Option<u16>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub listen_address: Option<String>,
-    /// Each member has a directory of its own below this one.
+    /// Each member has a directory of its own below each of these two.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub data_dir: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wal_dir: Option<String>,
     #[serde(skip_serializing_if = "Limits::is_empty")]
     pub limits: Limits,
     #[serde(rename = "heritage")]
@@ -121,6 +123,9 @@ pub struct Member {
     pub server: Endpoint,
     pub listen_address: Option<String>,
     pub data_dir: String,
+    /// See `MemberKey::wal_dir`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wal_dir: Option<String>,
     #[serde(skip_serializing_if = "RuntimeKind::is_docker")]
     pub runtime: RuntimeKind,
     /// Under systemd, the path of etcd on the host.
@@ -234,12 +239,20 @@ pub struct MemberKey {
     pub name: String,
     pub peer_url: String,
     pub data_dir: String,
+    /// A second directory with the layout of `data_dir`, which has `member/wal` in its place.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub wal_dir: Option<String>,
 }
 
 impl MemberKey {
     /// The directory with the record, and with the certificates of a member that was not imported.
     pub fn config_dir(&self) -> String {
         format!("{CONFIG_ROOT}/{}", self.name)
+    }
+
+    /// `data_dir`, and `wal_dir` if there is one.
+    pub fn directories(&self) -> impl Iterator<Item = &String> {
+        [&self.data_dir].into_iter().chain(&self.wal_dir)
     }
 
     pub fn stamp(&self) -> String {
@@ -271,11 +284,19 @@ fn directory_below(parent: &str, member_name: &str) -> String {
 
 impl Member {
     pub fn key(&self) -> MemberKey {
-        MemberKey { name: self.name.clone(), peer_url: self.peer.url(), data_dir: self.data_dir.clone() }
+        MemberKey {
+            name: self.name.clone(),
+            peer_url: self.peer.url(),
+            data_dir: self.data_dir.clone(),
+            wal_dir: self.wal_dir.clone(),
+        }
     }
 
     pub fn has_key(&self, key: &MemberKey) -> bool {
-        self.name == key.name && self.data_dir == key.data_dir && self.peer.url() == key.peer_url
+        self.name == key.name
+            && self.data_dir == key.data_dir
+            && self.wal_dir == key.wal_dir
+            && self.peer.url() == key.peer_url
     }
 
     pub fn trust(&self, now: Timestamp) -> TrustBundle {
@@ -310,6 +331,7 @@ impl Member {
         Self {
             name: format!("{}-stand-in", self.name),
             data_dir: format!("{}-stand-in", self.data_dir),
+            wal_dir: None,
             peer: self.peer.on_spare_port(),
             server: self.server.on_spare_port(),
             args: self.args.clone().into_iter().filter(|(flag, _)| !flag.contains("listen-")).collect(),

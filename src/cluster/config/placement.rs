@@ -161,6 +161,7 @@ impl<'a> Placement<'a> {
             server_address: member.server.address.clone(),
             listen_address: member.listen_address.clone().filter(|_| self.is_unedited(|all| &all.listen_address)),
             data_dir: Some(member.data_dir.clone()).filter(|_| self.is_unedited(|all| &all.data_dir)),
+            wal_dir: member.wal_dir.clone().filter(|_| self.is_unedited(|all| &all.wal_dir)),
             host: if is_local { HostConfig::Local } else { self.host_config(host) },
             shared: Shared {
                 client_port: Some(self.client_port.for_existing_member(member.server.port)),

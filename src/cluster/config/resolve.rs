@@ -122,6 +122,11 @@ impl Spec {
                 .or(defaults.data_dir.as_ref().map(|parent| directory_below(parent, &config.name)))
                 .or(imported.map(|old| old.data_dir.clone()))
                 .unwrap_or_else(|| default_data_dir(&config.name)),
+            wal_dir: config
+                .wal_dir
+                .clone()
+                .or(defaults.wal_dir.as_ref().map(|parent| directory_below(parent, &config.name)))
+                .or_else(|| imported?.wal_dir.clone()),
             args: defaults.args.clone().into_iter().chain(own.args).collect(),
             mounts: if own.mounts.is_empty() { defaults.mounts.clone() } else { own.mounts },
             allowed_cns: own.allowed_cns.or(defaults.allowed_cns.clone()),
@@ -138,7 +143,7 @@ impl Spec {
             .assign_to(&mut member, errors);
         errors.extend(member.shared_port_error().or_else(|| member.hidden_files_error()));
         errors.extend(member.unspecified_address_error(imported));
-        errors.extend(member.metrics_error());
+        errors.extend(member.metrics_error().into_iter().chain(member.wal_dir_error()));
         member
     }
 
@@ -183,6 +188,7 @@ fn member_defaults(config: &ClusterConfig, prior: Option<&Defaults>) -> Defaults
         metrics_port: shared.metrics_port,
         listen_address: config.listen_address.clone(),
         data_dir: config.data_dir.clone(),
+        wal_dir: config.wal_dir.clone(),
         limits: shared.limits,
         pinned,
     }

@@ -1,5 +1,7 @@
 //! Reads what a `data_dir` holds.
 
+use crate::cluster::config::Member;
+use crate::cluster::record::Entry;
 use crate::cluster::record::PROVIDER_DIR;
 use crate::cluster::record::data_dir::{Contents, ExistingData, Marker};
 use crate::runtime::{HostFiles, TooLarge};
@@ -24,6 +26,20 @@ pub async fn contents_of(files: &dyn HostFiles, directory: &str) -> Result<Conte
     })
 }
 
+/// For a member whose WAL lies outside of its data directory. The directory `wal` is made before its first start.
+pub async fn has_database_and_wal(files: &dyn HostFiles, directory: &str, wal: &str) -> Result<bool> {
+    Ok(files.has_entries(wal).await? && files.exists(&format!("{directory}/member/snap/db")).await?)
+}
+
+/// Like `contents_of`, and it counts a WAL that lies where `entry` has it.
+pub async fn contents_of_member(files: &dyn HostFiles, entry: &Entry) -> Result<Contents> {
+    let contents = contents_of(files, &entry.data()).await?;
+    Ok(match entry.separate_wal() {
+        Some(wal) if contents == Contents::DatabaseOnly && files.has_entries(&wal).await? => Contents::Data,
+        _ => contents,
+    })
+}
+
 /// Whether `<data_dir>/flexkube` may hold a member's data. This reads all of it, so ask only where no marker tells.
 pub async fn may_hold_unmarked_data(files: &dyn HostFiles, data_dir: &str) -> Result<bool> {
     match files.read_directory(&format!("{data_dir}/{PROVIDER_DIR}")).await {
@@ -32,8 +48,18 @@ pub async fn may_hold_unmarked_data(files: &dyn HostFiles, data_dir: &str) -> Re
     }
 }
 
-/// Lists the data in `data_dir` that a member which is to start empty must leave alone.
-pub async fn existing_data(files: &dyn HostFiles, data_dir: &str) -> Result<ExistingData> {
+/// Lists the data that a member which is to start empty must leave alone.
+pub async fn existing_data(files: &dyn HostFiles, member: &Member) -> Result<ExistingData> {
+    let mut existing = existing_in_data_dir(files, &member.data_dir).await?;
+    if let Some(wal) = member.wal_dir.as_ref().map(|wal_dir| format!("{wal_dir}/member/wal"))
+        && files.has_entries(&wal).await?
+    {
+        existing.directories.push(wal);
+    }
+    Ok(existing)
+}
+
+async fn existing_in_data_dir(files: &dyn HostFiles, data_dir: &str) -> Result<ExistingData> {
     if !files.exists(data_dir).await? {
         return Ok(ExistingData::default());
     }

@@ -2,6 +2,7 @@
 
 use super::Observer;
 use super::cache::Cached;
+use super::data_dir;
 use crate::cluster::planner::inspection::{DataCheck, FileAccess, Inspection, MemberFiles};
 use crate::cluster::planner::ownership::ContainerOwnership;
 use crate::cluster::record::{Entry, Fence, Record};
@@ -108,14 +109,8 @@ impl<'a> Inspector<'a> {
             |check: &DataCheck| check.directory == directory && (check.has_wal || inspection.container.is_none());
         if inspection.file_access != FileAccess::NoImage && !inspection.data.as_ref().is_some_and(still_holds) {
             let files = self.files(inspection.container.as_ref());
-            let has_wal = match self.entry.paths.wal_dir.as_ref().filter(|_| data_path.is_empty()) {
-                Some(wal) => {
-                    async {
-                        Ok(files.has_entries(wal).await?
-                            && files.exists(&format!("{directory}/member/snap/db")).await?)
-                    }
-                    .await
-                }
+            let has_wal = match self.entry.separate_wal_of(data_path) {
+                Some(wal) => data_dir::has_database_and_wal(&*files, &directory, &wal).await,
                 None => files.exists(&format!("{directory}/member/wal")).await,
             };
             let has_wal = if Rule::UnknownIsNotAbsent.holds() { has_wal? } else { has_wal.unwrap_or(false) };
@@ -128,8 +123,10 @@ impl<'a> Inspector<'a> {
     pub async fn check_mount(&self, inspection: &mut Inspection) -> Result<()> {
         let is_in_doubt = inspection.file_access != FileAccess::NoImage
             && (!inspection.has_data() || inspection.cause_of_death.is_some());
-        if let Some(expected) = self.entry.mount_point.as_ref().filter(|path| is_in_doubt && *path != "/") {
-            inspection.missing_mount = (!self.files(None).is_mount_point(expected).await?).then(|| expected.clone());
+        for expected in self.entry.mount_points().filter(|_| is_in_doubt) {
+            if !self.files(None).is_mount_point(expected).await? {
+                inspection.missing_mount = Some(expected.clone());
+            }
         }
         Ok(())
     }

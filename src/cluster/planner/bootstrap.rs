@@ -62,6 +62,10 @@ pub struct InitialMember<'a> {
     pub entry: Entry,
     pub source: Source<'a>,
     pub contents: Contents,
+    /// Its `data_dir` has a WAL too, although it is to have a `wal_dir`.
+    pub has_wal_in_data_dir: bool,
+    /// Its `wal_dir` has a WAL, whosever that is.
+    pub has_old_wal: bool,
     /// Its host has a record under its name, of whatever cluster.
     pub has_record: bool,
 }
@@ -79,24 +83,33 @@ pub fn data_does_not_fit(directories: &str, old: Option<&Record>) -> UserError {
 }
 
 impl InitialMember<'_> {
-    /// A new member has no `--wal-dir`, and would pass over the data of one that was imported with it.
+    /// A member that looked for its WAL in another place than before would pass over its data.
     fn check_wal(&self) -> Result<(), UserError> {
-        let Source::Record(_, old) = self.source else { return Ok(()) };
-        let Some(wal) = old.separate_wal().filter(|_| self.contents == Contents::DatabaseOnly) else { return Ok(()) };
+        let in_data_dir = format!("{}/member/wal", self.entry.data());
+        let wanted = self.entry.separate_wal().unwrap_or(in_data_dir.clone());
+        let old = match self.source {
+            _ if self.has_wal_in_data_dir => Some(in_data_dir),
+            _ if self.contents != Contents::DatabaseOnly => None,
+            Source::Record(_, old) => old.separate_wal(),
+            Source::Marker(marker) => marker.separate_wal.clone(),
+            Source::Nothing => None,
+        };
+        let Some(old) = old.filter(|old| *old != wanted && Rule::MovedWalIsNotLostData.holds()) else { return Ok(()) };
         let detail = format!(
-            "{} on {} kept its WAL in {wal}. To resume its data, move that directory to {}/member/wal. To start empty, \
-use another data_dir.",
-            old.key,
-            old.route,
-            old.data()
+            "{} on {} kept its WAL in {old}. To resume its data, set wal_dir as it was, or move that directory to {wanted}. \
+             To start empty, use other names or another data_dir, or delete the old data.",
+            self.entry.key, self.entry.route
         );
-        Err(UserError::new(DOES_NOT_FIT, detail))
+        Err(UserError::new("A member's WAL is in another directory", detail))
     }
 
-    /// The mount point that must still be one before the member's data counts as lost.
-    pub fn mount_point_to_check(&self) -> Option<&String> {
-        let Source::Record(_, entry) = self.source else { return None };
-        entry.mount_point.as_ref().filter(|_| self.contents < Contents::Data && Rule::MissingDiskIsNotLostData.holds())
+    /// The mount points that must still be ones before the member's data counts as lost.
+    pub fn mount_points_to_check(&self) -> Vec<&String> {
+        let Source::Record(_, entry) = self.source else { return vec![] };
+        entry
+            .mount_points()
+            .filter(|_| self.contents < Contents::Data && Rule::MissingDiskIsNotLostData.holds())
+            .collect()
     }
 }
 
@@ -162,7 +175,7 @@ pub fn first_record(
     } else if is_disposable || holders.is_empty() {
         // A new member that started on a database with no WAL would serve that database's keys.
         for (entry, member) in record.entries.iter_mut().zip(initial_members) {
-            if member.contents >= Contents::DatabaseOnly {
+            if member.contents >= Contents::DatabaseOnly || member.has_old_wal {
                 entry.data_path = fresh_path.clone();
                 entry.shares_data_dir |= !is_disposable;
             }

@@ -60,14 +60,21 @@ impl<'a> MemberSetup<'a> {
         texts.into_iter().filter_map(change).collect()
     }
 
-    /// What must exist below `data_dir` before the container is made: the guard mount's source, and the marker.
-    pub fn data_dir_items(&self) -> Vec<(String, Item)> {
+    /// What must exist below `data_dir` and `wal_dir` before the container is made: the sources of the guard mounts, and
+    /// the marker.
+    pub fn items_by_directory(&self) -> Vec<(&'a str, Vec<(String, Item)>)> {
         let entry = &self.inspection.entry;
-        let guarded = format!("{}/member/snap", entry.data_path);
-        let ends = guarded.match_indices('/').map(|(end, _)| end).chain([guarded.len()]).filter(|end| *end > 0);
-        let directories = ends.map(|end| (guarded[1..end].to_owned(), Item::Directory));
-        // If the data has been wiped since it was seen, the guard mount must keep the member from starting.
-        directories.filter(|_| !self.inspection.has_data()).chain(Marker::new(self.record, entry).items()).collect()
+        let way_to = |name: &str| {
+            let guarded = format!("{}/member/{name}", entry.data_path);
+            let ends = guarded.match_indices('/').map(|(end, _)| end).chain([guarded.len()]).filter(|end| *end > 0);
+            // If the data has been wiped since it was seen, the guard mount must keep the member from starting.
+            ends.filter(|_| !self.inspection.has_data())
+                .map(|end| (guarded[1..end].to_owned(), Item::Directory))
+                .collect()
+        };
+        let for_data =
+            (entry.key.data_dir.as_str(), [way_to("snap"), Marker::new(self.record, entry).items()].concat());
+        [for_data].into_iter().chain(entry.key.wal_dir.as_deref().map(|wal_dir| (wal_dir, way_to("wal")))).collect()
     }
 
     /// None if nothing says how to start the member. One that is leaving keeps its container, with only its trust changed.

@@ -56,8 +56,8 @@ impl fmt::Display for Note {
             Self::Foreign(name) => write!(f, "{name} is in etcd's member list but in no resource. It counts towards the quorum, and is left alone."),
             Self::DataMissing { member_key, address } => write!(
                 f,
-                "{} on {address} holds none, so an apply has {member_key} join again with an empty directory there. If the data is on a disk that is not mounted, mount it first.",
-                member_key.data_dir
+                "It is not, or only partly, in {} on {address}, so an apply has {member_key} join again with an empty directory there. If the data is on a disk that is not mounted, mount it first.",
+                join(member_key.directories(), " and ")
             ),
             Self::SameName { name, address } => write!(
                 f,

@@ -97,7 +97,7 @@ pub fn restored_entry(new: Entry, old: &Entry, observation: &Observation) -> Ent
     let is_damaged =
         observation.member(&old.key).and_then(ObservedMember::process).is_some_and(|process| process.damaged);
     let shares_data_dir = (old.shares_data_dir || is_damaged) && Rule::OtherDataIsNeverPurged.holds();
-    Entry { shares_data_dir, mount_point: old.mount_point.clone(), ..new }
+    Entry { shares_data_dir, mount_point: old.mount_point.clone(), wal_mount_point: old.wal_mount_point.clone(), ..new }
 }
 
 /// The data is staged on every host. From this change of the record on, any apply finishes the restore.

@@ -33,7 +33,10 @@ pub fn collide((one, one_location): (&MemberKey, &Location), (other, other_locat
     let same_socket = one_location.sockets.iter().any(|socket| other_location.sockets.contains(socket));
     one != other
         && (one.peer_url == other.peer_url
-            || same_host && (same_socket || one.name == other.name || one.data_dir == other.data_dir))
+            || same_host
+                && (same_socket
+                    || one.name == other.name
+                    || one.directories().any(|own| other.directories().any(|theirs| own == theirs))))
 }
 
 impl<'a> Situation<'a> {

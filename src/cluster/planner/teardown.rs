@@ -92,8 +92,7 @@ pub struct FileCleanUp {
     /// An imported member's private keys, which lie outside of that directory.
     pub keys_to_empty: Vec<String>,
     pub data: DataCleanUp,
-    /// A separate WAL directory that is purged with the data.
-    pub wal_to_purge: Option<String>,
+
     /// For data that stays.
     pub marker: Option<Marker>,
 }
@@ -102,11 +101,8 @@ pub enum DataCleanUp {
     Keep,
     /// `purge_data` is set, and this is why the data stays all the same.
     KeepAndWarn(String),
-    /// Deletes what the named directories below `parent` hold.
-    Purge {
-        parent: String,
-        names: Vec<String>,
-    },
+    /// Deletes what the named directories below each parent hold.
+    Purge(Vec<(String, Vec<String>)>),
 }
 
 /// `record` is the run's own, which may be newer than the inventory's. None if the files are not this member's to touch.
@@ -156,7 +152,7 @@ pub fn file_clean_up(
     let needs_marker = has_data_left && other_user_of_data_dir.is_none() && inspection.missing_mount.is_none();
     Some(FileCleanUp {
         keys_to_empty: keys.filter(is_imported_key).filter(|path| !is_shared(path)).cloned().collect(),
-        wal_to_purge: entry.separate_wal().filter(|_| matches!(data, DataCleanUp::Purge { .. })).cloned(),
+
         data,
         marker: needs_marker
             .then(|| Marker { left_cluster: departure == Departure::ClusterGoesOn, ..Marker::new(record, entry) }),
@@ -164,14 +160,17 @@ pub fn file_clean_up(
 }
 
 fn purge(entry: &Entry) -> DataCleanUp {
-    let (data_dir, current) = (entry.key.data_dir.as_str(), entry.data());
-    let (parent, names) = if entry.shares_data_dir && Rule::OtherDataIsNeverPurged.holds() {
-        (current.as_str(), vec!["member"])
-    } else if data_dir == default_data_dir(&entry.key.name) {
-        let (parent, name) = parent_and_name(data_dir);
-        (parent, vec![name])
-    } else {
-        (data_dir, vec!["member", PROVIDER_DIR])
+    let below = |parent: &str, names: &[&str]| (parent.to_owned(), names.iter().map(|name| name.to_string()).collect());
+    let whole = |directory: &str| below(parent_and_name(directory).0, &[parent_and_name(directory).1]);
+    let own_part = |directory: &String| {
+        if entry.shares_data_dir && Rule::OtherDataIsNeverPurged.holds() {
+            below(&format!("{directory}{}", entry.data_path), &["member"])
+        } else if *directory == default_data_dir(&entry.key.name) {
+            whole(directory)
+        } else {
+            below(directory, &["member", PROVIDER_DIR])
+        }
     };
-    DataCleanUp::Purge { parent: parent.into(), names: names.into_iter().map(String::from).collect() }
+    let imported_wal = entry.separate_wal().filter(|_| entry.key.wal_dir.is_none());
+    DataCleanUp::Purge(entry.key.directories().map(own_part).chain(imported_wal.as_deref().map(whole)).collect())
 }

@@ -11,6 +11,7 @@ use crate::cluster::record::data_dir::Marker;
 use crate::runtime::FileOwner;
 use crate::runtime::{File, Item, parent_and_name};
 use crate::support::boxed;
+use crate::support::join;
 use anyhow::{Context, Result};
 use futures::future::join_all;
 
@@ -90,13 +91,11 @@ async fn clean_files(host: &MemberHost<'_>, plan: FileCleanUp) -> Result<()> {
                 format!("{reason}. Delete {}/member on {} once you no longer need it.", entry.data(), entry.route);
             host.run.warn("A member's data was not purged", detail);
         }
-        DataCleanUp::Purge { parent, names } => {
-            let names: Vec<_> = names.iter().map(String::as_str).collect();
-            files.empty(parent, &names, &[]).await?;
+        DataCleanUp::Purge(directories) => {
+            for (parent, names) in directories {
+                files.empty(parent, &names.iter().map(String::as_str).collect::<Vec<_>>(), &[]).await?;
+            }
         }
-    }
-    if let Some((parent, name)) = plan.wal_to_purge.as_deref().map(parent_and_name) {
-        files.empty(parent, &[name], &[]).await?;
     }
     // A full or failing data disk must not keep the member's keys on its host.
     if let Some(marker) = &plan.marker
@@ -125,7 +124,7 @@ pub(super) fn warn_not_cleaned_up(run: &Reconciler, inventory: &Inventory, key: 
             entry.runtimes.for_files().noun(),
             entry.paths.container,
             key.config_dir(),
-            key.data_dir
+            join(key.directories(), " and ")
         );
         run.warn("A member's container and keys were left on its host", detail);
     }

@@ -14,6 +14,7 @@ use crate::cluster::planner::inspection::Inspection;
 use crate::cluster::planner::inventory::Inventory;
 use crate::cluster::planner::observation::Observation;
 use crate::cluster::planner::preconditions::Mode;
+use crate::cluster::record::data_dir::Contents;
 use crate::cluster::record::data_dir::Marker;
 use crate::cluster::record::{Entry, Owner, Phase, Record};
 use crate::support::{UserError, all_ok, boxed};
@@ -203,13 +204,18 @@ async fn initial_member<'a>(
     let has_record = inventory.inspections.get(&wanted.key).context("a host was not inspected")?.record().is_some();
     let source = Source::choose(&wanted, old, marker.as_ref());
     let entry = source.locate(wanted);
-    let found =
-        InitialMember { contents: data_dir::contents_of(&*files, &entry.data()).await?, entry, source, has_record };
-    if let Some(mount_point) = found.mount_point_to_check()
-        && !files.is_mount_point(mount_point).await?
-    {
-        let (address, mount_point) = (member.route.address().into(), mount_point.clone());
-        bail!(UserError::from(Refusal::DiskNotMounted { member_key: member.key(), address, mount_point }));
+    let contents = data_dir::contents_of_member(&*files, &entry).await?;
+    let has_wal_in_data_dir = member.wal_dir.is_some() && files.exists(&format!("{}/member/wal", entry.data())).await?;
+    let has_old_wal = match entry.separate_wal() {
+        Some(wal) => files.has_entries(&wal).await?,
+        None => false,
+    };
+    let found = InitialMember { entry, source, contents, has_wal_in_data_dir, has_old_wal, has_record };
+    for mount_point in found.mount_points_to_check() {
+        if !files.is_mount_point(mount_point).await? {
+            let (address, mount_point) = (member.route.address().into(), mount_point.clone());
+            bail!(UserError::from(Refusal::DiskNotMounted { member_key: member.key(), address, mount_point }));
+        }
     }
     if source.leaves_copies_in_doubt() && data_dir::may_hold_unmarked_data(&*files, &member.data_dir).await? {
         bail!(bootstrap::several_copies(member));
@@ -219,7 +225,7 @@ async fn initial_member<'a>(
 
 async fn refuse_to_start_empty(observer: &Observer, earlier: &EarlierClusters) -> Result<()> {
     for (old, entry, successor) in earlier.members_passed_over(&observer.actor) {
-        if observer.files_of(successor).exists(&format!("{}/member/wal", entry.data())).await? {
+        if data_dir::contents_of_member(&*observer.files_of(successor), entry).await? == Contents::Data {
             bail!(bootstrap::data_does_not_fit(&format!("{} on {}", entry.data(), successor.route), Some(old)));
         }
     }

@@ -114,8 +114,7 @@ async fn remove(run: &Reconciler, inventory: &Inventory, peer: &Peer) -> Result<
 async fn allocate_data_dir(run: &mut Reconciler, inventory: &Inventory, key: &MemberKey) -> Result<()> {
     let observer = &run.observer;
     let member = observer.actor.wanted_member(key).context("the member is not wanted")?;
-    let existing =
-        crate::cluster::observer::data_dir::existing_data(&*observer.files_of(member), &member.data_dir).await?;
+    let existing = crate::cluster::observer::data_dir::existing_data(&*observer.files_of(member), member).await?;
     let record = run.lock.newest_record(inventory);
     let entry = member_setup::joining_entry(observer.new_entry(member), member, record, &existing, observer.env.now());
     if entry.shares_data_dir {

@@ -33,7 +33,9 @@ pub(super) async fn finish(run: &mut Reconciler) -> Result<()> {
     let mut mount_points = mount_points(&observer, &inventory).await;
     completion::complete(&mut finished, &observer.actor, run.mode, &inventory, current);
     for entry in &mut finished.entries {
-        entry.mount_point = mount_points.remove(&entry.key).or(entry.mount_point.take());
+        let (of_data, of_wal) = mount_points.remove(&entry.key).unwrap_or_default();
+        entry.mount_point = of_data.or(entry.mount_point.take());
+        entry.wal_mount_point = of_wal.or(entry.wal_mount_point.take());
     }
     run.lock.update_record(&inventory, |record| *record = finished).await?;
     if let Some((last, record)) = run.last.as_mut().zip(run.lock.record()) {
@@ -49,15 +51,21 @@ fn with_current_route(observer: &Observer, entry: &Entry) -> Entry {
     Entry { route, client_url, host_keys, docker_socket, ..entry.clone() }
 }
 
+/// Of a member's data and of its separate WAL.
+type MountPoints = (Option<String>, Option<String>);
+
 /// Of the actor's members that have data, where the runtime can find that out. Rootless Docker cannot.
-async fn mount_points(observer: &Observer, inventory: &Inventory) -> BTreeMap<MemberKey, String> {
+async fn mount_points(observer: &Observer, inventory: &Inventory) -> BTreeMap<MemberKey, MountPoints> {
+    let find = async |entry: &Entry, directory: Option<String>| {
+        let found = timeout(MOUNT_POINT_TIMEOUT, observer.files(entry, None).mount_point_of(&directory?)).await;
+        found.ok()?.inspect_err(|error| tracing::warn!("no mount point for {}: {error:#}", entry.key)).ok()?
+    };
     let own = inventory.inspections.values().filter(|found| observer.actor.owns(&found.entry) && found.has_data());
     let found = own.map(async |Inspection { entry, .. }| {
-        let found = timeout(MOUNT_POINT_TIMEOUT, observer.files(entry, None).mount_point_of(&entry.key.data_dir)).await;
-        let found = found.ok()?.inspect_err(|error| tracing::warn!("no mount point for {}: {error:#}", entry.key));
-        Some((entry.key.clone(), found.ok()??))
+        let of_data = find(entry, Some(entry.key.data_dir.clone())).await;
+        (entry.key.clone(), (of_data, find(entry, entry.key.wal_dir.clone().or(entry.separate_wal())).await))
     });
-    join_all(found).await.into_iter().flatten().collect()
+    join_all(found).await.into_iter().collect()
 }
 
 /// Takes a last inventory, since the state must say what is true now, and takes this run's candidates off the record.

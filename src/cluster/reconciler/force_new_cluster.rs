@@ -50,7 +50,7 @@ pub(super) async fn snapshot_of_survivor(
     files.copy(&format!("{}/member", survivor.entry.data()), &copy).await?;
 
     if let Some(wal) = survivor.entry.separate_wal() {
-        files.copy(wal, &format!("{copy}/{WAL_COPY}")).await?;
+        files.copy(&wal, &format!("{copy}/{WAL_COPY}")).await?;
     }
     let id = host.runtime.create_once(&container).await?;
     tracing::info!("{}: run a copy of {name} by itself", inventory.record.name);
@@ -104,11 +104,13 @@ fn cluster_of_one(host: &MemberHost, copy: &str) -> Option<Container> {
     let mut settings = flags::parse(args);
     settings.extend(flags::URLS.map(String::from).into_iter().zip([client_url.clone(), peer_url, client_url]));
     settings.extend([("data-dir".into(), "/copy".into()), ("force-new-cluster".into(), "true".into())]);
-    settings.remove(flags::WAL_DIR);
+    settings.retain(|flag, _| ![flags::WAL_DIR, flags::METRICS_URLS].contains(&&**flag));
     settings.extend(
-        entry.separate_wal().map(|wal| (flags::WAL_DIR.into(), format!("/copy/{WAL_COPY}/{}", parent_and_name(wal).1))),
+        entry
+            .separate_wal()
+            .map(|wal| (flags::WAL_DIR.into(), format!("/copy/{WAL_COPY}/{}", parent_and_name(&wal).1))),
     );
-    mounts.retain(|mount| mount.target != StartOptions::GUARD);
+    mounts.retain(|mount| !mount.target.starts_with(StartOptions::GUARD));
     mounts.push(Mount::bind(copy, "/copy"));
     Some(Container {
         runtime: program.runtime,

@@ -85,7 +85,7 @@ impl<'a> MemberHost<'a> {
         let (inside, outside): (BTreeMap<_, _>, BTreeMap<_, _>) =
             written.clone().into_iter().partition(|(path, _)| parent_and_name(path).0 == config_dir);
         let inside = inside.into_iter().map(|(path, file)| (parent_and_name(&path).1.to_owned(), Item::File(file)));
-        let directories = [(&*config_dir, inside.collect()), (&*key.data_dir, self.setup.data_dir_items())];
+        let directories = [vec![(&*config_dir, inside.collect())], self.setup.items_by_directory()].concat();
         self.files(None).write_owned(&directories, self.owner).await?;
         self.write(&outside, None).await?;
         self.make_extra_mounts().await?;
@@ -113,8 +113,10 @@ impl<'a> MemberHost<'a> {
         };
         if container.runtime.is_systemd() && owner != FileOwner::ROOT && Rule::FilesFollowTheirUser.holds() {
             // `data_dir` may also hold files that are not etcd's.
-            let trees = ["member", "fixtures", PROVIDER_DIR].map(|name| format!("{}/{name}", key.data_dir));
-            self.files(None).change_owner(&key.data_dir, &[&trees[..], &[key.config_dir()]].concat(), owner).await?;
+            for directory in key.directories() {
+                let trees = ["member", "fixtures", PROVIDER_DIR].map(|name| format!("{directory}/{name}"));
+                self.files(None).change_owner(directory, &[&trees[..], &[key.config_dir()]].concat(), owner).await?;
+            }
         }
         self.runtime.create(container).await
     }

@@ -118,7 +118,7 @@ async fn restored_entry(
     if let Some(old) = record.entry(&new.key) {
         return Ok(rules::restored_entry(new, old, &inventory.observation));
     }
-    let existing = data_dir::existing_data(&*observer.files_of(member), &member.data_dir).await?;
+    let existing = data_dir::existing_data(&*observer.files_of(member), member).await?;
     Ok(Entry { shares_data_dir: !existing.directories.is_empty(), ..new })
 }
 
@@ -127,12 +127,11 @@ pub(super) async fn discard_staged(run: &Reconciler, inventory: &Inventory) {
     let Some(path) = run.lock.record().and_then(|record| record.staging.as_deref()) else { return };
     let entries = inventory.inspections.values().map(|inspection| &inspection.entry);
     let discard = async |entry: &Entry| {
-        empty_provider_subdirs(
-            &*run.observer.files(entry, None),
-            &entry.key.data_dir,
-            &[parent_and_name(path).1, SCRATCH],
-        )
-        .await
+        for directory in entry.key.directories() {
+            empty_provider_subdirs(&*run.observer.files(entry, None), directory, &[parent_and_name(path).1, SCRATCH])
+                .await
+                .ok();
+        }
     };
     join_all(entries.filter(|entry| entry.owner == Owner::Cluster).map(discard)).await;
 }
@@ -157,7 +156,9 @@ impl Staging<'_> {
         let (files, scratch) = (self.observer.files_of(member), format!("{PROVIDER_DIR}/{SCRATCH}"));
         let unpack = async {
             let directories = [PROVIDER_DIR.into(), scratch.clone()].map(|path| (path, Item::Directory));
-            files.write_owned(&[(&member.data_dir, directories.into())], member.owner()).await?;
+            let for_wal = member.wal_dir.as_deref().map(|wal_dir| (wal_dir, directories[..1].to_vec()));
+            let all: Vec<_> = [(&*member.data_dir, directories.into())].into_iter().chain(for_wal).collect();
+            files.write_owned(&all, member.owner()).await?;
             let (path, content) = (format!("{}/{scratch}/snapshot.db", member.data_dir), self.snapshot.read().await?);
             files.write_stream(&path, self.snapshot.summary().size, member.owner(), content).await?;
             let tool = self.tool(member, version, data_path);
@@ -185,6 +186,7 @@ impl Staging<'_> {
             format!("--initial-cluster={initial_cluster}"),
             format!("--initial-cluster-token={}", self.token),
         ];
+        args.extend(member.wal_dir.iter().map(|_| format!("--wal-dir=/wal{data_path}/member/wal")));
         if version.bumps_revisions() {
             args.extend([format!("--bump-revision={}", self.revision_bump), "--mark-compacted".into()]);
         }
@@ -193,7 +195,8 @@ impl Staging<'_> {
         let tool = if version.minor() == (3, 4) { "etcdctl" } else { "etcdutl" };
         let program =
             entrypoint.concat().rsplit_once('/').map_or(tool.into(), |(directory, _)| format!("{directory}/{tool}"));
-        let mounts = vec![Mount::bind(&member.data_dir, "/data")];
+        let for_wal = member.wal_dir.iter().map(|wal_dir| Mount::bind(wal_dir, "/wal"));
+        let mounts = for_wal.chain([Mount::bind(&member.data_dir, "/data")]).collect();
         Container {
             entrypoint: vec![program],
             args,

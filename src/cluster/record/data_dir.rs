@@ -24,6 +24,9 @@ pub struct Marker {
     pub restored: BTreeSet<String>,
     /// The member left a cluster that went on without it, so its data is out of date.
     pub left_cluster: bool,
+    /// Where the WAL of the current directory is, if it lies elsewhere.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub separate_wal: Option<String>,
 }
 
 impl Marker {
@@ -38,6 +41,7 @@ impl Marker {
             shares_data_dir: entry.shares_data_dir,
             restored: record.restored.clone(),
             left_cluster: false,
+            separate_wal: entry.separate_wal(),
         }
     }
 

@@ -21,7 +21,8 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
-/// Format 2 has members outside of Docker, which a release that knows only format 1 would take for missing.
+/// Format 2 has members outside of Docker, or with a `wal_dir`. A release that knows only format 1 would take those, or
+/// their data, for missing.
 const NEWEST_FORMAT: u32 = 2;
 /// Written one after the other, so that a write which is cut off leaves one of them whole.
 const COPIES: [&str; 2] = [Record::FILE, "record.copy.json"];
@@ -95,6 +96,9 @@ pub struct Entry {
     /// Where the file system with its data was last seen mounted. It tells a disk that is missing from an empty one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mount_point: Option<String>,
+    /// The same for its WAL, if that lies elsewhere.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub wal_mount_point: Option<String>,
     /// The SSH keys of its host and bastion, for resources whose own state does not have them.
     #[serde(default, skip_serializing_if = "HostKeys::is_empty")]
     pub host_keys: HostKeys,
@@ -122,6 +126,7 @@ impl Entry {
             trust: None,
             peer_certificate: None,
             mount_point: None,
+            wal_mount_point: None,
             host_keys: HostKeys::new(),
             resource_id: None,
             runtimes: Runtimes::only(member.runtime),
@@ -130,8 +135,19 @@ impl Entry {
     }
 
     /// Where the member's WAL is, if that is not in its data directory.
-    pub fn separate_wal(&self) -> Option<&String> {
-        self.paths.wal_dir.as_ref().filter(|_| self.data_path.is_empty())
+    pub fn separate_wal(&self) -> Option<String> {
+        self.separate_wal_of(&self.data_path)
+    }
+
+    pub fn separate_wal_of(&self, data_path: &str) -> Option<String> {
+        let configured = self.key.wal_dir.as_ref().map(|wal_dir| format!("{wal_dir}{data_path}/member/wal"));
+        configured.or_else(|| self.paths.wal_dir.clone().filter(|_| data_path.is_empty()))
+    }
+
+    /// Those that must still be mount points before the member's data counts as lost.
+    pub fn mount_points(&self) -> impl Iterator<Item = &String> {
+        let of_wal = self.wal_mount_point.iter().filter(|_| self.separate_wal().is_some());
+        self.mount_point.iter().chain(of_wal).filter(|path| *path != "/")
     }
 
     pub fn data(&self) -> String {
@@ -180,7 +196,11 @@ impl Record {
     pub fn items(&self) -> Vec<(String, Item)> {
         let staged = self.restoring.iter().flat_map(|restoring| &restoring.entries);
         let mut entries = self.entries.iter().chain(&self.candidates).chain(staged);
-        let format = if entries.all(|entry| entry.runtimes.is_docker_only()) { 1 } else { NEWEST_FORMAT };
+        let format = if entries.all(|entry| entry.runtimes.is_docker_only() && entry.key.wal_dir.is_none()) {
+            1
+        } else {
+            NEWEST_FORMAT
+        };
         let file = File { modified: nonce().into(), ..File::private(json(&Self { format, ..self.clone() })) };
         COPIES.iter().map(|name| (name.to_string(), Item::File(file.clone()))).collect()
     }

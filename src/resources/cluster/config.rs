@@ -116,6 +116,7 @@ fn read_cluster(cluster: &ConfigReader<ClusterArguments>) -> ClusterConfig {
         ssh: read_ssh(&cluster.ssh()).or_else(|| cluster.ssh().has_unknown().then(Default::default)),
         registry_auth: cluster.registry_auth().items().iter().filter_map(read_registry_auth).collect(),
         data_dir: cluster.data_dir().parse(parse_data_dir),
+        wal_dir: cluster.wal_dir().parse(parse_data_dir),
         listen_address: cluster.listen_address().parse(parse_listen_address),
         purge_data: cluster.purge_data().get().unwrap_or(false),
         auth_enabled: cluster.auth_enabled().get(),

@@ -48,6 +48,10 @@ model! {
             "The directory on the hosts in which each member has its data, in `<member>.etcd`. Default `/var/lib/etcd`. \
              After a change, members leave and join anew, one at a time."
         ),
+        wal_dir: Value<String> = optional(
+            "The same as `data_dir`, for the write-ahead log, which gains most from a fast disk of its own. Default: the \
+             log lies with the data."
+        ),
         listen_address: Value<String> = optional(
             "The IP address on which members listen. Use `0.0.0.0` behind a cloud's NAT, where a host does not have its \
              address itself. Default: each member's addresses, or all interfaces where those are names."

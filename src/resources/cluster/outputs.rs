@@ -8,7 +8,7 @@ use crate::compat::fleet::{HostedContainer, Seen};
 use crate::compat::libflexkube;
 use crate::pki::{Chain, Identity};
 use crate::resources::common::member_status::MemberStatus;
-use crate::runtime::{Container, within};
+use crate::runtime::Container;
 use crate::support::yaml;
 use serde_json::json;
 
@@ -101,9 +101,10 @@ fn observed_container(spec: &Spec, member: &Member, inventory: &Inventory) -> Op
     if let Some(actual) = inspection.container.as_ref().map(|container| &container.config).filter(is_comparable) {
         let mut args = flags::parse(&actual.args);
         args.retain(|flag, _| !flags::BOOTSTRAP.contains(&flag.as_str()));
+        args.entry(flags::WAL_DIR.into()).and_modify(|path| *path = path.replacen(&entry.data_path, "", 1));
         args.entry("data-dir".into())
             .and_modify(|path| *path = path.strip_suffix(&entry.data_path).unwrap_or(path).to_owned());
-        let mounts = actual.mounts.iter().filter(|mount| within(&mount.target, StartOptions::GUARD).is_none());
+        let mounts = actual.mounts.iter().filter(|mount| !mount.target.starts_with(StartOptions::GUARD));
         hosted.container = Container {
             image: actual.image.clone(),
             args: flags::print(&args),

@@ -31,6 +31,7 @@ pub fn read_member(member: &ConfigReader<MemberArguments>) -> Option<MemberConfi
         server_address: server_address.or(peer_address).unwrap_or_default(),
         listen_address: member.listen_address().parse(parse_listen_address),
         data_dir: member.data_dir().parse(parse_data_dir),
+        wal_dir: member.wal_dir().parse(parse_data_dir),
         host: read_host(&member.host()),
         shared: read_shared(&member.shared()),
         peer: read_identity(&member.peer_certificate(), &member.peer_key()),

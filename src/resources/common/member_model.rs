@@ -23,6 +23,10 @@ model! {
             optional("The IP address to listen on. Default: the cluster's `listen_address`."),
         data_dir: Value<String> =
             optional("Default: `<name>.etcd` in the cluster's `data_dir`. A member whose directory changes leaves and joins anew."),
+        wal_dir: Value<String> = optional(
+            "A directory for the member's write-ahead log. Default: `<name>.etcd` in the cluster's `wal_dir`, or else \
+             with its data. A member whose directory changes leaves and joins anew."
+        ),
         initial_cluster: Value<String> =
             optional("Overrides `--initial-cluster` when the cluster is founded. Rarely needed."),
         peer_certificate: Value<String> =
@@ -146,6 +150,7 @@ impl MemberArguments {
             peer_address: member.peer.address.clone().into(),
             server_address: member.server.address.clone().into(),
             data_dir: Some(member.data_dir.clone()).filter(|path| *path != default_data_dir(&member.name)).into(),
+            wal_dir: member.wal_dir.clone().into(),
             host: HostBlock::imported(&member.route),
             shared: SharedArguments {
                 client_port: Some(member.server.port).filter(|port| *port != Spec::CLIENT_PORT).into(),

@@ -233,7 +233,7 @@ impl EtcdMember {
         };
         // An imported member may have a port and a data directory that its arguments leave out.
         member.peer.port = Url::parse(&entry.key.peer_url).map_or(member.peer.port, |url| url.port);
-        member.data_dir = entry.key.data_dir.clone();
+        (member.data_dir, member.wal_dir) = (entry.key.data_dir.clone(), entry.key.wal_dir.clone());
         member.route.recorded_keys = Some(entry.host_keys.clone());
         Some(PrivateState { member: Some(member), resource_id: entry.resource_id.clone(), ..PrivateState::default() })
     }

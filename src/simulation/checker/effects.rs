@@ -169,7 +169,7 @@ impl Checker {
         let Some(data_dir) = self.runs[run].intent.unchanged_members.get(&removed.peer_url) else { return };
         let is_own = |(path, node): (&String, &Node)| {
             within(path, data_dir).is_some()
-                && matches!(node, Node::Wal(store) if world.stores[*store].member == removed.id)
+                && matches!(node, Node::Data(store) if world.stores[*store].member == removed.id)
         };
         let disk = &world.hosts[&host].disk;
         if matches!(&disk.data_disk, DataDisk::Unmounted(hidden) if hidden.iter().any(is_own)) {

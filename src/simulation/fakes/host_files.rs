@@ -106,7 +106,7 @@ fn as_file(node: &Node) -> Option<File> {
     match node {
         Node::Directory => None,
         Node::File(stored) => Some(stored.file.clone()),
-        Node::Wal(_) => Some(File::private("")),
+        Node::Data(_) | Node::SeparateWal(_) => Some(File::private("")),
     }
 }
 
@@ -180,7 +180,15 @@ impl HostFiles for FakeFiles {
                 disk.below(from).map(|(path, node)| (path[parent.len()..].to_owned(), node.clone())).collect();
             for (path, node) in nodes {
                 match node {
-                    Node::Wal(store) => drop(world.create_store(host, into, world.stores[store].clone())),
+                    Node::Data(store) => {
+                        let copy = world.copy_store(store);
+                        world.host(host).disk.insert(&format!("{into}{path}"), Node::Data(copy));
+                    }
+                    // The provider copies the data first.
+                    Node::SeparateWal(_) => {
+                        let copy = Node::SeparateWal(world.stores.len() - 1);
+                        world.host(host).disk.insert(&format!("{into}{path}"), copy);
+                    }
                     node => world.host(host).disk.insert(&format!("{into}{path}"), node),
                 }
             }

@@ -8,15 +8,20 @@ use std::sync::{Arc, OnceLock};
 
 /// Where a host that has a data disk mounts it.
 pub const DATA_MOUNT: &str = "/var/lib/etcd";
-/// Below a member's data directory.
+/// The cluster's `wal_dir`, if it has one. It is on the root file system.
+pub const WAL_MOUNT: &str = "/var/lib/wal";
+/// Both are below a member's data directory.
 const WAL_FILE: &str = "/member/wal/0.wal";
+const DATABASE_FILE: &str = "/member/snap/db";
 
 #[derive(Clone)]
 pub enum Node {
     Directory,
     File(Arc<StoredFile>),
-    /// It stands for all of a member's data.
-    Wal(StoreId),
+    /// It stands for all of a member's data. It is the WAL, or the database of a member whose WAL lies elsewhere.
+    Data(StoreId),
+    /// The data is of no use without it.
+    SeparateWal(StoreId),
 }
 
 pub struct StoredFile {
@@ -82,19 +87,42 @@ impl Disk {
         matches!(self.get(path), Some(Node::File(stored)) if stored.file.content.ends_with(b"KEY-----\n"))
     }
 
-    pub fn store_in(&self, data_dir: &str) -> Option<StoreId> {
-        if let Node::Wal(store) = self.get(&format!("{data_dir}{WAL_FILE}"))? { Some(*store) } else { None }
+    /// What etcd finds with these two directories.
+    pub fn store_in(&self, data_dir: &str, wal_dir: Option<&str>) -> Option<StoreId> {
+        let Some(wal_dir) = wal_dir else {
+            return if let Node::Data(store) = self.get(&format!("{data_dir}{WAL_FILE}"))? {
+                Some(*store)
+            } else {
+                None
+            };
+        };
+        match (self.get(&format!("{data_dir}{DATABASE_FILE}"))?, self.get(&format!("{wal_dir}/0.wal"))?) {
+            (Node::Data(store), Node::SeparateWal(of_wal)) if store == of_wal => Some(*store),
+            _ => None,
+        }
     }
 
-    pub fn put_store(&mut self, data_dir: &str, store: StoreId) {
-        self.write(&format!("{data_dir}/member/snap/db"), File::private("db"));
-        self.insert(&format!("{data_dir}{WAL_FILE}"), Node::Wal(store));
+    pub fn put_store(&mut self, data_dir: &str, wal_dir: Option<&str>, store: StoreId) {
+        let database = format!("{data_dir}{DATABASE_FILE}");
+        if let Some(wal_dir) = wal_dir {
+            self.insert(&database, Node::Data(store));
+            self.insert(&format!("{wal_dir}/0.wal"), Node::SeparateWal(store));
+        } else {
+            self.write(&database, File::private("db"));
+            self.insert(&format!("{data_dir}{WAL_FILE}"), Node::Data(store));
+        }
     }
 
-    /// The data at or below `directory`, each with its data directory.
+    /// The whole data at or below `directory`, each with its data directory.
     pub fn stores_below<'a>(&'a self, directory: &str) -> impl Iterator<Item = (&'a str, StoreId)> + use<'a> {
-        self.below(directory).filter_map(|(path, node)| match node {
-            Node::Wal(store) => Some((path.strip_suffix(WAL_FILE)?, *store)),
+        let has_wal = |store: StoreId| {
+            self.below("/var").any(|(_, node)| matches!(node, Node::SeparateWal(own) if *own == store))
+        };
+        self.below(directory).filter_map(move |(path, node)| match node {
+            Node::Data(store) => Some((
+                path.strip_suffix(WAL_FILE).or_else(|| path.strip_suffix(DATABASE_FILE).filter(|_| has_wal(*store)))?,
+                *store,
+            )),
             _ => None,
         })
     }

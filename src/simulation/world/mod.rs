@@ -161,7 +161,7 @@ impl World {
     /// A container that has a directory below `path` mounted goes on seeing it empty, even if it is made again.
     pub fn delete(&mut self, host: HostNumber, path: &str) {
         for (path, node) in self.host(host).disk.remove(path) {
-            if let Node::Wal(store) = node {
+            if let Node::Data(store) = node {
                 self.incidents.push(Incident::DataDeleted { host, path, store });
             }
         }

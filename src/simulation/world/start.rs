@@ -42,6 +42,10 @@ impl<'a> Invocation<'a> {
         Ok(self.container.host_path(self.flag(name)?).ok_or_else(|| format!("--{name} is not mounted"))?.0)
     }
 
+    fn wal_dir(&self) -> Exit<Option<String>> {
+        self.flags.contains_key(flags::WAL_DIR).then(|| self.path(flags::WAL_DIR)).transpose()
+    }
+
     fn port(&self, name: &str) -> Exit<u16> {
         Ok(Url::parse(self.flag(name)?).ok_or("malformed URL")?.port)
     }
@@ -88,17 +92,17 @@ impl World {
             role: Role::Candidate,
             store: 0,
         };
-        let data_dir = etcd.path("data-dir")?;
-        process.store = match self.hosts[&host].disk.store_in(&data_dir) {
+        let (data_dir, wal_dir) = (etcd.path("data-dir")?, etcd.wal_dir()?);
+        process.store = match self.hosts[&host].disk.store_in(&data_dir, wal_dir.as_deref()) {
             Some(store) => self.open(&etcd, store)?,
             None if etcd.flag("initial-cluster-state")? == "new" => {
                 let store = self.first_store(&etcd, ClusterState::empty(etcd.version))?;
                 self.refuse_second_start(&process, &store)?;
-                self.create_store(host, &data_dir, store)
+                self.create_store(host, &data_dir, wal_dir.as_deref(), store)
             }
             None => {
                 let store = self.join(&etcd, &process)?;
-                self.create_store(host, &data_dir, store)
+                self.create_store(host, &data_dir, wal_dir.as_deref(), store)
             }
         };
         self.processes.push(process);
@@ -199,10 +203,15 @@ impl World {
         })
     }
 
-    pub fn create_store(&mut self, host: HostNumber, data_dir: &str, store: Store) -> StoreId {
+    pub fn copy_store(&mut self, original: StoreId) -> StoreId {
+        self.stores.push(self.stores[original].clone());
+        self.stores.len() - 1
+    }
+
+    fn create_store(&mut self, host: HostNumber, data_dir: &str, wal_dir: Option<&str>, store: Store) -> StoreId {
         let id = self.stores.len();
         self.stores.push(store);
-        self.host(host).disk.put_store(data_dir, id);
+        self.host(host).disk.put_store(data_dir, wal_dir, id);
         self.incidents.push(Incident::DataCreated { host, data_dir: data_dir.into(), store: id });
         id
     }
@@ -230,7 +239,7 @@ impl World {
         state.revision += tool.flags.get("bump-revision").and_then(|bump| bump.parse().ok()).unwrap_or(0);
         state.restored_from = Some(index);
         let store = self.first_store(tool, state)?;
-        self.create_store(tool.host, &data_dir, store);
+        self.create_store(tool.host, &data_dir, tool.wal_dir()?.as_deref(), store);
         Ok(())
     }
 }
