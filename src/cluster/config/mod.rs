@@ -1,5 +1,6 @@
 //! The desired cluster: its configuration, with every default and certificate filled in.
 
+mod access;
 mod conflicts;
 mod container;
 mod credentials;
@@ -27,9 +28,6 @@ use crate::runtime::{Container, Mount, RegistryAuth};
 use crate::runtime::{HostOptions, RuntimeKind};
 use crate::ssh::{HostKeys, Route, Ssh};
 use crate::support::{Timestamp, authority, json, stamp};
-use anyhow::Result;
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -343,19 +341,6 @@ impl Member {
 }
 
 impl Spec {
-    const FORMAT: &str = "flexkube1:";
-
-    pub fn to_access(&self) -> String {
-        format!("{}{}", Self::FORMAT, BASE64_STANDARD.encode(json(self)))
-    }
-
-    pub fn from_access(text: &str) -> Result<Self, String> {
-        let encoded = text.trim().strip_prefix(Self::FORMAT).and_then(|rest| BASE64_STANDARD.decode(rest).ok());
-        encoded.and_then(|bytes| serde_json::from_slice(&bytes).ok()).ok_or_else(|| {
-            "This is not a cluster's access value, or it comes from a newer provider. Give flexkube_etcd_cluster.<name>.access.".into()
-        })
-    }
-
     pub fn endpoints(&self) -> Vec<String> {
         self.members.values().map(|member| member.server.url()).collect::<BTreeSet<_>>().into_iter().collect()
     }

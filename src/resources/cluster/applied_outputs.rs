@@ -11,6 +11,7 @@ use super::model::{ClusterModel, ClusterOutputs};
 use super::outputs::config_yaml;
 use crate::cluster::config::Spec;
 use crate::cluster::planner::inventory::Inventory;
+use crate::plugin::AnyValue;
 use crate::plugin::Value;
 use crate::resources::common::container_state::ContainerState;
 
@@ -39,9 +40,11 @@ fn leave_drift_to_refresh(applied: &mut ClusterOutputs, planned: &ClusterOutputs
     // A certificate may have become due for renewal, or a member resource may have moved to another CA.
     keep_planned(&mut applied.client_credentials, &planned.client_credentials);
     keep_planned(&mut applied.client_certificates, &planned.client_certificates);
-    // Someone may have replaced a container, or a member on an unreachable host may not have been restarted yet.
+    // Someone may have stopped, wiped or replaced a container, or a member on an unreachable host may not have been restarted yet.
     for (name, member) in applied.members.known_mut().into_iter().flatten() {
         if let Some((member, planned)) = member.known_mut().zip(planned.members.get(name)) {
+            keep_planned(&mut member.id, &planned.id);
+            keep_planned(&mut member.status, &planned.status);
             keep_planned(&mut member.version, &planned.version);
             keep_planned(&mut member.adopted, &planned.adopted);
         }
@@ -51,13 +54,18 @@ fn leave_drift_to_refresh(applied: &mut ClusterOutputs, planned: &ClusterOutputs
     }
 }
 
-/// Keeps the container's settings and the paths of its files. A planned file that the host lacks is null.
+/// Keeps whatever the plan knew of the element. A planned file that the host lacks is null.
 fn keep_planned_container(applied: &mut ContainerState, planned: &ContainerState) {
+    if !planned.has_unknown() {
+        return applied.clone_from(planned);
+    }
     for (applied, planned) in applied.container.items_mut().zip(planned.container.items()) {
         keep_planned(&mut applied.config, &planned.config);
     }
     if let Some(files) = planned.config_files.known() {
-        applied.config_files = files.keys().map(|path| (path, applied.config_files.get(path).cloned())).collect();
+        let content =
+            |path: &String, planned: &Value<String>| planned.known().or(applied.config_files.get(path)).cloned();
+        applied.config_files = files.iter().map(|(path, planned)| (path, content(path, planned))).collect();
     }
 }
 

@@ -141,7 +141,7 @@ impl Resource for Cluster {
         mut private_state: PrivateState,
     ) -> Option<(ClusterModel, PrivateState)> {
         let (old, arguments) = (stored_spec(diags, &prior)?, &planned.arguments);
-        // If the plan shows `access` as unchanged, no certificate may be renewed. So the apply uses the plan's time.
+        // If the plan knew `access`, no certificate may be renewed. So the apply uses the plan's time.
         let time = if planned.outputs.access.is_unknown() { now() } else { private_state.now.unwrap_or(0) };
         let (config, spec) = resolve(diags, arguments, Some(&old), &private_state.hints, time)?;
         let resolve_again = |hints: &Hints| Some(resolve(diags, arguments, Some(&old), hints, time)?.1);

@@ -34,9 +34,10 @@ pub fn plan_create(diags: &mut Diagnostics, arguments: ClusterArguments) -> Opti
         certainty,
         picks_ports: picks_its_ports(&config),
         keeps_data: false,
+        pki_yaml: &arguments.certificates.pki_yaml,
         unchanged_members: Default::default(),
     };
-    Some(ClusterModel { arguments, outputs: change.outputs(&ClusterOutputs::default()) })
+    Some(ClusterModel { outputs: change.outputs(&ClusterOutputs::default()), arguments })
 }
 
 pub fn plan_update(
@@ -97,9 +98,10 @@ pub fn plan_update(
         certainty,
         picks_ports: !members_needing_ports(&config, &spec, &old).is_empty(),
         keeps_data,
+        pki_yaml: &arguments.certificates.pki_yaml,
         unchanged_members: unchanged.map(|member| member.name.as_str()).collect(),
     };
-    Some(ClusterModel { arguments, outputs: change.outputs(&prior.outputs) })
+    Some(ClusterModel { outputs: change.outputs(&prior.outputs), arguments })
 }
 
 /// This compares hashes and does not use the forecast. The forecast may gain restarts once certificates are known, and

@@ -1,8 +1,10 @@
 //! Decides which of a cluster's outputs a plan shows as known.
 
 use super::model::ClusterOutputs;
+use super::outputs::config_yaml;
 use super::outputs::{desired_container, with_addresses};
 use crate::cluster::config::{Member, Spec};
+use crate::compat::fleet::HostedContainer;
 use crate::plugin::{List, Object, Value};
 use crate::resources::common::certainty::Certainty;
 use crate::resources::common::container_state::{self, ContainerState};
@@ -19,6 +21,8 @@ pub struct PlannedChange<'a> {
     pub picks_ports: bool,
     /// The apply neither bootstraps, restores nor empties the cluster.
     pub keeps_data: bool,
+    /// As configured.
+    pub pki_yaml: &'a Value<String>,
     /// The names of the members whose containers stay, according to the last refresh.
     pub unchanged_members: BTreeSet<&'a str>,
 }
@@ -33,12 +37,17 @@ impl PlannedChange<'_> {
         let mut new = ClusterOutputs::default();
         new.set_from_spec(self.spec, None);
         // New keys are random, and the apply makes its own. So only credentials that do not change can be known.
-        if self.certainty.knows_all() && self.old.is_some() {
+        if let Some(old) = self.old.filter(|_| self.certainty.knows_all()) {
             planned.client_credentials =
                 keep_if(new.client_credentials == prior.client_credentials, &prior.client_credentials);
             planned.client_certificates =
                 keep_if(new.client_certificates == prior.client_certificates, &prior.client_certificates);
-            planned.access = keep_if(new.access == prior.access, &prior.access);
+            planned.access = match self.spec.is_reached_like(old) {
+                true if self.spec == old => prior.access.clone(),
+                true => new.access,
+                false => Value::Unknown,
+            };
+            planned.containers.config_yaml = config_yaml(self.spec, self.pki_yaml.as_str()).into();
         }
         if !self.picks_ports {
             (planned.endpoints, planned.metrics_endpoints) = (new.endpoints, new.metrics_endpoints);
@@ -57,14 +66,20 @@ impl PlannedChange<'_> {
         if is_new && self.picks_ports {
             (planned.client_url, planned.peer_url) = (Value::Unknown, Value::Unknown);
         }
-        let keeps_running = self.unchanged_members.contains(&*member.name) && prior.status.as_str() == Some("healthy");
-        planned.version = keep_if(keeps_running, &prior.version);
+        let old = self.old.and_then(|old| old.members.get(&member.name)).filter(|old| old.key() == member.key());
+        let stays_healthy = self.keeps_data && old.is_some() && prior.status.as_str() == Some("healthy");
+        (planned.id, planned.status) = (keep_if(stays_healthy, &prior.id), keep_if(stays_healthy, &prior.status));
+        let keeps_program =
+            self.unchanged_members.contains(&*member.name) || old.is_some_and(|old| old.image == member.image);
+        planned.version = keep_if(stays_healthy && keeps_program, &prior.version);
         if member.takeover.is_none() || prior.adopted == Value::Known(false) {
             planned.adopted = false.into();
         }
         planned
     }
 
+    /// Terraform takes some 40 lines to show any change of an element. So a member that runs as it was last applied,
+    /// and only gets other flags or certificates, keeps its element until the next refresh. The steps show that change.
     fn state(&self, prior: &ClusterOutputs) -> List<ContainerState> {
         let stored = prior.containers.stored_containers().unwrap_or_default();
         let container = |member: &Member| {
@@ -76,11 +91,37 @@ impl PlannedChange<'_> {
         };
         let containers = self.spec.members.values().map(container).collect();
         let mut state = container_state::plan_state(&containers, &prior.containers.state);
-        // The apply may issue new certificates, so the plan knows the files' paths but not their content.
-        for files in state.items_mut().filter_map(|element| element.config_files.known_mut()) {
-            files.values_mut().for_each(|content| *content = Value::Unknown);
+        for element in state.items_mut() {
+            let name = element.name.as_str().unwrap_or_default();
+            let Some((found, wanted)) = stored.get(name).zip(containers.get(name)) else { continue };
+            let prior_element = prior.containers.state.items().find(|old| old.name == element.name);
+            if let Some(prior_element) = prior_element.filter(|_| self.can_wait_for_refresh(name, found, wanted)) {
+                *element = prior_element.clone();
+                continue;
+            }
+            // The apply issues certificates of its own, so the plan knows the paths of new files but not their content.
+            let changes =
+                |path: &String| !self.certainty.knows_all() || wanted.files.get(path) != found.files.get(path);
+            for (_, content) in element.config_files.known_mut().into_iter().flatten().filter(|(path, _)| changes(path))
+            {
+                *content = Value::Unknown;
+            }
         }
         state
+    }
+
+    /// The answer must not depend on new certificates, since only the second of Terraform's two plans may know them.
+    fn can_wait_for_refresh(&self, name: &str, found: &HostedContainer, wanted: &HostedContainer) -> bool {
+        let Some((old_spec, old)) = self.old.and_then(|spec| Some((spec, spec.members.get(name)?))) else {
+            return false;
+        };
+        let applied = desired_container(old_spec, old);
+        let outline = |member: &Member| (member.key(), member.runtime, member.image.clone(), member.mounts.clone());
+        self.keeps_data
+            && found.status.status == "running"
+            && (&found.route, &found.files, &found.container.image)
+                == (&wanted.route, &applied.files, &wanted.container.image)
+            && self.spec.members.get(name).map(outline) == Some(outline(old))
     }
 }
 

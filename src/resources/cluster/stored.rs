@@ -4,6 +4,7 @@ use super::model::{self, ClusterArguments, ClusterModel};
 use super::outputs::config_yaml;
 use crate::cluster::config::{Spec, flags};
 use crate::import;
+use crate::pki::Identity;
 use crate::pki::tree::Tree;
 use crate::plugin::Diagnostics;
 use crate::resources::common::member_model::{MemberArguments, SharedArguments};
@@ -13,7 +14,13 @@ use crate::resources::model::{read_config, without_go_zero_values};
 /// The cluster as it was last applied.
 pub fn stored_spec(diags: &mut Diagnostics, state: &ClusterModel) -> Option<Spec> {
     let spec = Spec::from_access(state.outputs.access.as_str().unwrap_or_default());
-    spec.map_err(|cause| diags.error("The cluster's state cannot be read", cause)).ok()
+    let mut spec = spec.map_err(|cause| diags.error("The cluster's state cannot be read", cause)).ok()?;
+    for (name, pair) in state.outputs.client_certificates.entries() {
+        let identity =
+            pair.certificate.as_str().zip(pair.key.as_str()).and_then(|(chain, key)| Identity::parse(chain, key));
+        spec.authority.clients.extend(identity.map(|identity| (name.clone(), identity)));
+    }
+    Some(spec)
 }
 
 pub fn imported_state(spec: &Spec) -> ClusterModel {

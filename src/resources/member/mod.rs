@@ -167,11 +167,17 @@ impl EtcdMember {
         }
         let is_idle =
             !private_state.unfinished && forecast.is_none_or(|forecast| forecast.is_idle()) && old == Some(&member);
-        if let Some(prior) = prior
-            && is_idle
-            && (&prior.cluster, &prior.member) == (&config.cluster, &config.member)
+        let keeps_cluster = |prior: &MemberModel| {
+            let old = Spec::from_access(prior.cluster.as_str().unwrap_or_default());
+            old.is_ok_and(|old| {
+                old.is_reached_like(&spec)
+                    && (old.purge_data, old.registry_auth) == (spec.purge_data, spec.registry_auth.clone())
+            })
+        };
+        if is_idle
+            && let Some(prior) = prior.as_ref().filter(|prior| keeps_cluster(prior) && prior.member == config.member)
         {
-            return Some(prior);
+            return Some(prior.clone());
         }
         let (client_url, peer_url) = (member.server.url().into(), member.peer.url().into());
         Some(MemberModel { outputs: MemberOutputs { client_url, peer_url, ..MemberOutputs::unknown() }, ..config })

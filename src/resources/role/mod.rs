@@ -9,6 +9,7 @@ use super::model::{path_of, read_config, reread_config};
 use crate::etcd::auth;
 use crate::plugin::schema::Block;
 use crate::plugin::{AttributePath, Diagnostics, Refreshed, Resource};
+use crate::resources::common::access::planned_access;
 use async_trait::async_trait;
 use config::{RoleConfig, permission_block, read_role};
 use model::RoleModel;
@@ -51,8 +52,8 @@ impl Resource for Role {
         Some(config)
     }
 
-    fn plan_update(&self, _: &mut Diagnostics, _: RoleModel, config: RoleModel, _: &()) -> Option<RoleModel> {
-        Some(config)
+    fn plan_update(&self, _: &mut Diagnostics, prior: RoleModel, config: RoleModel, _: &()) -> Option<RoleModel> {
+        Some(RoleModel { cluster: planned_access(&prior.cluster, &config.cluster), ..config })
     }
 
     fn requires_replace(&self, prior: &RoleModel, config: &RoleModel) -> Vec<AttributePath> {

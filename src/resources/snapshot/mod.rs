@@ -10,6 +10,7 @@ use crate::cluster::Actor;
 use crate::cluster::observer::Observer;
 use crate::plugin::schema::Block;
 use crate::plugin::{AnyValue, Diagnostics, Object, Refreshed, Resource, Value};
+use crate::resources::common::access::planned_access;
 use crate::support::{Timestamp, now, parse_rfc3339, rfc3339};
 use async_trait::async_trait;
 use config::{SnapshotConfig, read_snapshot};
@@ -89,7 +90,12 @@ impl Resource for Snapshot {
         // A null map and an empty map both mean that there are no triggers.
         let is_triggered = config.triggers != prior.triggers && (config.triggers.is_set() || prior.triggers.is_set());
         let is_due = last_refresh.vanished || is_too_old || has_moved || may_move_or_expire || is_triggered;
-        Some(SnapshotModel { outputs: if is_due { SnapshotOutputs::unknown() } else { prior.outputs }, ..config })
+        let cluster = planned_access(&prior.cluster, &config.cluster);
+        Some(SnapshotModel {
+            cluster,
+            outputs: if is_due { SnapshotOutputs::unknown() } else { prior.outputs },
+            ..config
+        })
     }
 
     async fn create(&self, diags: &mut Diagnostics, planned: SnapshotModel) -> Option<(SnapshotModel, LastRefresh)> {

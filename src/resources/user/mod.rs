@@ -9,6 +9,7 @@ use super::model::{path_of, read_config, reread_config};
 use crate::etcd::auth::{self, ROOT};
 use crate::plugin::schema::Block;
 use crate::plugin::{AttributePath, Diagnostics, Refreshed, Resource, Value};
+use crate::resources::common::access::planned_access;
 use async_trait::async_trait;
 use config::{UserConfig, read_user};
 use model::UserModel;
@@ -66,8 +67,8 @@ impl Resource for User {
         Some(config)
     }
 
-    fn plan_update(&self, _: &mut Diagnostics, _: UserModel, config: UserModel, _: &()) -> Option<UserModel> {
-        Some(config)
+    fn plan_update(&self, _: &mut Diagnostics, prior: UserModel, config: UserModel, _: &()) -> Option<UserModel> {
+        Some(UserModel { cluster: planned_access(&prior.cluster, &config.cluster), ..config })
     }
 
     fn requires_replace(&self, prior: &UserModel, config: &UserModel) -> Vec<AttributePath> {
