@@ -193,10 +193,11 @@ impl Terraform<'_> {
         warnings.iter().for_each(|summary| shared.say(format_args!("  warning: {summary}")));
         shared.checker.end_run(env.run, &outcome, &mut shared.world);
         if let Some(forecast) = forecast.filter(|_| self.checks_forecast && outcome.is_ok()) {
-            let taken = lock(&self.process.progress).steps[earlier_steps..].to_vec();
-            let expected = forecast.steps.iter().map(ToString::to_string).collect();
+            let without_reason = |line: &String| line.split(": ").next().unwrap_or_default().to_owned();
+            let taken = lock(&self.process.progress).steps[earlier_steps..].iter().map(without_reason).collect();
+            let expected = forecast.steps.iter().map(|(step, _)| step.to_string()).collect();
             // Nobody can know whether a snapshot has auth on, or who wins the election after its restore.
-            let has_election = forecast.steps.contains(&Step::SwitchToRestoredData);
+            let has_election = forecast.steps.iter().any(|(step, _)| *step == Step::SwitchToRestoredData);
             let comparable = |mut steps: Vec<String>| {
                 if has_election {
                     steps.retain(|step| !step.starts_with("move leadership") && !step.starts_with("turn auth"));

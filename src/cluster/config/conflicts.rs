@@ -1,5 +1,6 @@
 //! Finds settings that are each valid, but cannot work together.
 
+use super::PinnedSettings;
 use super::container::{WAL_GUARD, WAL_TARGET};
 use super::{ConfigError, Endpoint, Member, Spec, StartOptions, flags};
 use crate::runtime::within;
@@ -142,6 +143,18 @@ impl Member {
         let message = format!("{} has one port for clients and peers. Give each its own.", self.name);
         (same_interface && self.peer.port == self.server.port)
             .then(|| ConfigError::new("peer_port", message).of(&self.name))
+    }
+
+    /// etcd checks these two flags only when it starts to serve, which a trial run does not show.
+    pub(super) fn timing_error(&self, pinned: &PinnedSettings) -> Option<ConfigError> {
+        let milliseconds = |flag, default: u64| self.flag(pinned, flag).map_or(Some(default), |text| text.parse().ok());
+        let (heartbeat, election) = (milliseconds("heartbeat-interval", 100)?, milliseconds("election-timeout", 1000)?);
+        let message = format!(
+            "etcd does not start with an election-timeout of {election} ms and a heartbeat-interval of {heartbeat} ms. The \
+             election-timeout must be at least five heartbeats, and at most 50000. Ten heartbeats is usual."
+        );
+        let works = heartbeat > 0 && (heartbeat.saturating_mul(5)..=50_000).contains(&election);
+        (!works).then(|| ConfigError::new("extra_args", message).of(&self.name).at_plan_time())
     }
 
     pub(super) fn wal_dir_error(&self) -> Option<ConfigError> {

@@ -120,6 +120,22 @@ impl Member {
         if let Archive::Release { version } = self.archive.as_ref()? { Some(version) } else { None }
     }
 
+    /// What its tag, its release or the name of its archive claims. Only the program itself can tell for sure.
+    pub fn stated_version(&self) -> Option<Version> {
+        let stated = match &self.archive {
+            Some(Archive::Release { version }) => Version::parse(version),
+            Some(Archive::Given { location, .. }) => Version::parse(location.rsplit_once("etcd-v")?.1),
+            None if self.runtime.is_systemd() => None,
+            None => Version::of_tag(&self.image),
+        };
+        stated.filter(|version| version.0 == 3)
+    }
+
+    /// For messages. An archive's URL may hold a password, so it is not shown.
+    pub fn program(&self) -> String {
+        self.stated_version().map_or(self.image.clone(), |version| format!("etcd {version}"))
+    }
+
     pub fn image_source(&self, spec: &Spec) -> ImageSource {
         ImageSource {
             runtime: self.runtime,

@@ -143,6 +143,7 @@ impl Spec {
             .assign_to(&mut member, errors);
         errors.extend(member.shared_port_error().or_else(|| member.hidden_files_error()));
         errors.extend(member.unspecified_address_error(imported));
+        errors.extend(member.timing_error(&defaults.pinned));
         errors.extend(member.metrics_error().into_iter().chain(member.wal_dir_error()));
         member
     }

@@ -1,5 +1,6 @@
 //! The steps that `terraform plan` shows. They come from the planner's own rules, run against a model.
 
+use super::explained;
 use super::model::Model;
 use super::observation::Observation;
 use super::{Decision, DesiredState, History, Note, Refusal, Step, notes, plan, restore};
@@ -13,7 +14,8 @@ const MOST_ROUNDS: usize = 2000;
 
 #[derive(Default)]
 pub struct Forecast {
-    pub steps: Vec<Step>,
+    /// Each with its line in the plan.
+    pub steps: Vec<(Step, String)>,
     pub refusal: Option<Refusal>,
     /// About the cluster as it will then be.
     pub notes: Vec<Note>,
@@ -24,14 +26,14 @@ pub struct Forecast {
 impl Forecast {
     pub fn of_update(actor: &Actor, observation: &Observation, now: Timestamp) -> Self {
         let desired = DesiredState::of(actor, now);
-        Self::default().continued(Model::new(&desired, observation))
+        Self::default().continued(actor, Model::new(&desired, observation))
     }
 
     /// A plan does not reach the hosts of a cluster that does not exist yet, so this takes them to be empty.
     pub fn of_create(actor: &Actor, restore: Option<&Restore>, now: Timestamp) -> Self {
         match restore {
             Some(restore) => Self::of_restore(actor, &Observation::default(), Some(&restore.source), now),
-            None => Self::default().continued(Model::bootstrapping(&DesiredState::of(actor, now))),
+            None => Self::default().continued(actor, Model::bootstrapping(&DesiredState::of(actor, now))),
         }
     }
 
@@ -40,29 +42,31 @@ impl Forecast {
         let desired = DesiredState::of(actor, now);
         let model = Model::new(&desired, observation);
         match source.map(|source| restore::check_members_can_stop(actor, observation, source)) {
-            None => Self::after(&[Step::SwitchToRestoredData], model),
-            Some(Ok(())) => Self::after(&[Step::StageSnapshot, Step::SwitchToRestoredData], model),
+            None => Self::after(actor, &[Step::SwitchToRestoredData], model),
+            Some(Ok(())) => Self::after(actor, &[Step::StageSnapshot, Step::SwitchToRestoredData], model),
             Some(Err(refusal)) => Self { refusal: Some(refusal), ..Self::default() },
         }
     }
 
-    fn after(steps: &[Step], mut model: Model) -> Self {
+    fn after(actor: &Actor, steps: &[Step], mut model: Model) -> Self {
+        let listed = steps.iter().map(|step| (step.clone(), explained(step, actor, &model.observation))).collect();
         steps.iter().for_each(|step| model.apply(step));
-        Self { steps: steps.to_vec(), ..Self::default() }.continued(model)
+        Self { steps: listed, ..Self::default() }.continued(actor, model)
     }
 
     /// The reconciler's loop, with the model in place of the hosts.
-    fn continued(mut self, mut model: Model) -> Self {
+    fn continued(mut self, actor: &Actor, mut model: Model) -> Self {
         let mut history = History::default();
         for _ in 0..MOST_ROUNDS {
             match plan(model.desired, &model.observation, &history) {
                 Decision::Do(steps) => {
-                    for step in steps {
+                    let lines: Vec<_> = steps.iter().map(|step| explained(step, actor, &model.observation)).collect();
+                    for (step, line) in steps.into_iter().zip(lines) {
                         self.note_margin(&model.observation, matches!(step, Step::Restart { .. }));
                         model.apply(&step);
                         self.note_margin(&model.observation, false);
                         history.did(&step);
-                        self.steps.push(step);
+                        self.steps.push((step, line));
                     }
                 }
                 Decision::Wait(wait) if model.ends_well(&wait, &history) => {}
@@ -94,9 +98,10 @@ impl Forecast {
 
 impl fmt::Display for Forecast {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (index, step) in self.steps.iter().filter(|step| !matches!(step, Step::AllocateDataDir { .. })).enumerate()
+        for (index, (_, line)) in
+            self.steps.iter().filter(|(step, _)| !matches!(step, Step::AllocateDataDir { .. })).enumerate()
         {
-            writeln!(f, "{:3}. {step}", index + 1)?;
+            writeln!(f, "{:3}. {line}", index + 1)?;
         }
         match self.margin {
             Some(..0) => {

@@ -22,6 +22,7 @@ mod note;
 pub mod observation;
 pub mod ownership;
 pub mod preconditions;
+mod reason;
 pub mod record_choice;
 mod refusal;
 mod repair;
@@ -38,6 +39,7 @@ pub use desired::{DesiredMember, DesiredState};
 pub use forecast::Forecast;
 pub use history::History;
 pub use note::Note;
+pub use reason::explained;
 pub use refusal::Refusal;
 pub use safety::disposal_at_destroy;
 

@@ -98,6 +98,26 @@ pub fn check_change(
     Ok(corrupts_data.then(|| UserError::new("This etcd can corrupt data", detail)))
 }
 
+/// The checks of this file that a plan can make, from the last refresh and from the versions that the images state.
+pub fn check_stated_changes(actor: &Actor, observation: &Observation) -> Result<(), UserError> {
+    let oldest = observation.statuses.values().map(|status| status.version).min();
+    let changing = actor.wanted.iter().filter(|member| {
+        observation
+            .member(&member.key())
+            .and_then(|observed| observed.process())
+            .is_none_or(|process| process.hash != member.hash())
+    });
+    for member in changing {
+        check_quota(actor, observation, member)?;
+        // The tag of an image that is in use already may be wrong, and the members say what it is.
+        let is_in_use = actor.settled.iter().any(|old| old.image == member.image);
+        if let Some(new) = member.stated_version().filter(|_| !is_in_use) {
+            check_change(member, oldest, new, observation.auth_enabled == Some(true))?;
+        }
+    }
+    Ok(())
+}
+
 /// Older versions take the whole of `--peer-cert-allowed-cn` for one name, and would reject every peer.
 pub fn check_allowed_names(actor: &Actor, observation: &Observation, oldest: Option<Version>) -> Result<(), UserError> {
     let mut names: BTreeSet<_> =

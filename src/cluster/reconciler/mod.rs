@@ -228,7 +228,10 @@ impl Reconciler {
                 Step::Recreate { .. } if inventory.observation.bootstrapping => self.lock.leave_fence_to_first_files(),
                 _ => self.lock.raise_fence(inventory).await?,
             }
-            steps.iter().for_each(|step| tracing::info!("{}: {step}", self.observer.actor.spec.name));
+            let actor = &self.observer.actor;
+            for step in steps {
+                tracing::info!("{}: {}", actor.spec.name, planner::explained(step, actor, &inventory.observation));
+            }
             if self.lock.may_have_lapsed() {
                 return Ok(Attempt::Outdated);
             }

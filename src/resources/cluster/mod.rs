@@ -104,7 +104,7 @@ impl Resource for Cluster {
     }
 
     fn plan_create(&self, diags: &mut Diagnostics, config: ClusterModel) -> Option<ClusterModel> {
-        plan::plan_create(diags, config.arguments)
+        plan::plan_create(&self.context, diags, config.arguments)
     }
 
     fn plan_update(
@@ -114,7 +114,7 @@ impl Resource for Cluster {
         config: ClusterModel,
         private_state: &PrivateState,
     ) -> Option<ClusterModel> {
-        plan::plan_update(diags, prior, config.arguments, private_state)
+        plan::plan_update(&self.context, diags, prior, config.arguments, private_state)
     }
 
     fn plan_destroy(&self, diags: &mut Diagnostics, prior: &ClusterModel) -> Option<()> {

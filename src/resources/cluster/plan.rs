@@ -14,20 +14,23 @@ use crate::cluster::planner::Forecast;
 use crate::cluster::private_state::PrivateState;
 use crate::plugin::{AnyValue, Diagnostics};
 use crate::resources::common::certainty::Certainty;
+use crate::resources::common::context::Context;
 use crate::resources::common::reporting::report_forecast;
+use crate::resources::common::reporting::{Subject, refuse_impossible_change};
 use crate::support::now;
 
-pub fn plan_create(diags: &mut Diagnostics, arguments: ClusterArguments) -> Option<ClusterModel> {
+pub fn plan_create(context: &Context, diags: &mut Diagnostics, arguments: ClusterArguments) -> Option<ClusterModel> {
     let (config, spec) = resolve(diags, &arguments, None, &Hints::default(), now())?;
     let certainty = Certainty::of(&arguments);
     if spec.members.is_empty() && certainty.knows_members() {
         diags.error("The cluster has no members", "A new cluster needs size and hosts, or a member block.");
         return None;
     }
-    if certainty.knows_members() {
-        let forecast = Forecast::of_create(&Actor::for_cluster(&spec, None, None), config.restore.as_ref(), now());
-        report_forecast(diags, &format!("the cluster {}", spec.name), &forecast, certainty);
-    }
+    let forecast = certainty
+        .knows_members()
+        .then(|| Forecast::of_create(&Actor::for_cluster(&spec, None, None), config.restore.as_ref(), now()));
+    let subject = Subject { name: format!("the cluster {}", spec.name), id: "" };
+    report_forecast(context, diags, subject, forecast.as_ref(), certainty);
     let change = PlannedChange {
         spec: &spec,
         old: None,
@@ -41,6 +44,7 @@ pub fn plan_create(diags: &mut Diagnostics, arguments: ClusterArguments) -> Opti
 }
 
 pub fn plan_update(
+    context: &Context,
     diags: &mut Diagnostics,
     prior: ClusterModel,
     arguments: ClusterArguments,
@@ -72,8 +76,12 @@ pub fn plan_update(
         }
         warnings::warn_of_restore(diags, &spec.name, restore);
     }
-    if let Some(forecast) = &forecast {
-        report_forecast(diags, &format!("the cluster {}", spec.name), forecast, certainty);
+    if forecast.is_some() && restore.is_none() && !private_state.unfinished {
+        refuse_impossible_change(diags, &actor, private_state)?;
+    }
+    if forecast.is_some() || !certainty.knows_members() {
+        let subject = Subject { name: format!("the cluster {}", spec.name), id: &old.incarnation };
+        report_forecast(context, diags, subject, forecast.as_ref(), certainty);
     }
     if let Some(id) = private_state.restoring().filter(|id| !is_emptied && restore.is_none_or(|own| own.id != **id)) {
         warnings::warn_of_unfinished_restore(diags, &spec.name, id);

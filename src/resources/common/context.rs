@@ -4,6 +4,7 @@ use crate::cluster::config::{Member, Spec};
 use crate::env::SystemEnv;
 use crate::import::{self, Imported};
 use crate::plugin::Diagnostics;
+use crate::plugin::Phase;
 use crate::support::UserError;
 use anyhow::Result;
 use std::sync::Arc;
@@ -17,6 +18,7 @@ pub struct Context {
     pub env: Arc<SystemEnv>,
     /// Cancelled on Ctrl-C.
     pub stop: CancellationToken,
+    pub phase: Arc<Phase>,
 }
 
 impl Context {

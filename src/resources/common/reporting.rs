@@ -1,6 +1,7 @@
 //! Turns the forecast, the refresh and the apply of a cluster or a member into diagnostics.
 
 use super::certainty::Certainty;
+use super::context::Context;
 use crate::cluster::Actor;
 use crate::cluster::planner::inventory::Inventory;
 use crate::cluster::planner::{self, DesiredState, Forecast, Note};
@@ -9,12 +10,39 @@ use crate::cluster::reconciler::Reconciler;
 use crate::plugin::Diagnostics;
 use crate::support::now;
 
-/// A refusal is only a warning in a plan, because the refresh used the old SSH settings and the apply checks again.
-pub fn report_forecast(diags: &mut Diagnostics, subject: &str, forecast: &Forecast, certainty: Certainty) {
+/// The resource that a forecast is about.
+pub struct Subject<'a> {
+    /// As in "the cluster etcd".
+    pub name: String,
+    /// Tells it from others of that name. It is empty for a resource that does not exist yet.
+    pub id: &'a str,
+}
+
+/// `forecast` is None if too much of the configuration is unknown. A refusal is only a warning in a plan, because the
+/// refresh used the old SSH settings and the apply checks again.
+pub fn report_forecast(
+    context: &Context,
+    diags: &mut Diagnostics,
+    Subject { name, id }: Subject,
+    forecast: Option<&Forecast>,
+    certainty: Certainty,
+) {
+    if forecast.is_some_and(Forecast::is_idle) || context.phase.is_applying(&format!("{name} {id}")) {
+        return;
+    }
+    let Some(forecast) = forecast else {
+        let risk = if id.is_empty() {
+            ""
+        } else {
+            " The apply may add, restart and remove members, one at a time. To review that first, \
+             apply the resources that those values come from with -target."
+        };
+        let detail = format!("Its hosts or other arguments are not known until the apply.{risk}");
+        return diags.warn(format!("The plan cannot list the steps for {name}"), detail);
+    };
     if !forecast.steps.is_empty() {
-        let caveat = if certainty.knows_all() { "" } else { " Certificates are not known yet, and may add restarts." };
-        let detail = format!("This is a forecast.{caveat}\n{}", forecast.to_string().trim_end());
-        diags.warn(format!("Steps for {subject}"), detail);
+        let caveat = if certainty.knows_all() { "" } else { "\nCertificates are not known yet, and may add restarts." };
+        diags.warn(format!("Steps for {name}"), format!("{}{caveat}", forecast.to_string().trim_end()));
     }
     if let Some(refusal) = &forecast.refusal {
         diags.warn(format!("The apply is likely to be refused. {}", refusal.summary()), refusal);
@@ -22,6 +50,15 @@ pub fn report_forecast(diags: &mut Diagnostics, subject: &str, forecast: &Foreca
     for note in forecast.notes.iter().filter(|note| matches!(note, Note::Deferred { .. })) {
         diags.warn(note.summary(), note);
     }
+}
+
+/// Fails the plan of a change that the apply is sure to refuse.
+pub fn refuse_impossible_change(diags: &mut Diagnostics, actor: &Actor, private_state: &PrivateState) -> Option<()> {
+    let checked = private_state
+        .observation
+        .iter()
+        .try_for_each(|observation| planner::version::check_stated_changes(actor, observation));
+    checked.map_err(|error| diags.error(error.summary, error.detail)).ok()
 }
 
 /// Warns of the problems that a refresh found, and saves its observation in the private state.

@@ -13,6 +13,7 @@ use crate::cluster::Actor;
 use crate::cluster::config::{Member, Spec};
 use crate::cluster::observer::Observer;
 use crate::cluster::observer::report::Report;
+use crate::cluster::planner::Forecast;
 use crate::cluster::planner::inventory::Inventory;
 use crate::cluster::private_state::PrivateState;
 use crate::cluster::reconciler::Reconciler;
@@ -21,6 +22,7 @@ use crate::cluster::record::Entry;
 use crate::etcd::Url;
 use crate::plugin::schema::Block;
 use crate::plugin::{Diagnostics, Object, Refreshed, Resource};
+use crate::resources::common::reporting::Subject;
 use crate::resources::common::runtime::{MayUse, check_member};
 use crate::support::{lock, now, random_id};
 use async_trait::async_trait;
@@ -159,11 +161,13 @@ impl EtcdMember {
         let (old, plan_time) = (private_state.member.as_ref(), private_state.now.unwrap_or_else(now));
         let Some((spec, member)) = read_config(diags, &config, |config| config::resolve(config, old, plan_time))?
         else {
+            old.iter().for_each(|old| self.report(diags, old, private_state, None, &config));
             return Some(MemberModel { outputs: MemberOutputs::unknown(), ..config });
         };
-        let forecast = private_state.forecast(&private_state.member_actor(&spec, Some(&member))?);
-        if let Some(forecast) = &forecast {
-            report_forecast(diags, &format!("the member {}", member.name), forecast, config.certainty());
+        let actor = private_state.member_actor(&spec, Some(&member))?;
+        let forecast = private_state.forecast(&actor);
+        if forecast.is_some() {
+            self.report(diags, &member, private_state, forecast.as_ref(), &config);
         }
         let is_idle =
             !private_state.unfinished && forecast.is_none_or(|forecast| forecast.is_idle()) && old == Some(&member);
@@ -181,6 +185,19 @@ impl EtcdMember {
         }
         let (client_url, peer_url) = (member.server.url().into(), member.peer.url().into());
         Some(MemberModel { outputs: MemberOutputs { client_url, peer_url, ..MemberOutputs::unknown() }, ..config })
+    }
+
+    fn report(
+        &self,
+        diags: &mut Diagnostics,
+        member: &Member,
+        private_state: &PrivateState,
+        forecast: Option<&Forecast>,
+        config: &MemberModel,
+    ) {
+        let id = private_state.resource_id.as_deref().unwrap_or(&member.name);
+        let subject = Subject { name: format!("the member {}", member.name), id };
+        report_forecast(&self.context, diags, subject, forecast, config.certainty());
     }
 
     fn refuse_duplicate_name(&self, diags: &mut Diagnostics, config: &MemberModel) -> Option<()> {
