@@ -61,6 +61,8 @@ pub enum CauseOfDeath {
     CorruptData,
     /// The data is that of a member which etcd has removed.
     RemovedFromCluster,
+    /// A later minor version of etcd has written the data.
+    DataOfNewerVersion,
 }
 
 /// From the log of one run. None unless the log proves one of the causes.
@@ -70,7 +72,9 @@ pub fn cause_of_death(log: &str) -> Option<CauseOfDeath> {
         let has = |phrases: &[&str]| phrases.iter().any(|phrase| message.contains(phrase));
         has(&CORRUPTION) && !has(&ENVIRONMENT)
     };
-    if log.lines().filter(|line| is_fatal(line)).any(names_corruption) || crashed_in_bbolt(log) {
+    if ["invalid downgrade", "cluster cannot be downgraded"].iter().any(|words| log.contains(words)) {
+        Some(CauseOfDeath::DataOfNewerVersion)
+    } else if log.lines().filter(|line| is_fatal(line)).any(names_corruption) || crashed_in_bbolt(log) {
         Some(CauseOfDeath::CorruptData)
     } else {
         log.contains("permanently removed").then_some(CauseOfDeath::RemovedFromCluster)

@@ -1,10 +1,13 @@
 //! Decides whether a create starts a new cluster or resumes the data on its hosts, and which copy of that data.
 
-use super::observation::Observation;
+use super::inventory::Inventory;
+use super::observation::ObservedMember;
+use crate::cluster::Actor;
 use crate::cluster::config::Member;
 use crate::cluster::record::data_dir::{Contents, Marker};
 use crate::cluster::record::{Entry, Owner, PROVIDER_DIR, Phase, Record};
 use crate::cluster::rule::Rule;
+use crate::etcd::log::CauseOfDeath;
 use crate::etcd::{Peer, quorum};
 use crate::support::{UserError, join, random_id};
 use anyhow::Result;
@@ -125,9 +128,34 @@ pub fn several_copies(member: &Member) -> UserError {
 }
 
 /// Data that no record describes shows whose it is only once it runs. `failure` is why the members did not converge.
-pub fn check_resumed_data(observation: &Observation, failure: Option<String>) -> Result<(), UserError> {
+pub fn check_resumed_data(actor: &Actor, inventory: &Inventory, failure: Option<String>) -> Result<(), UserError> {
+    let observation = &inventory.observation;
+    let is_too_old = |member: &&Member| {
+        inventory
+            .inspections
+            .get(&member.key())
+            .is_some_and(|found| found.cause_of_death == Some(CauseOfDeath::DataOfNewerVersion))
+    };
+    if let Some(member) = actor.wanted.iter().find(is_too_old) {
+        let detail = format!(
+            "{} on {} has data that a later minor version wrote, and {} cannot open it. To resume that data, use the version \
+             that the cluster last ran. To start empty, use other names or another data_dir, or delete the old data.",
+            member.name,
+            member.route,
+            member.program()
+        );
+        return Err(UserError::new("The data on the hosts is from a newer etcd", detail));
+    }
+    let has_exited =
+        |member: &ObservedMember| member.process().is_some_and(|process| process.crashed && !process.was_removed);
     let others = join(observation.unmanaged_peers().map(Peer::label), ", ");
     let detail = match failure {
+        Some(failure) if observation.member_list.is_none() && observation.current_members().any(has_exited) => {
+            let detail = format!(
+                "The hosts hold data of these members, and etcd exits when it is started on it. Correct the cause in its log, and apply again.\n\n{failure}"
+            );
+            return Err(UserError::new("etcd does not start on the data that the hosts hold", detail));
+        }
         Some(failure) if observation.member_list.is_none() => {
             format!("The data on the hosts forms no quorum with these members. {WAY_OUT}\n\n{failure}")
         }

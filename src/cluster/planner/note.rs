@@ -11,7 +11,10 @@ pub enum Note {
         address: String,
         cause: String,
     },
-    Foreign(String),
+    Foreign {
+        name: String,
+        is_learner: bool,
+    },
     DataMissing {
         member_key: MemberKey,
         address: String,
@@ -36,7 +39,7 @@ impl Note {
     pub fn summary(&self) -> String {
         match self {
             Self::Unreachable { address, .. } => format!("The host {address} cannot be reached"),
-            Self::Foreign(name) => format!("The member {name} is not managed here"),
+            Self::Foreign { name, .. } => format!("The member {name} is not managed here"),
             Self::DataMissing { member_key, .. } => format!("The data of {member_key} is missing"),
             Self::SameName { name, .. } => format!("Two members are named {name}"),
             Self::Deferred { .. } => "The change of CA is not finished".into(),
@@ -53,7 +56,8 @@ impl fmt::Display for Note {
             Self::Unreachable { member_key, cause, .. } => {
                 write!(f, "{member_key} was not checked: {cause}. If the host is gone for good, replace or remove {member_key} in the configuration.")
             }
-            Self::Foreign(name) => write!(f, "{name} is in etcd's member list but in no resource. It counts towards the quorum, and is left alone."),
+            Self::Foreign { name, is_learner: true } => write!(f, "{name} is a learner in etcd's member list, and in no resource. It does not vote, and is left alone. No member can join until it is promoted or removed."),
+            Self::Foreign { name, .. } => write!(f, "{name} is in etcd's member list but in no resource. It counts towards the quorum, and is left alone."),
             Self::DataMissing { member_key, address } => write!(
                 f,
                 "It is not, or only partly, in {} on {address}, so an apply has {member_key} join again with an empty directory there. If the data is on a disk that is not mounted, mount it first.",

@@ -24,6 +24,8 @@ pub enum Refusal {
     },
     NoLeader,
     NoHost,
+    /// No recorded host answers, and the hosts of the wanted members have the containers of these recorded ones.
+    HostsReaddressed(Vec<String>),
     WouldCostQuorum {
         member_key: MemberKey,
         down: Vec<String>,
@@ -92,6 +94,7 @@ impl Refusal {
             Self::LockedOut { .. } => "Authentication to etcd failed",
             Self::DiskNotMounted { .. } => "A data disk is not mounted",
             Self::NoHost => "No host of the cluster can be reached",
+            Self::HostsReaddressed(_) => "The hosts have new addresses",
             Self::LastCopy(_) => "The data is only in memory",
             Self::LastManagedMember(_) => "The last managed member cannot leave",
             Self::Unreachable { .. } => "A host that is needed cannot be reached",
@@ -149,6 +152,14 @@ impl fmt::Display for Refusal {
             ),
             Self::NoHost => f.write_str(
                 "Nothing is known of the cluster, so nothing was changed. Check the network and the SSH settings. If every host is gone for good, restore a snapshot onto new ones.",
+            ),
+            Self::HostsReaddressed(names) => write!(
+                f,
+                "No member answers at its old address, and the new hosts have the containers of {}. Members that cannot reach \
+                 each other have no quorum with which to change their addresses. Rebuild the cluster from the data of one, which \
+                 keeps every write that this member has: restore {{ id = \"<new>\", from_member = \"{}\" }}.",
+                join(names, ", "),
+                names.first().map_or("<name>", String::as_str)
             ),
             Self::NoLeader => {
                 f.write_str("The members do not agree on a leader. Check the network between them, then apply again.")

@@ -214,7 +214,14 @@ impl Situation<'_> {
         }
         let members = || self.observation.current_members();
         if members().all(|member| member.host_state.is_err()) {
-            return Some(self.wait_or(Wait::Quorum { likely: false }, Refusal::NoHost));
+            let has_moved = |new: &&ObservedMember| {
+                new.host_state.as_ref().is_ok_and(|host| host.name_taken)
+                    && members().any(|old| (&old.key.name, &old.key.data_dir) == (&new.key.name, &new.key.data_dir))
+            };
+            let moved: Vec<_> =
+                self.observation.observed_members.iter().filter(has_moved).map(|new| new.key.name.clone()).collect();
+            let refusal = if moved.is_empty() { Refusal::NoHost } else { Refusal::HostsReaddressed(moved) };
+            return Some(self.wait_or(Wait::Quorum { likely: false }, refusal));
         }
         let likely =
             members().filter(|member| member.runs()).count() >= quorum(self.recorded_count().saturating_sub(1));

@@ -219,7 +219,7 @@ impl<'a> Situation<'a> {
         }
         if self.desired.is_cluster_resource {
             let foreign = self.observation.unmanaged_peers();
-            notes.extend(foreign.map(|peer| Note::Foreign(peer.label())));
+            notes.extend(foreign.map(|peer| Note::Foreign { name: peer.label(), is_learner: peer.learner }));
             notes.extend(self.observation.alarms().into_iter().map(Note::Alarm));
         }
         let note = if self.observation.member_list.is_some() { Note::RepairWaits } else { Note::OthersDown };

@@ -85,7 +85,7 @@ async fn start_members(run: &mut Reconciler, restore: Option<&Restore>) -> Resul
     let last = run.last.clone().context("nothing was observed")?;
     if resumes {
         let failure = converged.as_ref().err().filter(|_| !run.interruption.stop.is_cancelled());
-        bootstrap::check_resumed_data(&last.observation, failure.map(|error| format!("{error:#}")))?;
+        bootstrap::check_resumed_data(&observer.actor, &last, failure.map(|error| format!("{error:#}")))?;
     }
     converged?;
     if resumes {
