@@ -51,6 +51,11 @@ impl Actor {
         Self::for_cluster(spec, Some(spec), None)
     }
 
+    /// For a run that works on the members of every resource, as they are. Its `spec` may be older than their settings.
+    pub fn for_maintenance(spec: &Spec) -> Self {
+        Self { wanted: vec![], temporary_member: None, ..Self::as_applied(spec) }
+    }
+
     /// None if the resource neither wants nor has a member.
     pub fn for_member(
         spec: &Spec,

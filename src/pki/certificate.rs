@@ -26,6 +26,8 @@ pub struct Certificate(Arc<Parsed>);
 pub struct Parsed {
     pub der: Vec<u8>,
     pub profile: Profile,
+    /// In hex, without leading zeros.
+    pub serial: String,
     pub not_before: Timestamp,
     pub not_after: Timestamp,
     /// True for a CA, and for an X.509 version 1 certificate, which has no extension to say whether it is one.
@@ -103,6 +105,7 @@ impl Certificate {
         let (subject, public_key) = (parsed.subject().as_raw(), &parsed.public_key().subject_public_key.data);
         Ok(Self(Arc::new(Parsed {
             der: der.to_vec(),
+            serial: hex::encode(parsed.serial.to_bytes_be()),
             may_sign: profile.ca || parsed.version() == x509_parser::x509::X509Version::V1,
             profile,
             not_before: parsed.validity().not_before.timestamp(),

@@ -7,6 +7,7 @@ mod key;
 pub mod pem;
 mod profile;
 pub mod renewal;
+pub mod revocation;
 #[cfg(test)]
 mod tests;
 pub mod tree;

@@ -144,7 +144,7 @@ fn random_serial_number() -> Result<SerialNumber> {
 }
 
 /// The `der` crate cannot encode a date before 1970, so an earlier time becomes the start of that year.
-fn time(at: Timestamp) -> Result<Time> {
+pub(super) fn time(at: Timestamp) -> Result<Time> {
     let since_1970 = Duration::from_secs(at.try_into().unwrap_or(0));
     Ok(DateTime::from_unix_duration(since_1970)?.into())
 }

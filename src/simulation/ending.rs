@@ -108,6 +108,9 @@ fn check_hosts(shared: &Shared, config: &Config) -> Result<(), String> {
         {
             return Err(format!("the member on host {host} does not have the certificates that it should"));
         }
+        if !world.revoked_by(process).is_some_and(|listed| listed.is_superset(&shared.checker.revoked)) {
+            return Err(format!("the member on host {host} admits a revoked certificate"));
+        }
     }
     // A member resource that was killed before its state was saved is in no state, and stays.
     let is_configured =

@@ -34,6 +34,7 @@ pub fn all() -> Vec<Written> {
         locks,
         runtimes,
         wal_dirs,
+        revocations,
     ];
     groups.iter().flat_map(|group| group()).collect()
 }
@@ -389,5 +390,19 @@ fn wal_dirs() -> Vec<Written> {
         ),
         story("wal-dir-is-forgotten", apart(), [destroy(apart()), apply(three()), apply(apart())])
             .needs(MovedWalIsNotLostData, "passed over the data"),
+    ]
+}
+
+fn revocations() -> Vec<Written> {
+    let revoke = |serial, config| Event::Run(Command::new(Action::RevokeAndApply(serial), config));
+    let mixed = || with_resources(&[3], on(&[1, 2]));
+    vec![
+        story(
+            "certificates-are-revoked",
+            mixed(),
+            [revoke(1, mixed()), revoke(2, mixed()), apply(with_resources(&[3], on(&[1, 2, 4])))],
+        ),
+        story("revocation-waits-for-a-repair", three(), [fault(ContainerStopped, 2), revoke(1, three())]),
+        story("revocation-misses-a-host", three(), [revoke(1, three()), fault(SshDown, 3), revoke(2, three())]),
     ]
 }

@@ -228,6 +228,7 @@ impl Player {
                 shared.say(format_args!("\n{action:?}{which_state}{supervisor}: {config}"));
             }
             has_newest_state
+                && !matches!(action, Action::RevokeAndApply(_))
                 && command.disturbances.is_empty()
                 && !command.is_supervised
                 && ending::is_predictable(&shared, config)

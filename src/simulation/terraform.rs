@@ -15,6 +15,7 @@ use crate::cluster::observer::Observer;
 use crate::cluster::planner::preconditions::Mode;
 use crate::cluster::planner::{Forecast, Step, teardown};
 use crate::cluster::private_state::PrivateState;
+use crate::cluster::reconciler::revoke;
 use crate::cluster::reconciler::{Reconciler, create, destroy};
 use crate::env::Env;
 use crate::support::{UserError, all_ok, lock, random_id};
@@ -32,6 +33,8 @@ pub enum Action {
     /// It fails unless the plan is empty.
     ExpectNoChanges,
     Destroy,
+    /// An apply that first destroys a `flexkube_etcd_certificate` with this serial number.
+    RevokeAndApply(u8),
     ReplaceCluster,
     ReplaceMember {
         address: u8,
@@ -72,6 +75,9 @@ impl Terraform<'_> {
             self.destroy_deposed().await?;
         }
         let old = self.state.borrow().cluster.clone();
+        if let (Action::RevokeAndApply(serial), Some(cluster)) = (self.action, &old) {
+            self.revoke(serial, &cluster.spec).await?;
+        }
         match (old, self.action) {
             (None, Action::Destroy) => return Ok(()),
             (Some(old), Action::Destroy) => return self.destroy_cluster(&old).await,
@@ -325,6 +331,19 @@ impl Terraform<'_> {
         let actor = private.member_actor(spec, None).expect("the resource has a member");
         let work = async |run: &mut Reconciler| destroy::leave(run, TIME_LIMIT).await;
         self.reconcile((Operation::OnMember, actor), &mut private.clone(), None, work).await?.1
+    }
+
+    async fn revoke(&self, serial: u8, spec: &Spec) -> Result<()> {
+        let actor = Actor::for_maintenance(spec);
+        let env = self.begin(Operation::Maintenance, &actor);
+        let observer = Arc::new(Observer::new(Arc::new(env.clone()), actor));
+        let mut run = Reconciler::with_observer(observer, Mode::Maintenance, &self.process.stop);
+        let outcome = revoke::revoke(&mut run, &[(hex::encode([serial]), i64::MAX / 2)].into(), TIME_LIMIT).await;
+        let shared = &mut *self.simulation.lock();
+        shared.collect_steps(self.process);
+        shared.checker.end_run(env.run, &outcome, &mut shared.world);
+        shared.checker.revoked.extend(outcome.is_ok().then(|| hex::encode([serial])));
+        outcome
     }
 
     async fn destroy_deposed(&self) -> Result<()> {

@@ -54,9 +54,11 @@ both CAs in its ca_certificate.",
 
     /// Some flags of imported members name files. A new member does not inherit them, because its host lacks the files.
     pub(super) fn uninherited_flags_warning(&self, new_member: &Member) -> Option<ConfigError> {
-        let has = |member: &Member, flag: &str| member.flag(&self.defaults.pinned, flag).is_some();
+        let has = |member: &Member, flag: &str| {
+            member.flag(&self.defaults.pinned, flag).is_some_and(|value| value != member.key().revocation_list())
+        };
         let imported = self.members.values().find(|member| member.takeover.is_some())?;
-        let file_flags = [flags::TOKEN, "client-crl-file", "peer-crl-file"].into_iter();
+        let file_flags = [flags::TOKEN].into_iter().chain(flags::REVOCATION_LISTS);
         let missing = join(file_flags.filter(|flag| has(imported, flag) && !has(new_member, flag)), ", --");
         let message = format!(
             "{} has --{missing}, which {} does not inherit. Give it that with extra_args and extra_mount.",

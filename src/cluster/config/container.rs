@@ -82,7 +82,7 @@ impl Member {
         flags::quota(&self.flags(pinned, &TrustBundle::default()))
     }
 
-    pub(super) fn flag(&self, pinned: &PinnedSettings, name: &str) -> Option<String> {
+    pub fn flag(&self, pinned: &PinnedSettings, name: &str) -> Option<String> {
         self.flags(pinned, &TrustBundle::default()).remove(name)
     }
 
@@ -215,8 +215,7 @@ impl Member {
             ]));
         }
 
-        all.remove(flags::ALLOWED_CN);
-        all.extend(trust.common_names.as_ref().map(|names| (flags::ALLOWED_CN.into(), join(names, ","))));
+        flags::set_trust(&mut all, trust, &self.key());
         all.insert("name".into(), self.name.clone());
         all.insert("data-dir".into(), self.data_target());
         all.extend(self.wal_dir.iter().map(|_| (flags::WAL_DIR.into(), format!("{WAL_TARGET}/member/wal"))));

@@ -1,5 +1,8 @@
 //! etcd's flags: which ones the provider manages, and how to read them from a command line.
 
+use super::MemberKey;
+use super::trust::TrustBundle;
+use crate::support::join;
 use std::collections::BTreeMap;
 
 pub const CA: &str = "trusted-ca-file";
@@ -13,6 +16,9 @@ pub const QUOTA: &str = "quota-backend-bytes";
 pub const TOKEN: &str = "auth-token";
 pub const METRICS_URLS: &str = "listen-metrics-urls";
 pub const WAL_DIR: &str = "wal-dir";
+
+/// Clients and peers have the same CAs, so a certificate must be revoked for both ports.
+pub const REVOCATION_LISTS: [&str; 2] = ["client-crl-file", "peer-crl-file"];
 
 /// The files that flags name, with their file names in a member's configuration directory.
 pub const FILES: [(&str, &str); 6] = [
@@ -32,6 +38,15 @@ pub const BOOTSTRAP: [&str; 4] =
 
 /// An image or an imported unit may set these by a variable, which would have etcd use other settings or data.
 pub const NEVER_INHERITED: [&str; 4] = ["config-file", WAL_DIR, "discovery", "discovery-srv"];
+
+/// Sets the flags that say whom a member admits. A revocation list that the user has named stays.
+pub fn set_trust(flags: &mut BTreeMap<String, String>, trust: &TrustBundle, key: &MemberKey) {
+    flags.remove(ALLOWED_CN);
+    flags.extend(trust.common_names.as_ref().map(|names| (ALLOWED_CN.into(), join(names, ","))));
+    for flag in REVOCATION_LISTS.into_iter().filter(|_| trust.checks_revocations) {
+        flags.entry(flag.into()).or_insert(key.revocation_list());
+    }
+}
 
 /// If `extra_args` may not set this flag, what to use instead.
 pub fn reserved(flag: &str) -> Option<&'static str> {

@@ -253,6 +253,10 @@ impl MemberKey {
         [&self.data_dir].into_iter().chain(&self.wal_dir)
     }
 
+    pub fn revocation_list(&self) -> String {
+        format!("{}/revoked.crl", self.config_dir())
+    }
+
     pub fn stamp(&self) -> String {
         stamp(json(self))
     }

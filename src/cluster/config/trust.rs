@@ -24,12 +24,15 @@ impl Ca {
     }
 }
 
-/// A member's trusted CAs and allowed common names. etcd reads them only when it starts.
+/// Whom a member admits. etcd reads all of this only when it starts.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct TrustBundle {
     pub cas: BTreeSet<Ca>,
     /// None allows any common name.
     pub common_names: Option<BTreeSet<String>>,
+    /// The member has the flags that name the revocation list. It reads the list itself at every handshake.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub checks_revocations: bool,
 }
 
 /// What other members check about a member's peer certificate.
@@ -47,7 +50,7 @@ impl TrustBundle {
         common_names: Option<BTreeSet<String>>,
         now: Timestamp,
     ) -> Self {
-        Self { cas: cas.map(Ca::of).collect(), common_names }.at(now)
+        Self { cas: cas.map(Ca::of).collect(), common_names, checks_revocations: false }.at(now)
     }
 
     pub fn at(mut self, now: Timestamp) -> Self {

@@ -26,6 +26,7 @@ pub enum Step {
         trust: TrustBundle,
         leaf_certificates: LeafCertificates,
     },
+    WriteRevocationList(MemberKey),
     Start(MemberKey),
     /// Makes a new container for a member that is not serving, and does not wait for it.
     Recreate {
@@ -96,7 +97,11 @@ impl Step {
     /// False for the steps that only undo or tidy up, which must work even where the configuration cannot.
     pub fn needs_preflight(&self) -> bool {
         match self {
-            Self::RemoveLeftovers(_) | Self::Start(_) | Self::Write { .. } | Self::CleanUp(..) => false,
+            Self::RemoveLeftovers(_)
+            | Self::Start(_)
+            | Self::Write { .. }
+            | Self::WriteRevocationList(_)
+            | Self::CleanUp(..) => false,
             Self::Remove(peer, _) => !peer.learner,
             _ => true,
         }
@@ -105,6 +110,7 @@ impl Step {
     pub fn key(&self) -> Option<&MemberKey> {
         match self {
             Self::RemoveLeftovers(member_key)
+            | Self::WriteRevocationList(member_key)
             | Self::Start(member_key)
             | Self::AddLearner(member_key)
             | Self::CleanUp(member_key, _) => Some(member_key),
@@ -125,6 +131,9 @@ impl fmt::Display for Step {
         match self {
             Self::RemoveLeftovers(member_key) => write!(f, "remove what an interrupted run left beside {member_key}"),
             Self::Write { member_key, .. } => write!(f, "write the certificates of {member_key}, with no restart"),
+            Self::WriteRevocationList(member_key) => {
+                write!(f, "write the revocation list of {member_key}, with no restart")
+            }
             Self::Start(member_key) => write!(f, "start {member_key}"),
             Self::Recreate { member_key, runtime, trust, .. } => {
                 write!(f, "start {member_key} in a new {}{}", runtime.noun(), trusting(trust))

@@ -11,6 +11,7 @@ use std::collections::BTreeMap;
 
 #[derive(Clone, Debug, Default)]
 pub struct DesiredState {
+    pub goal: Goal,
     pub targets: BTreeMap<MemberKey, DesiredMember>,
     /// The members as earlier applies described them, which is enough to start one that is leaving.
     pub former: BTreeMap<MemberKey, DesiredMember>,
@@ -22,6 +23,15 @@ pub struct DesiredState {
     /// False for a member resource.
     pub is_cluster_resource: bool,
     pub purge_data: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Goal {
+    /// The resource's members are to be as `targets` says.
+    #[default]
+    Members,
+    /// Every member is to reject the revoked certificates, and nothing else is to change.
+    Revocation,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -67,6 +77,7 @@ impl DesiredState {
         let entry = |member: &Member| (member.key(), DesiredMember::of(member, now));
         let (spec, is_cluster_resource) = (&actor.spec, actor.owner == Owner::Cluster);
         Self {
+            goal: Goal::Members,
             targets: actor.wanted.iter().map(entry).collect(),
             former: actor.attempted.iter().chain(&actor.settled).map(entry).collect(),
             temporary_member: actor.temporary_member.as_ref().map(entry),

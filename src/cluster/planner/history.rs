@@ -34,7 +34,7 @@ impl History {
                 self.allocated.remove(member_key);
                 (&mut self.added, member_key)
             }
-            Step::Write { member_key, .. } => (&mut self.written, member_key),
+            Step::Write { member_key, .. } | Step::WriteRevocationList(member_key) => (&mut self.written, member_key),
             Step::Remove(peer, _) => return self.removed_learners.extend(peer.learner.then(|| peer.peer_url.clone())),
             _ => return,
         };

@@ -8,6 +8,7 @@ use crate::cluster::config::{Member, MemberKey, StartOptions, flags, labels};
 use crate::cluster::record::{Entry, Fence, Record};
 use crate::etcd::Url;
 use crate::etcd::log::CauseOfDeath;
+use crate::pki::revocation::{self, Serials};
 use crate::pki::{Certificate, Chain, Identity};
 use crate::runtime::{Container, File, InspectedContainer, ListedContainer, within};
 use crate::support::{Timestamp, UserError};
@@ -155,6 +156,11 @@ impl Inspection {
         self.container.as_ref().is_some_and(InspectedContainer::is_running)
     }
 
+    /// None if it has no revocation list, or a damaged one.
+    pub fn revoked(&self) -> Option<Serials> {
+        revocation::read(&self.files.by_path.get(&self.entry.key.revocation_list())?.content)
+    }
+
     pub fn metrics_port(&self) -> Option<u16> {
         let prefix = format!("--{}=", flags::METRICS_URLS);
         let url = self.container.as_ref()?.config.args.iter().find_map(|arg| arg.strip_prefix(&prefix))?;
@@ -235,6 +241,7 @@ impl Inspection {
             leaf_certificates: self.digest_of_keys(actor, member.filter(|_| needs_token_key)),
             peer_certificate: has_file(flags::PEER_CERTIFICATE).then(|| peer_certificate.unwrap_or_default()),
             ca_file: files.ca_file.iter().filter(|ca| !ca.expired(now)).map(Ca::of).collect(),
+            revoked: self.revoked(),
             leftovers: !self.leftovers.is_empty(),
             name_taken: self.name_taken,
         }

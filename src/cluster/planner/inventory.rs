@@ -78,7 +78,12 @@ impl Inventory {
         }
         let bootstrapping = matches!(record.phase, Phase::Bootstrapping { .. });
         let mut inventory = Self {
-            observation: Observation { member_list, bootstrapping, ..Observation::default() },
+            observation: Observation {
+                member_list,
+                bootstrapping,
+                revoked: record.revoked.keys().cloned().collect(),
+                ..Observation::default()
+            },
             fences: BTreeSet::new(),
             inspections: BTreeMap::new(),
             causes: BTreeMap::new(),

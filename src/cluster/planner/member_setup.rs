@@ -10,6 +10,7 @@ use crate::cluster::record::data_dir::{Contents, ExistingData, Marker};
 use crate::cluster::record::{Entry, Owner, Phase, Record};
 use crate::etcd::Peer;
 use crate::pki::Certificate;
+use crate::pki::revocation;
 use crate::runtime::FileOwner;
 use crate::runtime::{Container, File, Item, within};
 use crate::support::{Timestamp, join};
@@ -57,7 +58,22 @@ impl<'a> MemberSetup<'a> {
             old.is_none_or(|old| old.text() != text || old.mode != mode)
                 .then(|| (path, File { mode, ..File::private(text) }))
         };
-        texts.into_iter().filter_map(change).collect()
+        texts
+            .into_iter()
+            .filter_map(change)
+            .chain(self.revocation_list().filter(|_| trust.checks_revocations))
+            .collect()
+    }
+
+    /// With its path. None if the host has a list with all of the record's certificates.
+    pub fn revocation_list(&self) -> Option<(String, File)> {
+        let revoked = self.record.revoked.keys().cloned().collect();
+        if self.inspection.revoked().is_some_and(|listed| listed.is_superset(&revoked)) {
+            return None;
+        }
+        let list =
+            revocation::write(&revoked, self.actor.spec.authority.signer.as_ref(), self.inspection.clock).ok()?;
+        Some((self.inspection.entry.key.revocation_list(), File::private(list)))
     }
 
     /// What must exist below `data_dir` and `wal_dir` before the container is made: the sources of the guard mounts, and
@@ -88,8 +104,7 @@ impl<'a> MemberSetup<'a> {
             current.filter(|current| keeps_container && current.labels.contains_key(labels::MEMBER_KEY))
         {
             let mut settings = flags::parse(&current.args);
-            settings.remove(flags::ALLOWED_CN);
-            settings.extend(trust.common_names.as_ref().map(|names| (flags::ALLOWED_CN.into(), join(names, ","))));
+            flags::set_trust(&mut settings, trust, &entry.key);
             return Some(StartOptions::seal(Container { args: flags::print(&settings), ..current.clone() }, trust));
         }
         let member = self.actor.member(&entry.key)?;

@@ -27,6 +27,7 @@ pub mod record_choice;
 mod refusal;
 mod repair;
 pub mod restore;
+pub mod revocation;
 mod rolling_restart;
 pub mod runtimes;
 mod safety;
@@ -35,7 +36,7 @@ pub mod teardown;
 pub mod version;
 
 pub use decision::{Decision, Disposal, LeafCertificates, Step, Wait};
-pub use desired::{DesiredMember, DesiredState};
+pub use desired::{DesiredMember, DesiredState, Goal};
 pub use forecast::Forecast;
 pub use history::History;
 pub use note::Note;
@@ -49,9 +50,16 @@ use situation::Situation;
 /// The first rule that has something to say decides.
 pub fn plan(desired: &DesiredState, observation: &Observation, history: &History) -> Decision {
     let situation = Situation::new(desired, observation, history);
+    if desired.goal == Goal::Revocation {
+        return situation
+            .write_revocation_lists()
+            .or_else(|| situation.restart_to_check_revocations())
+            .unwrap_or(Decision::Done);
+    }
     let rules = [
         Situation::remove_leftovers,
         Situation::bootstrap,
+        Situation::write_revocation_lists,
         Situation::start_stopped_members,
         Situation::refuse_a_missing_disk,
         Situation::recreate_for_certificates,

@@ -38,6 +38,7 @@ impl<'a> Model<'a> {
         match step {
             Step::RemoveLeftovers(key) => self.change_host(key, |host| host.leftovers = false),
             Step::Write { member_key, trust, leaf_certificates } => self.write(member_key, trust, *leaf_certificates),
+            Step::WriteRevocationList(key) => self.write_revocation_list(key),
             Step::Start(key) => {
                 self.change_host(key, |host| {
                     host.process.iter_mut().for_each(|process| process.status = RunState::Running)
@@ -161,7 +162,13 @@ impl<'a> Model<'a> {
         });
     }
 
+    fn write_revocation_list(&mut self, key: &MemberKey) {
+        let revoked = self.observation.revoked.clone();
+        self.change_host(key, |host| host.revoked = Some(revoked));
+    }
+
     fn start_new_container(&mut self, key: &MemberKey, trust: &TrustBundle) {
+        self.write_revocation_list(key);
         let process = Process {
             status: RunState::Running,
             hash: self.wanted(key).map(|member| member.hash.clone()).unwrap_or_default(),

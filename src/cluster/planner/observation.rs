@@ -3,6 +3,7 @@
 use crate::cluster::config::MemberKey;
 use crate::cluster::config::trust::{Ca, PeerCertificate, TrustBundle};
 use crate::etcd::{ConnectionFailure, EndpointStatus, Peer, quorum};
+use crate::pki::revocation::Serials;
 use crate::runtime::RunState;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -24,6 +25,9 @@ pub struct Observation {
     /// The members are to bootstrap a new cluster.
     #[serde(rename = "founding")]
     pub bootstrapping: bool,
+    /// The certificates that the record has as revoked.
+    #[serde(skip_serializing_if = "Serials::is_empty")]
+    pub revoked: Serials,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -80,6 +84,9 @@ pub struct HostState {
     #[serde(rename = "badge")]
     pub peer_certificate: Option<PeerCertificate>,
     pub ca_file: BTreeSet<Ca>,
+    /// Those in its revocation list. None if it has none, or a damaged one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub revoked: Option<Serials>,
     pub leftovers: bool,
     /// A container that is not this member's has its name.
     #[serde(rename = "squatted")]

@@ -19,6 +19,8 @@ pub enum Mode {
         applied: u64,
         cluster_applied: u64,
     },
+    /// It waits for the lock as an apply does, and changes nothing that a state holds.
+    Maintenance,
 }
 
 impl Mode {
@@ -67,6 +69,12 @@ pub fn check<'a>(mode: Mode, actor: &Actor, inventory: &'a Inventory) -> Result<
     }
     if ownership::has_lost_hosts_to_another_create(inventory) {
         return Err(superseded("Another create has used these hosts meanwhile, so this one stops. Plan again."));
+    }
+    if mode == Mode::Maintenance && (inventory.record.phase != Phase::Live || inventory.record.restoring.is_some()) {
+        return Err(UserError::new(
+            "The cluster is not finished",
+            "A create or a restore is under way. Finish it with terraform apply first.",
+        ));
     }
     let is_wanted = |key: &MemberKey| actor.wanted_member(key).is_some();
     if let Some((key, cause)) =

@@ -21,6 +21,7 @@ pub fn explained(step: &Step, actor: &Actor, observation: &Observation) -> Strin
 fn reason(step: &Step, actor: &Actor, observation: &Observation) -> Option<String> {
     let member = || observation.member(step.key()?);
     Some(match step {
+        Step::WriteRevocationList(_) => "it lacks a certificate that was revoked".into(),
         Step::Start(_) => fault_of(member()?)?,
         Step::Write { leaf_certificates: LeafCertificates::Keep, .. } => "its CA file was changed".into(),
         Step::Write { .. } => certificate_change(member()?, actor).into(),
@@ -99,6 +100,10 @@ fn why_a_new_container(member: &ObservedMember, trust: &TrustBundle, actor: &Act
         });
     }
     reasons.extend((trust.common_names != process.trust.common_names).then(|| "peer_cert_allowed_cn changes".into()));
+    reasons.extend(
+        (trust.checks_revocations != process.trust.checks_revocations)
+            .then(|| "it is to reject revoked certificates".into()),
+    );
     if reasons.is_empty() { "it does not serve, or cannot load new certificates".into() } else { join(reasons, "; ") }
 }
 

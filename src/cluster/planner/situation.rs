@@ -127,6 +127,8 @@ impl<'a> Situation<'a> {
         {
             own.cas.extend(loaded().into_iter().flat_map(|loaded| loaded.cas));
         }
+        own.checks_revocations =
+            !self.observation.revoked.is_empty() || loaded().is_some_and(|loaded| loaded.checks_revocations);
         let in_use = self.observation.peer_certificates_in_use().filter(|_| Rule::TrustWhatIsInUse.holds());
         // A leaving member that has lost its certificate gets that of the last apply again.
         let leaving =

@@ -43,6 +43,15 @@ pub fn is_gone(inventory: &Inventory) -> bool {
     inventory.record.phase == Phase::Destroyed && inventory.observation.observed_members.iter().all(is_cleaned_up)
 }
 
+/// Whether the hosts show that the cluster was destroyed, or that another has taken its place.
+pub fn has_ended(actor: &Actor, inventory: &Inventory) -> bool {
+    let has_no_trace = |found: &Inspection| {
+        found.container.is_none() && !found.has_data() || found.foreign_record(&actor.spec.incarnation).is_some()
+    };
+    inventory.record.phase == Phase::Destroyed
+        || !inventory.recorded && inventory.causes.is_empty() && inventory.inspections.values().all(has_no_trace)
+}
+
 /// How a `flexkube_etcd_member` is destroyed.
 pub enum Leave<'a> {
     /// etcd removes the member.

@@ -7,6 +7,7 @@ use crate::cluster::Actor;
 use crate::cluster::config::input::Restore;
 use crate::cluster::config::{CONFIG_ROOT, Member, Spec};
 use crate::cluster::observer::{Observer, data_dir};
+use crate::cluster::planner::Goal;
 use crate::cluster::planner::Refusal;
 use crate::cluster::planner::bootstrap::{self, InitialMember, Source};
 use crate::cluster::planner::earlier_clusters::{self, EarlierClusters, FoundRecord};
@@ -81,7 +82,7 @@ async fn start_members(run: &mut Reconciler, restore: Option<&Restore>) -> Resul
     if let Some(restore) = restore {
         restore::restore(run, restore).await?;
     }
-    let converged = run.converge().await;
+    let converged = run.converge(Goal::Members).await;
     let last = run.last.clone().context("nothing was observed")?;
     if resumes {
         let failure = converged.as_ref().err().filter(|_| !run.interruption.stop.is_cancelled());
@@ -99,7 +100,7 @@ async fn start_members(run: &mut Reconciler, restore: Option<&Restore>) -> Resul
     // While it bootstraps, the planner only starts the members.
     if observer.actor.spec.auth_enabled == Some(true) || !last.observation.alarms().is_empty() {
         run.lock.update_record(&last, |record| record.phase = Phase::StartingOnData).await?;
-        run.converge().await?;
+        run.converge(Goal::Members).await?;
     }
     observer
         .env
@@ -188,6 +189,7 @@ async fn first_record(observer: &Observer, inventory: &Inventory, old: Option<&R
     let blank = Record {
         generation: generations.max().unwrap_or(0),
         staging: old.and_then(|old| old.staging.clone()),
+        revoked: old.map(|old| old.revoked.clone()).unwrap_or_default(),
         ..Record::new(&spec.incarnation, &spec.name)
     };
     Ok(bootstrap::first_record(blank, &members, old)?)

@@ -32,6 +32,7 @@ pub(super) async fn execute(run: &mut Reconciler, inventory: &Inventory, steps: 
         }
         Step::RemoveLeftovers(_)
         | Step::Write { .. }
+        | Step::WriteRevocationList(_)
         | Step::Start(_)
         | Step::Recreate { .. }
         | Step::Restart { .. } => {
@@ -57,6 +58,7 @@ async fn on_host(run: &Reconciler, inventory: &Inventory, step: &Step) -> Result
     let outcome = match step {
         Step::RemoveLeftovers(_) => host.remove_leftovers().await,
         Step::Write { trust, leaf_certificates, .. } => certificates::reload(&host, trust, *leaf_certificates).await,
+        Step::WriteRevocationList(_) => host.write(&host.setup.revocation_list().into_iter().collect(), None).await,
         Step::Start(_) => {
             // The planner gives one that will not start a new container next.
             let started = host.runtime.resume(inspection.container.as_ref().context("the container has gone")?).await;

@@ -120,7 +120,9 @@ impl Lock {
                     self.lease = LeaseState::Held(lease);
                     return Ok(true);
                 }
-                Grant::HeldByAnother if self.mode != Mode::Apply && !matches!(self.lease, LeaseState::Lost) => {
+                Grant::HeldByAnother
+                    if matches!(self.mode, Mode::Repair { .. }) && !matches!(self.lease, LeaseState::Lost) =>
+                {
                     bail!(preconditions::superseded("another run holds the lease"));
                 }
                 Grant::HeldByAnother if !waits => return Ok(false),

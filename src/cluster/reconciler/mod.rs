@@ -16,6 +16,7 @@ mod poller;
 pub mod ports;
 mod preflight;
 mod restore;
+pub mod revoke;
 
 use self::lock::Lock;
 use super::Actor;
@@ -26,6 +27,7 @@ use super::planner::inventory::Inventory;
 use super::planner::observation::Observation;
 use super::planner::preconditions::{self, Mode, Precondition};
 use super::planner::{self, Decision, DesiredState, History, Refusal, Step, Wait, clocks};
+use crate::cluster::planner::Goal;
 use crate::env::Env;
 use crate::ssh::HostError;
 use crate::support::{UserError, all_ok, boxed};
@@ -107,7 +109,7 @@ impl Reconciler {
             if let Some(restore) = restore {
                 restore::restore(run, restore).await?;
             }
-            run.converge().await?;
+            run.converge(Goal::Members).await?;
             finish::finish(run).await
         };
         let outcome = interrupt::within(self, limit, work).await;
@@ -158,8 +160,8 @@ impl Reconciler {
     }
 
     #[boxed]
-    async fn converge(&mut self) -> Result<()> {
-        let desired = DesiredState::of(&self.observer.actor, self.observer.env.now());
+    async fn converge(&mut self, goal: Goal) -> Result<()> {
+        let desired = DesiredState { goal, ..DesiredState::of(&self.observer.actor, self.observer.env.now()) };
         let (mut history, mut poller, mut done) = (History::default(), Poller::default(), Vec::new());
         let mut has_waited_for_a_host = false;
         loop {

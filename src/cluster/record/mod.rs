@@ -7,6 +7,7 @@ mod phase;
 #[cfg(test)]
 mod tests;
 
+use crate::support::Timestamp;
 pub use fence::Fence;
 pub use phase::Phase;
 
@@ -62,6 +63,9 @@ pub struct Record {
     /// See `Authority::fallback_certificate`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub fallback_certificates: Vec<Chain>,
+    /// The client certificates that members must reject: by serial number, when each expires.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub revoked: BTreeMap<String, Timestamp>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -26,6 +26,8 @@ pub struct Checker {
     pub has_unfinished_destroy: bool,
     pub has_had_unmounted_disk: bool,
     pub has_unfinished_restore: bool,
+    /// The serial numbers of the certificates whose destroy has succeeded.
+    pub revoked: BTreeSet<String>,
     runs: Vec<Run>,
     last_fault: Option<Duration>,
     /// When a run last acted while another was at work unnoticed, because it had been frozen or there was no lease.

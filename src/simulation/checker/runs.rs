@@ -17,6 +17,8 @@ pub enum Operation {
     Destroy,
     /// Any operation of a member resource.
     OnMember,
+    /// It belongs to no resource that has members.
+    Maintenance,
     /// The supervisor's, with a state that was saved at this time.
     Repair(Duration),
 }

@@ -90,6 +90,8 @@ pub struct EtcdProcess {
     pub version: Version,
     pub cas: Vec<Certificate>,
     pub certificates: Certificates,
+    /// The path of its revocation list.
+    pub revocation_list: Option<String>,
     /// It listens on loopback only.
     pub is_private: bool,
     pub is_paused: bool,

@@ -78,6 +78,7 @@ impl World {
         let mut process = EtcdProcess {
             cas: cas.iter().cloned().collect(),
             certificates: self.load_certificates(&etcd)?,
+            revocation_list: etcd.path(flags::REVOCATION_LISTS[0]).ok(),
             id: self.new_id(),
             host,
             container: container_id.into(),

@@ -1,6 +1,8 @@
 //! Which certificates etcd accepts, and so which peers are connected.
 
+use super::disk::Node;
 use super::{EtcdProcess, HostNumber, World, address, nat_address};
+use crate::pki::revocation::{self, Serials};
 use crate::pki::{Certificate, Chain};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -52,11 +54,20 @@ impl World {
         }
     }
 
+    /// None if the process cannot read its list.
+    pub fn revoked_by(&self, process: &EtcdProcess) -> Option<Serials> {
+        let Some(path) = &process.revocation_list else { return Some(Serials::new()) };
+        let Node::File(stored) = self.hosts[&process.host].disk.get(path)? else { return None };
+        revocation::read(&stored.file.content)
+    }
+
     /// A process goes by the CAs that it read at its start, and by its own host's clock.
     pub fn accepts(&self, process: &EtcdProcess, shown: &Chain) -> bool {
         let now = self.clock_of(process.host);
         let is_valid = |certificate: &Certificate| (certificate.not_before..certificate.not_after).contains(&now);
-        is_valid(shown.first()) && process.cas.iter().any(|ca| is_valid(ca) && shown.first().signed_by(ca))
+        is_valid(shown.first())
+            && self.revoked_by(process).is_some()
+            && process.cas.iter().any(|ca| is_valid(ca) && shown.first().signed_by(ca))
     }
 
     /// A peer's certificate must also name the address that its connection comes from.
