@@ -59,11 +59,12 @@ pub fn issue(
         Some(renewed) => renewed.subject.clone(),
         None => x509::distinguished_name(profile)?,
     };
-    let key_id = renewed.and_then(|renewed| renewed.key_id.clone()).unwrap_or_else(|| new_key_id(key));
+    let key_id =
+        renewed.and_then(|renewed| renewed.key_id.clone()).unwrap_or_else(|| new_key_id(key.public_key_info()));
     let issuer_certificate = issuer.map(Identity::certificate);
     let template = Template {
         profile,
-        key,
+        public_key_info: key.public_key_info(),
         key_id: &key_id,
         subject: &subject,
         issuer: issuer_certificate.map_or(&subject, |issuer| &issuer.subject),
@@ -75,7 +76,27 @@ pub fn issue(
     Ok(Certificate::from_der(&template.sign(signing_key)?)?)
 }
 
+/// Issues a certificate for a key that only its owner may have.
+pub fn issue_for_public_key(
+    profile: &Profile,
+    public_key_info: &[u8],
+    issuer: &Identity,
+    (now, validity): (Timestamp, i64),
+) -> Result<Certificate> {
+    let template = Template {
+        profile,
+        public_key_info,
+        key_id: &new_key_id(public_key_info),
+        subject: &x509::distinguished_name(profile)?,
+        issuer: &issuer.certificate().subject,
+        issuer_key_id: issuer.certificate().key_id.as_deref(),
+        not_before: now - BACKDATE,
+        not_after: now + validity,
+    };
+    Ok(Certificate::from_der(&template.sign(&issuer.key)?)?)
+}
+
 /// A subject key identifier: the first 160 bits of a SHA-256 of the public key.
-fn new_key_id(key: &PrivateKey) -> Vec<u8> {
-    digest(&SHA256, key.public_key_info()).as_ref()[..20].to_vec()
+fn new_key_id(public_key_info: &[u8]) -> Vec<u8> {
+    digest(&SHA256, public_key_info).as_ref()[..20].to_vec()
 }

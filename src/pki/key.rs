@@ -154,7 +154,7 @@ impl PrivateKey {
         &self.0.public_key
     }
 
-    pub(super) fn public_key_info(&self) -> &[u8] {
+    pub fn public_key_info(&self) -> &[u8] {
         &self.0.public_key_info
     }
 

@@ -7,6 +7,7 @@ mod key;
 pub mod pem;
 mod profile;
 pub mod renewal;
+mod request;
 pub mod revocation;
 #[cfg(test)]
 mod tests;
@@ -15,7 +16,8 @@ mod usage;
 mod x509;
 
 pub use certificate::{Certificate, Chain, Identity};
-pub use issue::{Lifetime, issue};
+pub use issue::{Lifetime, issue, issue_for_public_key};
 pub use key::{Algorithm, PrivateKey};
 pub use profile::Profile;
+pub use request::CertificateRequest;
 pub use usage::Usage;

@@ -22,8 +22,8 @@ use x509_cert::{AlgorithmIdentifier, SubjectPublicKeyInfo, Version};
 /// Everything that goes into a new certificate, apart from its random serial number.
 pub(super) struct Template<'a> {
     pub profile: &'a Profile,
-    /// The subject's key, and not the one that signs.
-    pub key: &'a PrivateKey,
+    /// The subject's `SubjectPublicKeyInfo` in DER.
+    pub public_key_info: &'a [u8],
     pub key_id: &'a [u8],
     /// A distinguished name in DER.
     pub subject: &'a [u8],
@@ -68,7 +68,7 @@ impl Template<'_> {
             issuer: Any::from_der(self.issuer)?,
             validity: Validity::new(time(self.not_before)?, time(self.not_after)?),
             subject: Any::from_der(self.subject)?,
-            public_key: SubjectPublicKeyInfo::from_der(self.key.public_key_info())?,
+            public_key: SubjectPublicKeyInfo::from_der(self.public_key_info)?,
             extensions: self.extensions()?,
         };
         let signature = BitString::from_bytes(&signing_key.sign(&tbs_certificate.to_der()?)?)?;

@@ -4,6 +4,7 @@
 //! the domain's types, and `mod.rs` reads, plans and applies. No type's folder imports from another's: `common` has
 //! what they share, and `model` has the tools for declaring and reading attributes.
 
+mod certificate;
 mod cluster;
 mod common;
 mod containers;

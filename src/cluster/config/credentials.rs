@@ -203,7 +203,7 @@ impl Authority {
         self.root = identity_in(tree, Slot::Client(ROOT.into()));
     }
 
-    pub(super) fn lifetime(&self) -> Lifetime {
+    pub fn lifetime(&self) -> Lifetime {
         self.lifetime.unwrap_or(Lifetime::new(None, None))
     }
 

@@ -349,6 +349,14 @@ impl Spec {
         self.members.values().map(|member| member.server.url()).collect::<BTreeSet<_>>().into_iter().collect()
     }
 
+    /// The CAs that a client must trust.
+    pub fn cas_for_clients(&self) -> Option<Chain> {
+        let of_members = self.members.values().filter_map(|member| member.trusted.clone());
+        let bundles: Vec<_> =
+            of_members.chain(self.authority.bundle(None)).chain(self.defaults.pinned.client_cas.clone()).collect();
+        Chain::of(bundles.iter().flat_map(Chain::iter).cloned())
+    }
+
     /// Each as `host:port`, sorted.
     pub fn metrics_endpoints(&self) -> BTreeSet<String> {
         let endpoints = self.members.values().filter_map(Member::metrics_endpoint);

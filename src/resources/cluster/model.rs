@@ -90,7 +90,8 @@ model! {
             optional("Further CAs to trust, so that clients can move to a new CA in their own time."),
         extra_sans: List<String> =
             optional("Further addresses and names for the certificates that the cluster issues."),
-        client_cns: List<String> = optional("Clients to issue certificates for, in `client_certificates`."),
+        client_cns: List<String> = optional("Clients to issue certificates for, in `client_certificates`. These cannot be revoked, unlike a \
+             `flexkube_etcd_certificate`."),
         validity_duration: Value<String> =
             optional("How long the certificates that the cluster issues last. Default `365d`."),
         ca_validity_duration: Value<String> = optional("How long the cluster's own CA lasts. Default `3650d`."),

@@ -16,9 +16,7 @@ impl ClusterOutputs {
     /// Sets `endpoints`, `access` and the clients' certificates. While a new CA waits for member resources to be
     /// applied, clients must also trust the old CA, which only `inventory` still has.
     pub fn set_from_spec(&mut self, spec: &Spec, inventory: Option<&Inventory>) {
-        let members_bundles = spec.members.values().filter_map(|member| member.trusted.clone());
-        let bundles: Vec<_> =
-            members_bundles.chain(spec.authority.bundle(None)).chain(spec.defaults.pinned.client_cas.clone()).collect();
+        let bundles = spec.cas_for_clients();
         let current_cas = || bundles.iter().flat_map(Chain::iter);
         let old_cas = inventory.into_iter().flat_map(|inventory| inventory.signers_beyond(current_cas()));
         let ca_certificate = Chain::of(current_cas().chain(old_cas).cloned()).map(|bundle| bundle.pem()).into();

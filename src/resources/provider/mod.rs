@@ -2,6 +2,7 @@
 
 mod model;
 
+use super::certificate;
 use super::common::context::Context;
 use super::common::ssh::{SshBlock, read_ssh};
 use super::model::read_config;
@@ -38,6 +39,7 @@ impl Provider for Flexkube {
         let context = || self.context.clone();
         BTreeMap::from([
             ("flexkube_containers", Box::new(containers::Containers { context: context() }) as Box<dyn DynResource>),
+            ("flexkube_etcd_certificate", Box::new(certificate::ClientCertificate { context: context() })),
             ("flexkube_etcd_cluster", Box::new(cluster::Cluster { context: context() })),
             ("flexkube_etcd_member", Box::new(member::EtcdMember::new(context()))),
             ("flexkube_etcd_role", Box::new(role::Role { context: context() })),
