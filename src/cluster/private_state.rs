@@ -43,6 +43,9 @@ pub struct PrivateState {
     pub resource_id: Option<String>,
     /// Random, and new with each refresh. An apply has the same one as the plan that it carries out.
     pub refresh_id: String,
+    /// Those of `client_cns` that etcd had no user for, while auth was not turned on.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub clients_without_user: Vec<String>,
 }
 
 fn if_readable<'de, T: DeserializeOwned, D: Deserializer<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {

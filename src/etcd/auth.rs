@@ -128,6 +128,19 @@ pub async fn delete_role(etcd: &Client, name: &str) -> Result<()> {
     ignore_error("not found", etcd.clone().role_delete(name).await).map(drop)
 }
 
+pub async fn user_names(etcd: &Client) -> Result<BTreeSet<String>> {
+    Ok(etcd.clone().user_list().await.map_err(explain)?.users().iter().cloned().collect())
+}
+
+/// etcd 3.4 has no call for this, so the answer is read from how a login fails.
+pub async fn is_enabled(etcd: &Client) -> Result<bool> {
+    match etcd.auth_client().authenticate(String::new(), String::new()).await.map_err(explain) {
+        Err(error) if says(&error, "not enabled") => Ok(false),
+        Err(error) if !says(&error, "authentication failed") => Err(error),
+        _ => Ok(true),
+    }
+}
+
 /// The user's roles.
 pub async fn read_user(etcd: &Client, name: &str) -> Result<Option<BTreeSet<String>>> {
     Ok(ignore_error("not found", etcd.clone().user_get(name).await)?.map(|user| user.roles().iter().cloned().collect()))

@@ -129,13 +129,8 @@ impl EtcdApi for GrpcClient {
         client.lease_revoke(lease.id()).await.map(drop).map_err(explain)
     }
 
-    /// etcd 3.4 has no call for this, so the answer is read from how a login fails.
     async fn auth_is_on(&self) -> Result<bool> {
-        match self.client.auth_client().authenticate(String::new(), String::new()).await.map_err(explain) {
-            Err(error) if says(&error, "not enabled") => Ok(false),
-            Err(error) if !says(&error, "authentication failed") => Err(error),
-            _ => Ok(true),
-        }
+        auth::is_enabled(&self.client).await
     }
 
     async fn add_learner(&self, peer_url: &str) -> Result<()> {

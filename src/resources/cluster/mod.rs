@@ -2,6 +2,7 @@
 
 mod applied_outputs;
 mod certificates;
+mod clients;
 mod config;
 mod model;
 mod outputs;
@@ -96,6 +97,7 @@ impl Resource for Cluster {
             return Some(Refreshed::Gone);
         }
         report_refresh(diags, &observer.actor, &inventory, &mut private_state);
+        private_state.clients_without_user = clients::without_user(&observer, &inventory.observation).await;
         spec.remember_hosts(observer.network.host_keys());
         let prior = state.outputs.clone();
         state.outputs.set_from_spec(&spec, Some(&inventory));

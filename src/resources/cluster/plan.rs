@@ -1,5 +1,6 @@
 //! Plans the create, the update and the destroy of a cluster.
 
+use super::clients;
 use super::config::{pending_restore, resolve};
 use super::model::{ClusterArguments, ClusterModel, ClusterOutputs};
 use super::planned_outputs::PlannedChange;
@@ -92,6 +93,14 @@ pub fn plan_update(
         warnings::warn_of_unknown_restore(diags, &spec.name);
     }
     warnings::warn_of_plain_text(diags, &spec);
+    let changes_clients =
+        spec.auth_enabled != old.auth_enabled || !spec.authority.clients.keys().eq(old.authority.clients.keys());
+    if changes_clients && !context.phase.is_applying(&format!("the clients of {}", old.incarnation)) {
+        clients::warn_of_lockout(diags, &spec, &old, &private_state.clients_without_user);
+        if !arguments.certificates.client_cns.has_unknown() {
+            clients::warn_of_dropped_names(diags, &spec, &old);
+        }
+    }
 
     let is_idle = !private_state.unfinished && forecast.as_ref().is_none_or(|forecast| forecast.is_idle());
     if is_idle && spec == old && arguments == prior.arguments {

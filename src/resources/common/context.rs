@@ -7,7 +7,9 @@ use crate::plugin::Diagnostics;
 use crate::plugin::Phase;
 use crate::support::UserError;
 use anyhow::Result;
+use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::Mutex;
 use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 
@@ -19,6 +21,8 @@ pub struct Context {
     /// Cancelled on Ctrl-C.
     pub stop: CancellationToken,
     pub phase: Arc<Phase>,
+    /// The incarnations of the clusters for which this process has warned that auth is off.
+    pub clusters_without_auth: Arc<Mutex<BTreeSet<String>>>,
 }
 
 impl Context {

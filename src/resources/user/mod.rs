@@ -10,6 +10,7 @@ use crate::etcd::auth::{self, ROOT};
 use crate::plugin::schema::Block;
 use crate::plugin::{AttributePath, Diagnostics, Refreshed, Resource, Value};
 use crate::resources::common::access::planned_access;
+use crate::resources::common::account::AuthState;
 use async_trait::async_trait;
 use config::{UserConfig, read_user};
 use model::UserModel;
@@ -22,7 +23,7 @@ pub struct User {
 #[async_trait]
 impl Resource for User {
     type Model = UserModel;
-    type Private = ();
+    type Private = AuthState;
 
     fn schema(&self) -> Block {
         model::schema()
@@ -32,10 +33,16 @@ impl Resource for User {
         read_config(diags, config, read_user);
     }
 
-    async fn read(&self, diags: &mut Diagnostics, mut state: UserModel, _: ()) -> Option<Refreshed<UserModel, ()>> {
+    async fn read(
+        &self,
+        diags: &mut Diagnostics,
+        mut state: UserModel,
+        _: AuthState,
+    ) -> Option<Refreshed<UserModel, AuthState>> {
+        let mut auth_state = AuthState::default();
         // With auth on, an import leaves `cluster` null until the first apply.
         if state.cluster.is_null() {
-            return Some(Refreshed::Exists(state, ()));
+            return Some(Refreshed::Exists(state, auth_state));
         }
         let UserConfig { spec, name, password, roles } = reread_config(diags, &state, read_user)??;
         let query = self.context.with_etcd(&spec, 1, async |etcd| {
@@ -44,11 +51,12 @@ impl Resource for User {
                 Some(password) => auth::password_is_accepted(&etcd, &name, password).await?,
                 None => true,
             };
-            Ok(Some((actual_roles, password_works)))
+            Ok(Some((actual_roles, password_works, AuthState::read(&etcd).await?)))
         });
         match query.await {
             Ok(None) => return Some(Refreshed::Gone),
-            Ok(Some((mut actual_roles, password_works))) => {
+            Ok(Some((mut actual_roles, password_works, found))) => {
+                auth_state = found;
                 // The user root always has the role root, so that role is not drift.
                 actual_roles.retain(|role| name != ROOT || role != ROOT || roles.contains(ROOT));
                 if actual_roles != roles {
@@ -60,14 +68,22 @@ impl Resource for User {
             }
             Err(error) => diags.warn(format!("The user {name} could not be checked"), format!("{error:#}")),
         }
-        Some(Refreshed::Exists(state, ()))
+        Some(Refreshed::Exists(state, auth_state))
     }
 
     fn plan_create(&self, _: &mut Diagnostics, config: UserModel) -> Option<UserModel> {
         Some(config)
     }
 
-    fn plan_update(&self, _: &mut Diagnostics, prior: UserModel, config: UserModel, _: &()) -> Option<UserModel> {
+    fn plan_update(
+        &self,
+        diags: &mut Diagnostics,
+        prior: UserModel,
+        config: UserModel,
+        auth_state: &AuthState,
+    ) -> Option<UserModel> {
+        auth_state.warn_if_off(&self.context, diags, &config.cluster);
+
         Some(UserModel { cluster: planned_access(&prior.cluster, &config.cluster), ..config })
     }
 
@@ -75,8 +91,8 @@ impl Resource for User {
         if prior.name == config.name { vec![] } else { vec![path_of::<UserModel, _>(|user| user.name())] }
     }
 
-    async fn create(&self, diags: &mut Diagnostics, planned: UserModel) -> Option<(UserModel, ())> {
-        self.update(diags, UserModel::default(), planned, ()).await
+    async fn create(&self, diags: &mut Diagnostics, planned: UserModel) -> Option<(UserModel, AuthState)> {
+        self.update(diags, UserModel::default(), planned, AuthState::default()).await
     }
 
     async fn update(
@@ -84,18 +100,20 @@ impl Resource for User {
         diags: &mut Diagnostics,
         prior: UserModel,
         planned: UserModel,
-        _: (),
-    ) -> Option<(UserModel, ())> {
+        _: AuthState,
+    ) -> Option<(UserModel, AuthState)> {
         let UserConfig { spec, name, password, roles } = reread_config(diags, &planned, read_user)??;
         let password_changed = prior.password != planned.password;
         let write = self.context.with_etcd(&spec, 3, async |etcd| {
-            auth::write_user(&etcd, &name, password.as_ref(), password_changed, &roles).await
+            auth::write_user(&etcd, &name, password.as_ref(), password_changed, &roles).await?;
+            AuthState::read(&etcd).await
         });
-        diags.check("The user cannot be written", write.await)?;
-        Some((planned, ()))
+        let auth_state = diags.check("The user cannot be written", write.await)?;
+        auth_state.warn_if_off(&self.context, diags, &planned.cluster);
+        Some((planned, auth_state))
     }
 
-    async fn destroy(&self, diags: &mut Diagnostics, prior: UserModel, _: ()) -> Option<()> {
+    async fn destroy(&self, diags: &mut Diagnostics, prior: UserModel, _: AuthState) -> Option<()> {
         if prior.cluster.is_null() {
             account::warn_of_skipped_delete(diags);
             return Some(());
@@ -109,9 +127,9 @@ impl Resource for User {
         diags.check("The user cannot be deleted", delete.await)
     }
 
-    async fn import(&self, diags: &mut Diagnostics, id: &str) -> Option<(UserModel, ())> {
+    async fn import(&self, diags: &mut Diagnostics, id: &str) -> Option<(UserModel, AuthState)> {
         let ImportedAccount { cluster, name } =
             account::import(&self.context, diags, "The user cannot be imported", id).await?;
-        Some((UserModel { cluster, name, ..UserModel::default() }, ()))
+        Some((UserModel { cluster, name, ..UserModel::default() }, AuthState::default()))
     }
 }
