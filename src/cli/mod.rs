@@ -1,5 +1,6 @@
 //! Commands for people, on the same engine as the resources.
 
+mod credentials;
 mod install;
 mod snapshot;
 mod state;
@@ -27,6 +28,8 @@ enum Command {
     Install,
     /// Show members, leader, versions, sizes, alarms and certificates; exit 1 unless healthy
     Status(status::Options),
+    /// Write a client certificate for the user root, and print the variables for etcdctl
+    Credentials(credentials::Options),
     /// Take one verified snapshot
     Snapshot(snapshot::Options),
     /// Print puts and deletes as JSON lines
@@ -47,6 +50,7 @@ pub async fn run() -> Result<ExitCode> {
         Command::Status(options) => {
             return stop.run_until_cancelled(status::run(options)).await.unwrap_or(Ok(ExitCode::FAILURE));
         }
+        Command::Credentials(options) => credentials::run(options).await?,
         Command::Snapshot(options) => snapshot::run(options, &stop).await?,
         Command::Watch(options) => stop.run_until_cancelled(watch::run(options)).await.unwrap_or(Ok(()))?,
         Command::Supervise(options) => supervise::run(options, &stop).await?,

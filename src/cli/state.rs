@@ -22,8 +22,8 @@ const COMMAND_TIMEOUT: Duration = Duration::from_secs(120);
 #[derive(Clone, clap::Args)]
 pub struct Source {
     /// A Terraform state, or - for standard input
-    #[arg(long, value_name = "FILE", required_unless_present = "state_command", conflicts_with = "state_command")]
-    state: Option<PathBuf>,
+    #[arg(long, value_name = "FILE", default_value = "terraform.tfstate", conflicts_with = "state_command")]
+    state: PathBuf,
     /// A shell command that prints the state, such as 'terraform state pull'
     #[arg(long, value_name = "CMD")]
     state_command: Option<String>,
@@ -92,7 +92,7 @@ struct Attributes {
 impl Source {
     /// Standard input can be read only once.
     pub fn can_be_reread(&self) -> bool {
-        self.state.as_ref().is_none_or(|path| path.as_os_str() != "-")
+        self.state.as_os_str() != "-"
     }
 
     pub fn env(&self) -> Result<Arc<dyn Env>> {
@@ -117,8 +117,7 @@ impl Source {
     }
 
     pub async fn fetch(&self) -> Result<Vec<u8>> {
-        let Some(path) = &self.state else {
-            let command = self.state_command.as_deref().unwrap_or_default();
+        if let Some(command) = &self.state_command {
             let running = tokio::process::Command::new("sh")
                 .args(["-c", command])
                 .stdin(std::process::Stdio::null())
@@ -133,9 +132,12 @@ impl Source {
                 String::from_utf8_lossy(&output.stderr).trim()
             );
             return Ok(output.stdout);
-        };
+        }
         if self.can_be_reread() {
-            return tokio::fs::read(path).await.with_context(|| format!("cannot read {}", path.display()));
+            let advice = "For a state that is kept elsewhere, use --state or --state-command 'terraform state pull'";
+            return tokio::fs::read(&self.state)
+                .await
+                .map_err(|error| anyhow!("cannot read {}: {error}. {advice}", self.state.display()));
         }
         let mut bytes = vec![];
         tokio::io::stdin().read_to_end(&mut bytes).await?;

@@ -21,6 +21,7 @@ pub use hosts::HostRuntimes;
 pub use kind::{RuntimeKind, Runtimes};
 pub use limits::Limits;
 pub use path::{file_name, parent_and_name, within};
+pub use shell::quote;
 pub use state::{Finished, ImageSource, InspectedContainer, ListedContainer, RegistryAuth, RunState};
 
 use crate::ssh::Route;

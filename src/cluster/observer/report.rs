@@ -6,6 +6,7 @@ use crate::cluster::planner::observation::{ObservedMember, Ownership};
 use crate::etcd::{Peer, Url};
 use crate::support::Timestamp;
 use serde::Serialize;
+use std::collections::BTreeSet;
 
 #[derive(Clone, Serialize)]
 pub struct Report {
@@ -53,6 +54,12 @@ impl Report {
             alarms: observation.alarms().into_iter().collect(),
             members,
         }
+    }
+
+    /// The client URLs of the members of every resource and of none, sorted. Learners serve no client.
+    pub fn endpoints(&self) -> BTreeSet<String> {
+        let voters = self.members.iter().filter(|member| !matches!(member.status, "learner" | "removed"));
+        voters.filter_map(|member| member.client_url.clone()).collect()
     }
 }
 

@@ -130,7 +130,8 @@ model! {
     pub struct ClusterOutputs {
         id: Value<String> = computed("Random, and made at creation."),
         cluster_id: Value<String> = computed("etcd's ID of the cluster, in hex. A restore changes it."),
-        endpoints: List<String> = computed("The members' client URLs, sorted."),
+        endpoints: List<String> = computed("The client URLs of this resource's members, sorted. With `flexkube_etcd_member` resources, give clients the \
+             `endpoints` of `flexkube_etcd_status`, which has them all."),
         metrics_endpoints: List<String> = computed("Each member's `host:port` for `metrics_port`, sorted."),
         members: Map<MemberStatus> = computed(&format!(
             "By name: `id`, `host`, `client_url`, `peer_url`, `version`, `status` and `adopted`. `status` is \

@@ -52,6 +52,7 @@ impl DataSource for Status {
         let report =
             diags.check("The cluster cannot be read", self.context.unless_stopped(wait_until_healthy).await)?;
         Some(StatusModel {
+            endpoints: report.endpoints().into_iter().collect(),
             healthy: report.healthy.into(),
             leader: report.leader.into(),
             members: report.members.iter().map(|member| (&member.name, MemberStatus::of(member))).collect(),

@@ -20,6 +20,10 @@ model! {
         healthy: Value<bool> = computed("Whether every voter serves, and there is no alarm."),
         leader: Value<String> = computed("The leader's name, or null."),
         members: Map<MemberStatus> = computed("Every member, whoever manages it, as in the cluster's `members`."),
+        endpoints: List<String> = computed(
+            "The client URLs of all voters, sorted, those of `flexkube_etcd_member` resources included. Name those \
+             resources in `depends_on`, so that this is read after they have changed."
+        ),
         alarms: List<String> = computed("Such as `NOSPACE`."),
         failures_tolerated: Value<Number> = computed("How many more voters may fail before the quorum is lost."),
     }

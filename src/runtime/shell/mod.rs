@@ -62,7 +62,7 @@ fn with_prelude(script: &str) -> String {
 }
 
 /// One word for the shell, whatever the text holds.
-pub(super) fn quote(text: &str) -> String {
+pub fn quote(text: &str) -> String {
     format!("'{}'", text.replace('\'', r"'\''"))
 }
 
