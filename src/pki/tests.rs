@@ -153,7 +153,7 @@ fn names_are_kept_byte_for_byte() {
     let profile = Profile { organization: "o".into(), ..Profile::new("ca", &[Usage::CERT_SIGNING]) };
     let template = super::x509::Template {
         profile: &profile,
-        key: &key,
+        public_key_info: key.public_key_info(),
         key_id: b"from elsewhere",
         subject: UNSORTED_NAME,
         issuer: UNSORTED_NAME,

@@ -1,10 +1,11 @@
 use super::input::{ClusterConfig, MemberConfig, Sizing};
 use super::placement::Hints;
 use super::trust::TrustBundle;
-use super::{Bootstrap, ConfigError, Spec, StartOptions, Takeover, *};
+use super::{Bootstrap, ConfigError, Spec, StartOptions, Takeover};
 use crate::pki::{Algorithm, Chain, Identity, PrivateKey, Profile, Usage, issue};
 use crate::runtime::{Container, Mount};
 use crate::support::json;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use std::collections::BTreeMap;
 
 const NOW: i64 = 1_800_000_000;
