@@ -1,6 +1,6 @@
 //! Containers as libflexkube writes them in YAML, which is also what the Go provider's `state_yaml` holds.
 
-use super::fleet::{Fleet, HostedContainer, Seen};
+use super::hosted_containers::{ContainerStatus, HostedContainer, HostedContainers};
 use crate::runtime::Container;
 use crate::runtime::docker::Socket;
 use crate::ssh::{Route, Ssh};
@@ -23,7 +23,7 @@ struct Entry {
 struct Body {
     config: Container,
     runtime: BTreeMap<String, BTreeMap<String, String>>,
-    status: Seen,
+    status: ContainerStatus,
 }
 
 #[derive(Default, Deserialize)]
@@ -32,7 +32,7 @@ struct Host {
     ssh: Option<Ssh>,
 }
 
-pub fn read(containers: &serde_json::Value) -> Result<Fleet, String> {
+pub fn read(containers: &serde_json::Value) -> Result<HostedContainers, String> {
     let entries =
         Option::<BTreeMap<String, Entry>>::deserialize(containers).map_err(|_| "it does not describe containers")?;
     let to_container = |Entry { config_files, container, host }| {
@@ -51,23 +51,23 @@ pub fn read(containers: &serde_json::Value) -> Result<Fleet, String> {
     Ok(entries.into_iter().flatten().map(|(key, entry)| (key, to_container(entry))).collect())
 }
 
-pub fn read_state(text: &str) -> Result<Fleet, String> {
+pub fn read_state(text: &str) -> Result<HostedContainers, String> {
     read(&yaml::parse::<serde_json::Value>(text)?["state"])
 }
 
-pub fn print_state(fleet: &Fleet) -> String {
-    print("state", fleet, true)
+pub fn print_state(all_hosted: &HostedContainers) -> String {
+    print("state", all_hosted, true)
 }
 
-pub fn print_config(fleet: &Fleet) -> String {
-    print("containers", fleet, false)
+pub fn print_config(all_hosted: &HostedContainers) -> String {
+    print("containers", all_hosted, false)
 }
 
 pub fn host(route: &Route) -> serde_json::Value {
     route.ssh.as_ref().map_or(json!({ "direct": {} }), |ssh| json!({ "ssh": ssh }))
 }
 
-fn print(root: &str, fleet: &Fleet, with_status: bool) -> String {
+fn print(root: &str, all_hosted: &HostedContainers, with_status: bool) -> String {
     let entry = |hosted: &HostedContainer| {
         json!({
             "configFiles": Some(&hosted.files).filter(|files| !files.is_empty()),
@@ -79,5 +79,7 @@ fn print(root: &str, fleet: &Fleet, with_status: bool) -> String {
             "host": host(&Route { ssh: hosted.route.ssh.clone().map(Ssh::with_defaults), ..Route::default() }),
         })
     };
-    yaml::print(&json!({ root: fleet.iter().map(|(key, hosted)| (key, entry(hosted))).collect::<BTreeMap<_, _>>() }))
+    yaml::print(
+        &json!({ root: all_hosted.iter().map(|(key, hosted)| (key, entry(hosted))).collect::<BTreeMap<_, _>>() }),
+    )
 }

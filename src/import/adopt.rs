@@ -1,8 +1,8 @@
 //! Describes an existing etcd container as a member, so that a rolling restart recreates it with the same settings.
 
 use super::settings::Settings;
-use crate::cluster::config::{Endpoint, Member, Paths, StartOptions, Takeover, flags};
-use crate::compat::fleet::HostedContainer;
+use crate::cluster::config::{AsImported, Endpoint, Member, Paths, StartOptions, flags};
+use crate::compat::hosted_containers::HostedContainer;
 use crate::etcd::Url;
 use crate::pki::{Chain, Identity};
 use crate::runtime::Container;
@@ -90,7 +90,7 @@ pub fn member(hosted: &HostedContainer, settings: &Settings, data_path: &str) ->
         image: container.image.clone(),
         trusted: peer_cas.filter(|_| peer.has_certificate_files()).or(client_cas.filter(|_| !server.plain)),
         allowed_cns: flag(flags::ALLOWED_CN).map(|names| names.split(',').map(String::from).collect()),
-        takeover: Some(Takeover {
+        as_imported: Some(AsImported {
             container_id: hosted.status.id.clone(),
             container: template,
             flags: inherited,
@@ -98,7 +98,7 @@ pub fn member(hosted: &HostedContainer, settings: &Settings, data_path: &str) ->
             runtime: container.runtime,
             host_options: container.host_options.clone(),
             unset_env: container.env.keys().filter(is_replaced).cloned().collect(),
-            ..Takeover::default()
+            ..AsImported::default()
         }),
         peer,
         server,
@@ -109,10 +109,10 @@ pub fn member(hosted: &HostedContainer, settings: &Settings, data_path: &str) ->
 /// For a member that the provider has created with this `wal_dir`. It makes the flag and the mounts anew at each start.
 pub fn use_wal_dir(member: &mut Member, wal_dir: &str) {
     member.wal_dir = Some(wal_dir.into());
-    if let Some(takeover) = &mut member.takeover {
-        takeover.flags.remove(flags::WAL_DIR);
-        takeover.paths.wal_dir = None;
-        takeover.container.mounts.retain(|mount| within(&mount.source, wal_dir).is_none());
+    if let Some(as_imported) = &mut member.as_imported {
+        as_imported.flags.remove(flags::WAL_DIR);
+        as_imported.paths.wal_dir = None;
+        as_imported.container.mounts.retain(|mount| within(&mount.source, wal_dir).is_none());
     }
 }
 
@@ -192,8 +192,8 @@ impl TlsFiles<'_> {
 /// Records that the imported container matches the member as it is now, so that the import causes no restart.
 pub fn with_current_hash(mut member: Member) -> Member {
     let (hash, trust, addresses) = (member.hash(), member.trust(0), member.addresses());
-    if let Some(takeover) = &mut member.takeover {
-        (takeover.hash, takeover.trust, takeover.addresses) = (hash, trust, addresses);
+    if let Some(as_imported) = &mut member.as_imported {
+        (as_imported.hash, as_imported.trust, as_imported.addresses) = (hash, trust, addresses);
     }
     member
 }

@@ -22,7 +22,7 @@ pub(super) fn assemble(incarnation: String, members: Vec<(Member, Settings)>) ->
         anonymous_clients: !member.server.plain && !settings.flags.contains_key(flags::CA),
         ..PinnedSettings::default()
     });
-    let unit_versions = members.iter().filter_map(|(member, _)| member.takeover.as_ref()?.version.as_deref());
+    let unit_versions = members.iter().filter_map(|(member, _)| member.as_imported.as_ref()?.version.as_deref());
     let image_of_units = unit_versions.min_by_key(|version| Version::parse(version)).map(official_image);
     let most_common_image = members
         .iter()

@@ -11,7 +11,7 @@ use crate::cluster::config::{Member, Spec, flags, labels};
 use crate::cluster::observer::{ConnectOptions, ETCD_TIMEOUT};
 use crate::cluster::planner::inspection::Inspection;
 use crate::cluster::record::{Owner, Record};
-use crate::compat::fleet::{HostedContainer, Seen};
+use crate::compat::hosted_containers::{ContainerStatus, HostedContainer};
 use crate::env::{Network, SystemEnv};
 use crate::etcd::{ConnectionFailure, Peer, Url};
 use crate::pki::PrivateKey;
@@ -95,13 +95,13 @@ pub async fn cluster(env: &SystemEnv, origin: Origin) -> Result<Imported> {
     spec.defaults.pinned.token_key = token_key;
     spec.defaults.pinned.client_cas = first.client_tls.map(|tls| tls.cas);
     spec.remember_hosts(hosts.host_keys());
-    let Some(record) = record else { return Ok(Imported { spec, apart: Default::default(), record: None }) };
+    let Some(record) = record else { return Ok(Imported { spec, member_resources: Default::default(), record: None }) };
     (spec.name, spec.next_index) = (record.name.clone(), record.next_index);
-    let apart = spec
+    let member_resources = spec
         .members
         .extract_if(.., |_, member| record.entry(&member.key()).is_some_and(|entry| entry.owner != Owner::Cluster))
         .collect();
-    Ok(Imported { spec, apart, record: Some(record) })
+    Ok(Imported { spec, member_resources, record: Some(record) })
 }
 
 enum Wanted<'a> {
@@ -190,7 +190,7 @@ async fn examine(etcd: &RunningEtcd) -> Result<Discovered> {
         route: etcd.runtime.route().clone(),
         container: container.clone(),
         files: Default::default(),
-        status: Seen::of(Some(found)),
+        status: ContainerStatus::of(Some(found)),
     };
     for path in adopt::paths(container, &settings)?.files.into_values() {
         if !hosted.files.contains_key(&path) {
@@ -222,8 +222,8 @@ async fn examine(etcd: &RunningEtcd) -> Result<Discovered> {
         .get("token.key")
         .filter(|_| uses_provider_token_key)
         .and_then(|file| PrivateKey::parse(&file.text()).ok());
-    if let Some(takeover) = &mut member.takeover {
-        takeover.version = etcd.version().await?;
+    if let Some(as_imported) = &mut member.as_imported {
+        as_imported.version = etcd.version().await?;
     }
     Ok(Discovered {
         client_tls: adopt::separate_client_tls(&hosted, &settings)?,

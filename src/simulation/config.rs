@@ -119,7 +119,7 @@ impl Config {
                 id: restore.id().to_string(),
                 source: match restore {
                     Restore::Snapshot { snapshot, .. } => Source::Snapshot(FakeEnv::snapshot_location(snapshot)),
-                    Restore::FromMember { name, .. } => Source::Survivor(format!("m{name}")),
+                    Restore::FromMember { name, .. } => Source::Member(format!("m{name}")),
                 },
             }),
             ..ClusterConfig::default()

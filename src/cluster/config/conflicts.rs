@@ -57,7 +57,7 @@ both CAs in its ca_certificate.",
         let has = |member: &Member, flag: &str| {
             member.flag(&self.defaults.pinned, flag).is_some_and(|value| value != member.key().revocation_list())
         };
-        let imported = self.members.values().find(|member| member.takeover.is_some())?;
+        let imported = self.members.values().find(|member| member.as_imported.is_some())?;
         let file_flags = [flags::TOKEN].into_iter().chain(flags::REVOCATION_LISTS);
         let missing = join(file_flags.filter(|flag| has(imported, flag) && !has(new_member, flag)), ", --");
         let message = format!(
@@ -182,7 +182,7 @@ impl Member {
     }
 
     pub(super) fn hidden_files_error(&self) -> Option<ConfigError> {
-        if self.takeover.is_some() {
+        if self.as_imported.is_some() {
             return None;
         }
         let name = &self.name;

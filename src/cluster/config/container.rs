@@ -66,7 +66,7 @@ impl Member {
     }
 
     fn chosen_flags(&self) -> BTreeMap<String, String> {
-        let mut chosen = self.takeover.as_ref().map(|takeover| takeover.flags.clone()).unwrap_or_default();
+        let mut chosen = self.as_imported.as_ref().map(|as_imported| as_imported.flags.clone()).unwrap_or_default();
         for (flag, value) in &self.args {
             match value {
                 Some(value) => chosen.insert(flag.clone(), value.clone()),
@@ -87,15 +87,15 @@ impl Member {
     }
 
     fn all_mounts(&self) -> Vec<Mount> {
-        let inherited = self.takeover.iter().flat_map(|takeover| &takeover.container.mounts);
+        let inherited = self.as_imported.iter().flat_map(|as_imported| &as_imported.container.mounts);
         let by_target: BTreeMap<_, _> =
             inherited.chain(&self.mounts).map(Mount::normal).map(|m| (m.target.clone(), m)).collect();
         by_target.into_values().collect()
     }
 
     pub fn paths(&self) -> Paths {
-        if let Some(takeover) = &self.takeover {
-            return takeover.paths.clone();
+        if let Some(as_imported) = &self.as_imported {
+            return as_imported.paths.clone();
         }
         let in_use =
             |flag: &str| if flag.starts_with("peer-") { self.peer.has_certificate_files() } else { !self.server.plain };
@@ -130,9 +130,9 @@ impl Member {
 
     /// The container's name, program and user, and whatever else it inherits from the one that was imported.
     fn template(&self) -> Container {
-        let mut container = match &self.takeover {
-            Some(takeover) => {
-                Container { mounts: vec![], unset_env: takeover.unset_env.clone(), ..takeover.container.clone() }
+        let mut container = match &self.as_imported {
+            Some(as_imported) => {
+                Container { mounts: vec![], unset_env: as_imported.unset_env.clone(), ..as_imported.container.clone() }
             }
             None => Container {
                 name: self.paths().container,
@@ -143,12 +143,12 @@ impl Member {
             },
         };
         (container.runtime, container.image) = (self.runtime, self.image.clone());
-        if let Some(takeover) = self.takeover.as_ref().filter(|takeover| takeover.runtime == self.runtime) {
-            container.host_options = takeover.host_options.clone();
+        if let Some(as_imported) = self.as_imported.as_ref().filter(|as_imported| as_imported.runtime == self.runtime) {
+            container.host_options = as_imported.host_options.clone();
         }
         if self.runtime.is_systemd() {
             container.entrypoint = vec![self.image.clone()];
-        } else if self.takeover.as_ref().is_none_or(|takeover| takeover.runtime.is_systemd()) {
+        } else if self.as_imported.as_ref().is_none_or(|as_imported| as_imported.runtime.is_systemd()) {
             container.entrypoint = vec![PROGRAM_IN_IMAGE.into()];
             container.user.take_if(|user| user == FileOwner::SERVICE_USER);
         }
@@ -183,20 +183,20 @@ impl Member {
     }
 
     fn data_target(&self) -> String {
-        let inherited = self.takeover.as_ref().and_then(|takeover| takeover.flags.get("data-dir"));
+        let inherited = self.as_imported.as_ref().and_then(|as_imported| as_imported.flags.get("data-dir"));
         inherited.cloned().unwrap_or_else(|| format!("/{}.etcd", self.name))
     }
 
     fn flags(&self, pinned: &PinnedSettings, trust: &TrustBundle) -> BTreeMap<String, String> {
         let chosen = self.chosen_flags();
-        let mut all = if self.takeover.is_none() { pinned.flags.clone() } else { BTreeMap::new() };
+        let mut all = if self.as_imported.is_none() { pinned.flags.clone() } else { BTreeMap::new() };
         // The mode and the retention make sense only together.
         let compacts = |flag: &String| flag.starts_with("auto-compaction-");
         all.retain(|flag, _| !(self.args.contains_key(flag) || compacts(flag) && self.args.keys().any(compacts)));
         if pinned.token_key.is_some() && !self.args.contains_key(flags::TOKEN) {
             all.insert(flags::TOKEN.into(), format!("jwt,priv-key={},sign-method=ES256,ttl=10m", self.token_path()));
         }
-        if self.takeover.is_none() {
+        if self.as_imported.is_none() {
             all.extend(self.paths().files);
             let checks = [
                 ("client-cert-auth", !self.server.plain && !pinned.anonymous_clients),
@@ -207,7 +207,7 @@ impl Member {
             all.retain(|flag, _| flag != flags::CA || !pinned.anonymous_clients);
         }
         all.extend(chosen);
-        if self.takeover.as_ref().is_none_or(|takeover| takeover.addresses != self.addresses()) {
+        if self.as_imported.as_ref().is_none_or(|as_imported| as_imported.addresses != self.addresses()) {
             all.extend(flags::URLS.map(String::from).into_iter().zip([
                 self.listen_url(&self.server),
                 self.listen_url(&self.peer),

@@ -26,7 +26,8 @@ pub struct Authority {
     pub extra_sans: BTreeSet<String>,
     pub lifetime: Option<Lifetime>,
     /// Member certificates from `pki_yaml`, by name. Only those for `flexkube_etcd_member` resources are stored.
-    pub spare: BTreeMap<String, Pair>,
+    #[serde(rename = "spare")]
+    pub supplied_members: BTreeMap<String, Pair>,
     /// The client certificate with which the provider authenticates to etcd.
     pub root: Option<Identity>,
     pub clients: BTreeMap<String, Identity>,
@@ -50,7 +51,7 @@ impl Authority {
             extra_cas: given.extra_cas.clone(),
             extra_sans: given.extra_sans.clone(),
             lifetime: Some(Lifetime::new(given.validity, given.renew_threshold)),
-            spare: given.tree.as_ref().map(member_certificates_in).unwrap_or_default(),
+            supplied_members: given.tree.as_ref().map(member_certificates_in).unwrap_or_default(),
             ..Self::default()
         };
         authority.choose_ca(config, prior);

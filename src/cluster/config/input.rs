@@ -74,7 +74,7 @@ pub struct MemberConfig {
     pub server: Option<Identity>,
     pub initial_cluster: Option<String>,
     /// The member comes from `size`, and not from a `member` block.
-    pub placed: bool,
+    pub is_from_size: bool,
 }
 
 #[derive(Clone, Default)]
@@ -106,5 +106,5 @@ pub struct Restore {
 pub enum Source {
     Snapshot(StorageLocation),
     /// The name of the member whose data the cluster is rebuilt from, with `--force-new-cluster`.
-    Survivor(String),
+    Member(String),
 }

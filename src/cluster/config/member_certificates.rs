@@ -79,7 +79,7 @@ impl CertificateSources<'_> {
 
     /// From the member's block, or else from `pki_yaml`.
     fn configured(&self, role: Role) -> Option<&Identity> {
-        let from_pki_yaml = self.authority.spare.get(&self.config.name);
+        let from_pki_yaml = self.authority.supplied_members.get(&self.config.name);
         match role {
             Role::Peer => self.config.peer.as_ref().or_else(|| from_pki_yaml?.peer.as_ref()),
             Role::Server => self.config.server.as_ref().or_else(|| from_pki_yaml?.server.as_ref()),
@@ -97,7 +97,7 @@ impl CertificateSources<'_> {
 
     /// The current certificate, if the member was imported.
     fn imported(&self, role: Role) -> Option<&Identity> {
-        self.current(role).filter(|_| self.prior.is_some_and(|prior| prior.takeover.is_some()))
+        self.current(role).filter(|_| self.prior.is_some_and(|prior| prior.as_imported.is_some()))
     }
 
     /// Issues a certificate from `ca`, unless the current one is still good.

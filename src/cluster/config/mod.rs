@@ -143,10 +143,11 @@ pub struct Member {
     pub allowed_cns: Option<BTreeSet<String>>,
     pub initial_cluster: Option<String>,
     /// Set for an imported member.
-    pub takeover: Option<Takeover>,
+    #[serde(rename = "takeover")]
+    pub as_imported: Option<AsImported>,
     /// The member comes from `size`. The provider chose its ports, and keeps them until the configuration sets others.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub placed: bool,
+    #[serde(rename = "placed", skip_serializing_if = "std::ops::Not::not")]
+    pub is_from_size: bool,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -184,7 +185,7 @@ impl Endpoint {
 /// The settings that an imported member had at its import. It keeps them when its container is recreated.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Takeover {
+pub struct AsImported {
     /// The imported container has none of the provider's labels. It is recognised by this ID, and `hash` and `trust`
     /// hold what those labels would say.
     pub container_id: String,
@@ -337,7 +338,7 @@ impl Member {
             peer: self.peer.on_spare_port(),
             server: self.server.on_spare_port(),
             args: self.args.clone().into_iter().filter(|(flag, _)| !flag.contains("listen-")).collect(),
-            takeover: None,
+            as_imported: None,
             metrics_port: None,
             ..self.clone()
         }

@@ -169,7 +169,7 @@ impl<'a> Placement<'a> {
                 metrics_port: member.metrics_port.filter(|_| self.is_unedited(|all| &all.metrics_port)),
                 ..Shared::default()
             },
-            placed: true,
+            is_from_size: true,
             ..MemberConfig::default()
         }
     }
@@ -239,7 +239,7 @@ impl<'a> Placement<'a> {
             server_address: host.into(),
             host: self.host_config(host),
             shared: Shared { client_port, peer_port, ..Shared::default() },
-            placed: true,
+            is_from_size: true,
             ..MemberConfig::default()
         };
         self.assigned.push(Assigned { host, member });

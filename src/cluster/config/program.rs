@@ -39,9 +39,9 @@ pub(super) struct ProgramSources<'a> {
 }
 
 impl ProgramSources<'_> {
-    /// `member` must have its `takeover` already.
+    /// `member` must have its `as_imported` already.
     pub fn assign_to(&self, member: &mut Member, errors: &mut Vec<ConfigError>) {
-        let imported_with = member.takeover.as_ref().map(|takeover| takeover.runtime);
+        let imported_with = member.as_imported.as_ref().map(|as_imported| as_imported.runtime);
         member.runtime =
             self.own.runtime.or(self.defaults.runtime).or(imported_with).unwrap_or(self.defaults.pinned.runtime);
         errors.extend(self.unused_argument(member));
@@ -72,7 +72,7 @@ impl ProgramSources<'_> {
 
     fn binary(&self, member: &Member) -> Option<Binary> {
         let configured = self.own.binary.as_ref().or(self.defaults.binary.as_ref());
-        let unit = member.takeover.as_ref().filter(|takeover| takeover.runtime.is_systemd());
+        let unit = member.as_imported.as_ref().filter(|as_imported| as_imported.runtime.is_systemd());
         let images = self.prior.map(|prior| &prior.image).into_iter().chain([&self.defaults.image]);
         let version = (self.defaults.version.clone())
             .or_else(|| unit?.version.clone())

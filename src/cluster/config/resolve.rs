@@ -57,7 +57,7 @@ impl Spec {
             // Imported members may run different images. Each keeps its own until the configuration sets one.
             let image_is_set =
                 config.shared.image.is_some() || config.version.is_some() || member_config.shared.image.is_some();
-            if let Some(imported) = old.filter(|old| old.takeover.is_some() && !old.runtime.is_systemd())
+            if let Some(imported) = old.filter(|old| old.as_imported.is_some() && !old.runtime.is_systemd())
                 && !image_is_set
                 && !member.runtime.is_systemd()
             {
@@ -65,7 +65,7 @@ impl Spec {
             }
             spec.members.insert(member.name.clone(), member);
         }
-        spec.authority.spare.retain(|name, _| !spec.members.contains_key(name));
+        spec.authority.supplied_members.retain(|name, _| !spec.members.contains_key(name));
         spec.remember_hosts(spec.host_keys.clone());
 
         errors.extend(spec.clashes());
@@ -97,10 +97,10 @@ impl Spec {
     ) -> Member {
         let (defaults, own) = (&self.defaults, config.shared.clone());
         let at_same_address = old.filter(|old| old.peer.address == config.peer_address);
-        let imported = at_same_address.filter(|old| old.takeover.is_some());
+        let imported = at_same_address.filter(|old| old.as_imported.is_some());
         let endpoint =
             |address: &String, port, plain| Endpoint { address: address.clone(), port, plain, ..Endpoint::default() };
-        let from_size = at_same_address.filter(|old| old.placed);
+        let from_size = at_same_address.filter(|old| old.is_from_size);
         let (old_client_port, old_peer_port) =
             imported.or(from_size).map(|old| (old.server.port, old.peer.port)).unzip();
         let peer_port = own.peer_port.or(defaults.peer_port).or(old_peer_port).unwrap_or(Self::PEER_PORT);
@@ -131,11 +131,13 @@ impl Spec {
             mounts: if own.mounts.is_empty() { defaults.mounts.clone() } else { own.mounts },
             allowed_cns: own.allowed_cns.or(defaults.allowed_cns.clone()),
             initial_cluster: config.initial_cluster.clone(),
-            placed: config.placed || from_size.is_some(),
+            is_from_size: config.is_from_size || from_size.is_some(),
             ..Member::default()
         };
-        member.takeover = imported.filter(|old| old.key() == member.key()).and_then(|old| old.takeover.clone());
-        if let Some(inherited) = member.takeover.as_ref().and_then(|takeover| takeover.flags.get(flags::ALLOWED_CN)) {
+        member.as_imported = imported.filter(|old| old.key() == member.key()).and_then(|old| old.as_imported.clone());
+        if let Some(inherited) =
+            member.as_imported.as_ref().and_then(|as_imported| as_imported.flags.get(flags::ALLOWED_CN))
+        {
             member.allowed_cns.get_or_insert_with(|| inherited.split(',').map(String::from).collect());
         }
         ProgramSources { defaults, own: &config.shared, prior: old }.assign_to(&mut member, errors);

@@ -1,7 +1,7 @@
 use super::input::{ClusterConfig, MemberConfig, Sizing};
 use super::placement::Hints;
 use super::trust::TrustBundle;
-use super::{Bootstrap, ConfigError, Spec, StartOptions, Takeover};
+use super::{AsImported, Bootstrap, ConfigError, Spec, StartOptions};
 use crate::pki::{Algorithm, Chain, Identity, PrivateKey, Profile, Usage, issue};
 use crate::runtime::{Container, Mount};
 use crate::support::json;
@@ -233,7 +233,7 @@ fn what_a_member_was_imported_with_is_respected() {
     let flags = [("client-crl-file".to_owned(), "/revoked".to_owned())].into();
     old.members
         .values_mut()
-        .for_each(|m1| m1.takeover = Some(Takeover { flags: BTreeMap::clone(&flags), ..Takeover::default() }));
+        .for_each(|m1| m1.as_imported = Some(AsImported { flags: BTreeMap::clone(&flags), ..AsImported::default() }));
     let address = "10.0.0.2".to_owned();
     config.members.push(MemberConfig {
         name: "m2".into(),

@@ -54,7 +54,7 @@ impl EarlierClusters {
     /// and the wanted member on its host. A cluster that is created again gets other names if it goes by size, and loses
     /// a `data_dir` that it had only inherited. It must not then start empty beside its data.
     pub fn members_passed_over<'a>(&'a self, actor: &'a Actor) -> Vec<(&'a Record, &'a Entry, &'a Member)> {
-        let goes_by_size = actor.wanted.iter().all(|member| member.placed);
+        let goes_by_size = actor.wanted.iter().all(|member| member.is_from_size);
         let successor = |old: &Record, entry: &Entry| {
             let is_renamed = goes_by_size && old.name == actor.spec.name && index_in(&entry.key.name).is_some();
             actor.wanted.iter().find(|member| {

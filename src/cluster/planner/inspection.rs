@@ -201,12 +201,12 @@ impl Inspection {
     pub fn loaded_settings(&self, member: Option<&Member>, now: Timestamp) -> Option<LoadedSettings> {
         let container = self.container.as_ref()?;
         let label = |name: &str| container.config.labels.get(name);
-        let takeover = member.and_then(|member| member.takeover.as_ref());
-        if let Some(takeover) = takeover.filter(|takeover| takeover.container_id == container.id) {
-            let is_unaltered = container.config.name == takeover.container.name;
+        let as_imported = member.and_then(|member| member.as_imported.as_ref());
+        if let Some(as_imported) = as_imported.filter(|as_imported| as_imported.container_id == container.id) {
+            let is_unaltered = container.config.name == as_imported.container.name;
             return Some(LoadedSettings {
-                trust: takeover.trust.clone().at(now),
-                hash: if is_unaltered { takeover.hash.clone() } else { String::new() },
+                trust: as_imported.trust.clone().at(now),
+                hash: if is_unaltered { as_imported.hash.clone() } else { String::new() },
                 adopted: label(labels::MEMBER_KEY).is_none(),
             });
         }

@@ -124,7 +124,8 @@ impl<'a> MemberSetup<'a> {
             bootstrap,
         });
         // The container's limits may have been changed since the import, or the import may not have read them.
-        if let Some(current) = current.filter(|current| member.takeover.is_some() && current.runtime == member.runtime)
+        if let Some(current) =
+            current.filter(|current| member.as_imported.is_some() && current.runtime == member.runtime)
         {
             container.host_options = current.host_options.clone();
         }

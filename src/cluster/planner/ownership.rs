@@ -29,7 +29,7 @@ impl ContainerOwnership<'_> {
         let is_labelled = label(labels::INCARNATION) == Some(&self.actor.spec.incarnation)
             && label(labels::MEMBER_KEY) == Some(&self.entry.key.stamp());
         let imported_it = |member: &Member| {
-            member.takeover.as_ref().is_some_and(|old| old.container_id == id) && member.has_key(&self.entry.key)
+            member.as_imported.as_ref().is_some_and(|old| old.container_id == id) && member.has_key(&self.entry.key)
         };
         is_labelled || self.actor.known().any(imported_it)
     }
@@ -97,9 +97,9 @@ pub fn enter_unrecorded_members(actor: &Actor, record: &mut Record, collected: &
         let is_in_cluster = facts.answer().is_some_and(|answer| Some(answer.status.cluster_id) == record.cluster_id);
         let (entry, Ok(inspection)) = (&facts.entry, &mut facts.inspection) else { continue };
         let Some(container) = &inspection.container else { continue };
-        let mut takeovers = actor.known().filter_map(|member| member.takeover.as_ref());
+        let mut all_imported = actor.known().filter_map(|member| member.as_imported.as_ref());
         let is_ours = container.config.labels.contains_key(labels::MEMBER_KEY)
-            || takeovers.any(|old| old.container_id == container.id);
+            || all_imported.any(|old| old.container_id == container.id);
         if !is_ours || record.entry(&entry.key).is_some() {
             continue;
         }

@@ -26,7 +26,7 @@ fn has_left(observation: &Observation, key: &MemberKey) -> bool {
 
 /// An old member that went on running could take writes that nobody would ever see again.
 pub fn check_members_can_stop(actor: &Actor, observation: &Observation, source: &Source) -> Result<(), Refusal> {
-    if let Source::Survivor(name) = source {
+    if let Source::Member(name) = source {
         if observation.member_list.is_some() && Rule::RebuildNeedsLostQuorum.holds() {
             return Err(Refusal::RebuildWithQuorum(name.clone()));
         }

@@ -82,7 +82,7 @@ pub fn check_change(
         let detail = format!("{} with {}: {cause}", member.name, member.image);
         return Err(UserError::new("This change of version cannot work", detail));
     }
-    let variables = member.takeover.iter().flat_map(|takeover| takeover.container.env.keys());
+    let variables = member.as_imported.iter().flat_map(|as_imported| as_imported.container.env.keys());
     let mut settings =
         variables.filter_map(|name| flags::of_variable(name)).filter(|flag| !member.args.contains_key(flag));
     if let Some(flag) = settings.find(|flag| flag.starts_with("experimental-")).filter(|_| new.minor() >= (3, 7)) {

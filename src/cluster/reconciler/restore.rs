@@ -44,7 +44,7 @@ pub(super) async fn restore(run: &mut Reconciler, restore: &Restore) -> Result<(
     let versions = check_hosts(run, &inventory).await?;
     let snapshot = match &restore.source {
         Source::Snapshot(location) => observer.env.open_snapshot(location).await?,
-        Source::Survivor(name) => {
+        Source::Member(name) => {
             run.lock.raise_fence(&inventory).await?;
             force_new_cluster::snapshot_of_survivor(run, &inventory, name).await?
         }

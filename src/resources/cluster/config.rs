@@ -241,5 +241,5 @@ fn read_restore(block: &ConfigReader<RestoreBlock>) -> Option<Restore> {
     }
     let s3 = block.s3().first().map(|s3| read_s3(&s3)).unwrap_or_default();
     let snapshot = from.parse(|text| StorageLocation::parse(text, &s3)).map(Source::Snapshot);
-    Some(Restore { id: id?, source: snapshot.or(from_member.single_line().map(Source::Survivor))? })
+    Some(Restore { id: id?, source: snapshot.or(from_member.single_line().map(Source::Member))? })
 }

@@ -4,7 +4,7 @@ use super::model::{ClientCredentials, ClusterOutputs, KeyPair};
 use crate::cluster::config::{Member, Spec, StartOptions, flags};
 use crate::cluster::observer::report::Report;
 use crate::cluster::planner::inventory::Inventory;
-use crate::compat::fleet::{HostedContainer, Seen};
+use crate::compat::hosted_containers::{ContainerStatus, HostedContainer};
 use crate::compat::libflexkube;
 use crate::pki::{Chain, Identity};
 use crate::resources::common::member_status::MemberStatus;
@@ -39,7 +39,7 @@ impl ClusterOutputs {
         let stored = prior.containers.stored_containers().unwrap_or_default();
         let container = |member: &Member| {
             let observed = inventory.and_then(|inventory| observed_container(spec, member, inventory));
-            let missing = || HostedContainer { status: Seen::of(None), ..desired_container(spec, member) };
+            let missing = || HostedContainer { status: ContainerStatus::of(None), ..desired_container(spec, member) };
             let hosted = observed.or_else(|| stored.get(&member.name).cloned()).unwrap_or_else(missing);
             // The route is configured and not observed, so a stored one may be out of date.
             (member.name.clone(), HostedContainer { route: member.route.clone(), ..hosted })
@@ -82,7 +82,7 @@ pub fn desired_container(spec: &Spec, member: &Member) -> HostedContainer {
         .into_iter()
         .filter_map(|flag| paths.managed_file(flag).cloned().zip(member.trusted.as_ref().map(Chain::pem)));
     files.extend(bundles);
-    HostedContainer { route: member.route.clone(), container, files, status: Seen::default() }
+    HostedContainer { route: member.route.clone(), container, files, status: ContainerStatus::default() }
 }
 
 /// The container that a member has, in the same form as `desired_container`. `None` if its host was not inspected.
@@ -90,7 +90,7 @@ fn observed_container(spec: &Spec, member: &Member, inventory: &Inventory) -> Op
     let inspection = inventory.inspections.get(&member.key())?;
     let entry = &inspection.entry;
     let mut hosted = desired_container(spec, member);
-    hosted.status = Seen::of(inspection.container.as_ref());
+    hosted.status = ContainerStatus::of(inspection.container.as_ref());
     let read_file = |path: &String| Some((path.clone(), inspection.files.by_path.get(path)?.text()));
     hosted.files =
         entry.paths.files.keys().filter_map(|flag| entry.paths.managed_file(flag)).filter_map(read_file).collect();

@@ -4,7 +4,7 @@ use super::model::ClusterOutputs;
 use super::outputs::config_yaml;
 use super::outputs::{desired_container, with_addresses};
 use crate::cluster::config::{Member, Spec};
-use crate::compat::fleet::HostedContainer;
+use crate::compat::hosted_containers::HostedContainer;
 use crate::plugin::{List, Object, Value};
 use crate::resources::common::certainty::Certainty;
 use crate::resources::common::container_state::{self, ContainerState};
@@ -72,7 +72,7 @@ impl PlannedChange<'_> {
         let keeps_program =
             self.unchanged_members.contains(&*member.name) || old.is_some_and(|old| old.image == member.image);
         planned.version = keep_if(stays_healthy && keeps_program, &prior.version);
-        if member.takeover.is_none() || prior.adopted == Value::Known(false) {
+        if member.as_imported.is_none() || prior.adopted == Value::Known(false) {
             planned.adopted = false.into();
         }
         planned

@@ -48,7 +48,8 @@ pub fn upgrade_go_state(diags: &mut Diagnostics, stored: ClusterModel) -> Cluste
     let mut state = without_go_zero_values(stored, &model::schema());
     let tree = state.arguments.certificates.pki_yaml.as_str().and_then(|text| Tree::from_yaml(text).ok());
     let containers = state.outputs.containers.stored_containers().map_err(anyhow::Error::msg);
-    let spec = containers.and_then(|containers| import::from_fleet(&containers, tree.as_ref(), &[flags::ALLOWED_CN]));
+    let spec =
+        containers.and_then(|containers| import::from_containers(&containers, tree.as_ref(), &[flags::ALLOWED_CN]));
     let advice = "Take the cluster out with `terraform state rm`, and import it from a member's host";
     let spec = spec.map_err(|error| error.context(advice));
     let Some(mut spec) = diags.check("The Go provider's state cannot be read", spec) else { return state };

@@ -9,7 +9,7 @@ pub fn warn_of_restore(diags: &mut Diagnostics, name: &str, restore: &Restore) {
         Source::Snapshot(location) => format!(
             "Every member stops, and starts again from {location}. All writes since that snapshot are lost. The old data stays on disk."
         ),
-        Source::Survivor(member) => format!(
+        Source::Member(member) => format!(
             "The cluster is rebuilt from {member}, under a new cluster ID. Writes that {member} missed are lost. Members that \
              cannot be reached cannot be stopped, so their hosts must stay off until their containers are removed."
         ),

@@ -5,7 +5,7 @@ use super::container_model::{ConfigBlock, DockerBlock, PortBlock, RuntimeBlock};
 use super::mount::MountBlock;
 use super::ordering::in_prior_order;
 use super::ssh::DirectBlock;
-use crate::compat::fleet::{Fleet, HostedContainer};
+use crate::compat::hosted_containers::{HostedContainer, HostedContainers};
 use crate::compat::libflexkube;
 use crate::pki::{Chain, pem};
 use crate::plugin::{List, Map, Number, Object, Value};
@@ -79,7 +79,7 @@ type ShowSecret = fn(&str) -> String;
 
 impl ContainerOutputs {
     /// Sets every output but `config_yaml`. The containers that `state` already lists keep their order.
-    pub fn set_containers(&mut self, containers: &Fleet) {
+    pub fn set_containers(&mut self, containers: &HostedContainers) {
         let list = |show_secret: ShowSecret| {
             let elements = containers.iter().map(|(key, hosted)| ContainerState::new(key, hosted, show_secret));
             in_prior_order(elements.collect(), &self.state, |element| &element.name)
@@ -89,7 +89,7 @@ impl ContainerOutputs {
     }
 
     /// Parses `state_yaml`.
-    pub fn stored_containers(&self) -> Result<Fleet, String> {
+    pub fn stored_containers(&self) -> Result<HostedContainers, String> {
         libflexkube::read_state(self.state_yaml.as_str().unwrap_or("{}"))
     }
 }
@@ -101,7 +101,7 @@ pub fn refuse_yaml_outputs(outputs: &ConfigReader<ContainerOutputs>) {
 
 /// Plans `state`. For a container that `prior` has, only the status is unknown, because Terraform prints the whole old
 /// content of a value that becomes unknown.
-pub fn plan_state(desired: &Fleet, prior: &List<ContainerState>) -> List<ContainerState> {
+pub fn plan_state(desired: &HostedContainers, prior: &List<ContainerState>) -> List<ContainerState> {
     let plan = |(key, hosted): (&String, &HostedContainer)| {
         if !prior.items().any(|old| old.name.known() == Some(key)) {
             return ContainerState { name: key.into(), ..ContainerState::unknown() };
@@ -115,7 +115,11 @@ pub fn plan_state(desired: &Fleet, prior: &List<ContainerState>) -> List<Contain
 
 /// Makes the files and environment variables that will change unknown. Otherwise the plan would not show the change,
 /// because a redacted value is the same before and after.
-pub fn mark_changed_secrets(planned: &mut List<ContainerState>, desired: &Fleet, current: &Fleet) {
+pub fn mark_changed_secrets(
+    planned: &mut List<ContainerState>,
+    desired: &HostedContainers,
+    current: &HostedContainers,
+) {
     fn mark(shown: &mut Map<String>, desired: &BTreeMap<String, String>, current: &BTreeMap<String, String>) {
         let changed = desired.iter().filter(|(name, value)| current.get(*name) != Some(value));
         if let Some(shown) = shown.known_mut() {

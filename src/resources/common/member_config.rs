@@ -37,7 +37,7 @@ pub fn read_member(member: &ConfigReader<MemberArguments>) -> Option<MemberConfi
         peer: read_identity(&member.peer_certificate(), &member.peer_key()),
         server: read_identity(&member.server_certificate(), &member.server_key()),
         initial_cluster: member.initial_cluster().single_line(),
-        placed: false,
+        is_from_size: false,
     };
     (member.error_count() == earlier_errors).then_some(config)
 }

@@ -3,7 +3,7 @@
 use super::model::{ContainersModel, HostedContainerBlock};
 use crate::cluster::config::input::HostConfig;
 use crate::cluster::config::is_name;
-use crate::compat::fleet::{Fleet, HostedContainer};
+use crate::compat::hosted_containers::{HostedContainer, HostedContainers};
 use crate::resources::common::container_model::{ConfigBlock, PortBlock};
 use crate::resources::common::mount::read_mounts;
 use crate::resources::common::ssh::read_host;
@@ -13,8 +13,8 @@ use crate::runtime::{Container, Port};
 use crate::ssh::Route;
 use std::collections::BTreeMap;
 
-pub fn read_containers(config: &ConfigReader<ContainersModel>) -> Fleet {
-    let mut containers = Fleet::new();
+pub fn read_containers(config: &ConfigReader<ContainersModel>) -> HostedContainers {
+    let mut containers = HostedContainers::new();
     for block in config.host_configured_container().items() {
         let Some(container_config) = block.container().first().and_then(|container| container.config().first()) else {
             if !block.container().has_unknown() {

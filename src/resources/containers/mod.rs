@@ -8,7 +8,7 @@ use super::common::container_state::{self, ContainerOutputs};
 use super::common::context::Context;
 use super::common::ssh::HostBlock;
 use super::model::{read_config, reread_config, without_go_zero_values};
-use crate::compat::fleet::{self, Fleet, HostedContainer};
+use crate::compat::hosted_containers::{self, HostedContainer, HostedContainers};
 use crate::compat::libflexkube;
 use crate::env::{Env, Network};
 use crate::import::Origin;
@@ -59,7 +59,7 @@ impl Resource for Containers {
         _: (),
     ) -> Option<Refreshed<ContainersModel, ()>> {
         let (mut current, hosts) = (stored_containers(diags, &state)?, self.hosts(&state));
-        for problem in fleet::refresh(&hosts, &mut current).await {
+        for problem in hosted_containers::refresh(&hosts, &mut current).await {
             diags.warn("A container could not be checked", problem);
         }
         Some(Refreshed::Exists(with_outputs(state, &current, &hosts), ()))
@@ -97,15 +97,20 @@ impl Resource for Containers {
     /// workspace finds their ID among the pending creates, and keeps them.
     async fn create(&self, diags: &mut Diagnostics, mut planned: ContainersModel) -> Option<(ContainersModel, ())> {
         let desired = reread_config(diags, &planned, read_containers)?;
-        let (hosts, mut current) = (self.hosts(&ContainersModel::default()), Fleet::new());
-        let owner_ids = self.context.stop.run_until_cancelled(fleet::holders(&hosts, &desired)).await;
+        let (hosts, mut current) = (self.hosts(&ContainersModel::default()), HostedContainers::new());
+        let owner_ids = self.context.stop.run_until_cancelled(hosted_containers::holders(&hosts, &desired)).await;
         let is_pending = |id: &String| self.context.env.pending_creates().left_by_earlier_run(id).is_some();
         let id = owner_ids.into_iter().flatten().find(is_pending).unwrap_or_else(random_id);
         self.context.env.pending_creates().write(&id, 0);
         if self.reconcile(diags, &hosts, &id, &mut current, &desired).await.is_none() {
             let timeout =
                 if self.context.stop.is_cancelled() { ROLLBACK_TIMEOUT_AFTER_CTRL_C } else { ROLLBACK_TIMEOUT };
-            tokio::time::timeout(timeout, fleet::reconcile(&hosts, &id, &mut current, &Fleet::new())).await.ok();
+            tokio::time::timeout(
+                timeout,
+                hosted_containers::reconcile(&hosts, &id, &mut current, &HostedContainers::new()),
+            )
+            .await
+            .ok();
             return None;
         }
         planned.id = id.into();
@@ -139,11 +144,11 @@ impl Resource for Containers {
 
     async fn destroy(&self, diags: &mut Diagnostics, prior: ContainersModel, _: ()) -> Option<()> {
         let mut current = stored_containers(diags, &prior)?;
-        self.reconcile(diags, &self.hosts(&prior), id_of(&prior), &mut current, &Fleet::new()).await
+        self.reconcile(diags, &self.hosts(&prior), id_of(&prior), &mut current, &HostedContainers::new()).await
     }
 
     async fn import(&self, diags: &mut Diagnostics, id: &str) -> Option<(ContainersModel, ())> {
-        let (hosts, mut imported) = (self.hosts(&ContainersModel::default()), Fleet::new());
+        let (hosts, mut imported) = (self.hosts(&ContainersModel::default()), HostedContainers::new());
         for part in id.split(',') {
             let (key, origin) = part.split_once('=').map_or((None, part), |(key, origin)| (Some(key.trim()), origin));
             let inspect = async {
@@ -151,7 +156,7 @@ impl Resource for Containers {
                 let Some(container) = container else {
                     anyhow::bail!("{part:?} names no container. Write [name=][user@]host[:port]/container");
                 };
-                fleet::import(&hosts, route, &container).await
+                hosted_containers::import(&hosts, route, &container).await
             };
             let hosted = diags.check("The container cannot be imported", self.context.unless_stopped(inspect).await)?;
             imported.insert(key.unwrap_or(&hosted.container.name).to_owned(), hosted);
@@ -177,10 +182,10 @@ impl Containers {
         diags: &mut Diagnostics,
         hosts: &HostRuntimes,
         id: &str,
-        current: &mut Fleet,
-        desired: &Fleet,
+        current: &mut HostedContainers,
+        desired: &HostedContainers,
     ) -> Option<()> {
-        let outcome = self.context.unless_stopped(fleet::reconcile(hosts, id, current, desired)).await;
+        let outcome = self.context.unless_stopped(hosted_containers::reconcile(hosts, id, current, desired)).await;
         for warning in diags.check("The containers cannot be changed", outcome)? {
             diags.warn("A container was left on its host", warning);
         }
@@ -192,7 +197,7 @@ fn id_of(state: &ContainersModel) -> &str {
     state.id.as_str().unwrap_or_default()
 }
 
-fn stored_containers(diags: &mut Diagnostics, state: &ContainersModel) -> Option<Fleet> {
+fn stored_containers(diags: &mut Diagnostics, state: &ContainersModel) -> Option<HostedContainers> {
     let report =
         |cause| diags.error("The containers' state cannot be read", format!("state_yaml is damaged: {cause}."));
     state.containers.stored_containers().map_err(report).ok()
@@ -204,8 +209,8 @@ fn desired_containers(
     diags: &mut Diagnostics,
     config: &ContainersModel,
     prior: &ContainersModel,
-    current: &Fleet,
-) -> Option<Fleet> {
+    current: &HostedContainers,
+) -> Option<HostedContainers> {
     let lacks_env = |model: &ContainersModel, key: &str| {
         model.host_configured_container.items().filter(|block| block.name.as_str() == Some(key)).any(|block| {
             let config = block.container.first().and_then(|container| container.config.first());
@@ -220,7 +225,7 @@ fn desired_containers(
 }
 
 /// Sets the outputs that describe the hosts.
-fn with_outputs(mut state: ContainersModel, current: &Fleet, hosts: &HostRuntimes) -> ContainersModel {
+fn with_outputs(mut state: ContainersModel, current: &HostedContainers, hosts: &HostRuntimes) -> ContainersModel {
     let is_in_use = |host: &String| current.values().any(|hosted| hosted.route.may_need_key(host));
     state.host_keys = hosts.host_keys().into_iter().filter(|(host, _)| is_in_use(host)).collect();
     state.containers.set_containers(current);

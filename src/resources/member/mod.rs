@@ -130,7 +130,8 @@ impl Resource for EtcdMember {
     async fn import(&self, diags: &mut Diagnostics, id: &str) -> Option<(MemberModel, PrivateState)> {
         let summary = "The member cannot be imported";
         let (mut imported, name) = diags.check(summary, self.context.import_cluster_and_name(id).await)?;
-        let Some(member) = imported.apart.remove(&name).or_else(|| imported.spec.members.remove(&name)) else {
+        let Some(member) = imported.member_resources.remove(&name).or_else(|| imported.spec.members.remove(&name))
+        else {
             diags.error(summary, format!("The cluster has no member {name:?}. Check the name after the #."));
             return None;
         };

@@ -20,7 +20,7 @@ const OWNER_LABEL: &str = "io.flexkube.owner";
 const ORIGIN_LABEL: &str = "io.flexkube.container";
 const REFRESH_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub type Fleet = BTreeMap<String, HostedContainer>;
+pub type HostedContainers = BTreeMap<String, HostedContainer>;
 
 /// A container on a host, wanted or as last seen.
 #[derive(Clone, Default, PartialEq)]
@@ -29,18 +29,18 @@ pub struct HostedContainer {
     pub container: Container,
     /// By path on the host.
     pub files: BTreeMap<String, String>,
-    pub status: Seen,
+    pub status: ContainerStatus,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Seen {
+pub struct ContainerStatus {
     /// Empty if there is no container.
     pub id: String,
     pub status: String,
 }
 
-impl Seen {
+impl ContainerStatus {
     pub fn of(found: Option<&InspectedContainer>) -> Self {
         let gone = Self { id: String::new(), status: "gone".into() };
         found.map_or(gone, |found| Self { id: found.id.clone(), status: found.status_text.clone() })
@@ -77,8 +77,8 @@ impl HostedContainer {
 }
 
 /// Reads the containers and files back. Gives a note for each that could not be seen, and keeps it as it was.
-pub async fn refresh(hosts: &HostRuntimes, fleet: &mut Fleet) -> Vec<String> {
-    let notes = fleet.iter_mut().map(async |(key, hosted)| {
+pub async fn refresh(hosts: &HostRuntimes, existing: &mut HostedContainers) -> Vec<String> {
+    let notes = existing.iter_mut().map(async |(key, hosted)| {
         match tokio::time::timeout(REFRESH_TIMEOUT, inspect(&hosts.docker(&hosted.route), hosted)).await {
             Ok(Ok(seen)) => *hosted = seen,
             Ok(Err(error)) => return Some(format!("{key} on {}: {error:#}", hosted.route)),
@@ -91,7 +91,8 @@ pub async fn refresh(hosts: &HostRuntimes, fleet: &mut Fleet) -> Vec<String> {
 
 async fn inspect(docker: &Docker, hosted: &HostedContainer) -> Result<HostedContainer> {
     let found = if hosted.status.id.is_empty() { None } else { docker.inspect(&hosted.status.id).await? };
-    let mut seen = HostedContainer { status: Seen::of(found.as_ref()), files: BTreeMap::new(), ..hosted.clone() };
+    let mut seen =
+        HostedContainer { status: ContainerStatus::of(found.as_ref()), files: BTreeMap::new(), ..hosted.clone() };
     if let Some(found) = found.as_ref().filter(|found| !hosted.container.is_realised_by(&found.config)) {
         seen.container = docker.as_configured(found).await?;
     }
@@ -124,11 +125,11 @@ pub async fn import(hosts: &HostRuntimes, route: Route, name: &str) -> Result<Ho
         "{name} has a volume, a read-only mount or a port published under another number. flexkube_containers cannot \
          express those, and would drop them when it recreates the container"
     );
-    Ok(HostedContainer { route, container, files: BTreeMap::new(), status: Seen::of(Some(&found)) })
+    Ok(HostedContainer { route, container, files: BTreeMap::new(), status: ContainerStatus::of(Some(&found)) })
 }
 
 /// The resources that made the containers which hold the wanted names, on the hosts that answer.
-pub async fn holders(hosts: &HostRuntimes, wanted: &Fleet) -> Vec<String> {
+pub async fn holders(hosts: &HostRuntimes, wanted: &HostedContainers) -> Vec<String> {
     let holders = wanted.values().map(async |hosted| {
         let found = hosts.docker(&hosted.route).inspect(&hosted.container.name).await;
         found.ok()??.config.labels.remove(OWNER_LABEL)
@@ -136,26 +137,31 @@ pub async fn holders(hosts: &HostRuntimes, wanted: &Fleet) -> Vec<String> {
     join_all(holders).await.into_iter().flatten().collect()
 }
 
-/// Changes the containers in `fleet` to those in `wanted`, and returns warnings. Even after a failure, `fleet`
+/// Changes the containers in `existing` to those in `wanted`, and returns warnings. Even after a failure, `existing`
 /// describes what exists.
-pub async fn reconcile(hosts: &HostRuntimes, owner: &str, fleet: &mut Fleet, wanted: &Fleet) -> Result<Vec<String>> {
-    update_routes(hosts, fleet, wanted).await?;
-    let needs_change = |key: &String| !fleet.get(key).is_some_and(|hosted| hosted.is_settled_as(&wanted[key]));
+pub async fn reconcile(
+    hosts: &HostRuntimes,
+    owner: &str,
+    existing: &mut HostedContainers,
+    wanted: &HostedContainers,
+) -> Result<Vec<String>> {
+    update_routes(hosts, existing, wanted).await?;
+    let needs_change = |key: &String| !existing.get(key).is_some_and(|hosted| hosted.is_settled_as(&wanted[key]));
     let pending: Vec<_> = wanted.iter().filter(|(key, _)| needs_change(key)).collect();
-    all_ok(pending.iter().map(|(key, hosted)| check_name_and_image(hosts, owner, fleet, key, hosted))).await?;
+    all_ok(pending.iter().map(|(key, hosted)| check_name_and_image(hosts, owner, existing, key, hosted))).await?;
 
-    let notes = remove_unwanted(hosts, fleet, wanted).await?;
+    let notes = remove_unwanted(hosts, existing, wanted).await?;
     // All old containers go first, since new ones may take their names and ports.
     for (key, new) in &pending {
-        if let Some(old) = fleet.get_mut(*key).filter(|old| old.needs_recreating_as(new)) {
+        if let Some(old) = existing.get_mut(*key).filter(|old| old.needs_recreating_as(new)) {
             stop_and_remove(&hosts.docker(&old.route), &old.status.id)
                 .await
                 .with_context(|| format!("cannot replace {key}"))?;
-            old.status = Seen::of(None);
+            old.status = ContainerStatus::of(None);
         }
     }
     for (key, hosted) in pending {
-        create_and_start(&hosts.docker(&hosted.route), owner, key, hosted, fleet)
+        create_and_start(&hosts.docker(&hosted.route), owner, key, hosted, existing)
             .await
             .with_context(|| format!("cannot run {key}"))?;
     }
@@ -163,8 +169,8 @@ pub async fn reconcile(hosts: &HostRuntimes, owner: &str, fleet: &mut Fleet, wan
 }
 
 /// Takes the new SSH and Docker settings of each container that stays on the same machine.
-async fn update_routes(hosts: &HostRuntimes, fleet: &mut Fleet, wanted: &Fleet) -> Result<()> {
-    for (key, hosted) in fleet.iter_mut() {
+async fn update_routes(hosts: &HostRuntimes, existing: &mut HostedContainers, wanted: &HostedContainers) -> Result<()> {
+    for (key, hosted) in existing.iter_mut() {
         let Some(route) = wanted.get(key).map(|wanted| &wanted.route) else { continue };
         // Another address or port may lead to the same machine.
         let has_the_container = async {
@@ -181,12 +187,16 @@ async fn update_routes(hosts: &HostRuntimes, fleet: &mut Fleet, wanted: &Fleet) 
 
 /// Removes the containers that are no longer wanted on their host. An unreachable host gives only a warning, unless
 /// the whole resource is being destroyed.
-async fn remove_unwanted(hosts: &HostRuntimes, fleet: &mut Fleet, wanted: &Fleet) -> Result<Vec<String>> {
+async fn remove_unwanted(
+    hosts: &HostRuntimes,
+    existing: &mut HostedContainers,
+    wanted: &HostedContainers,
+) -> Result<Vec<String>> {
     let mut notes = vec![];
     let leaves_its_host = |(key, hosted): &(&String, &HostedContainer)| {
         wanted.get(*key).is_none_or(|new| hosted.route.engine_id() != new.route.engine_id())
     };
-    for (key, hosted) in fleet.clone().iter().filter(leaves_its_host) {
+    for (key, hosted) in existing.clone().iter().filter(leaves_its_host) {
         let docker = hosts.docker(&hosted.route);
         let is_unreachable = |error: &anyhow::Error| !matches!(error.downcast_ref(), Some(HostError::Denied(_)));
         match docker.reach().await {
@@ -198,7 +208,7 @@ async fn remove_unwanted(hosts: &HostRuntimes, fleet: &mut Fleet, wanted: &Fleet
                 stop_and_remove(&docker, &hosted.status.id).await.with_context(|| format!("cannot remove {key}"))?;
             }
         }
-        fleet.remove(key);
+        existing.remove(key);
     }
     Ok(notes)
 }
@@ -206,14 +216,14 @@ async fn remove_unwanted(hosts: &HostRuntimes, fleet: &mut Fleet, wanted: &Fleet
 async fn check_name_and_image(
     hosts: &HostRuntimes,
     owner: &str,
-    fleet: &Fleet,
+    existing: &HostedContainers,
     key: &str,
     hosted: &HostedContainer,
 ) -> Result<()> {
     let docker = hosts.docker(&hosted.route);
     docker.reach().await.with_context(|| format!("cannot reach the host of {key}"))?;
     if let Some(holder) = docker.inspect(&hosted.container.name).await?
-        && !fleet.values().any(|managed| managed.status.id == holder.id)
+        && !existing.values().any(|managed| managed.status.id == holder.id)
         && !(hosted.labels(owner, key).iter().all(|(name, value)| holder.config.labels.get(name) == Some(value))
             && hosted.container.is_realised_by(&holder.config))
     {
@@ -243,7 +253,7 @@ async fn create_and_start(
     resource: &str,
     key: &str,
     wanted: &HostedContainer,
-    fleet: &mut Fleet,
+    existing: &mut HostedContainers,
 ) -> Result<()> {
     let (files, owner) = (docker.files(wanted.helper(docker), None), wanted.container.owner());
     for leftover in docker.list().await?.iter().filter(|listed| wanted.helper(docker).is_leftover(listed)) {
@@ -253,7 +263,7 @@ async fn create_and_start(
         files.ensure_directory(&mount.source, owner).await?;
     }
     for (path, content) in &wanted.files {
-        if fleet.get(key).filter(|old| old.container.owner() == owner).and_then(|old| old.files.get(path))
+        if existing.get(key).filter(|old| old.container.owner() == owner).and_then(|old| old.files.get(path))
             != Some(content)
         {
             let (directory, name) = parent_and_name(path);
@@ -266,16 +276,16 @@ async fn create_and_start(
         None => docker.create(&Container { labels: wanted.labels(resource, key), ..wanted.container.clone() }).await?,
     };
     let found = docker.inspect(&id).await?.context("the container was removed right after it was created")?;
-    fleet.insert(key.into(), HostedContainer { status: Seen::of(Some(&found)), ..wanted.clone() });
+    existing.insert(key.into(), HostedContainer { status: ContainerStatus::of(Some(&found)), ..wanted.clone() });
     if !found.restarts_itself {
         docker.keep_running(&id).await?;
     }
     if found.status != RunState::Running {
         docker.resume(&found).await?;
     }
-    fleet.insert(
+    existing.insert(
         key.into(),
-        HostedContainer { status: Seen::of(docker.inspect(&id).await?.as_ref()), ..wanted.clone() },
+        HostedContainer { status: ContainerStatus::of(docker.inspect(&id).await?.as_ref()), ..wanted.clone() },
     );
     Ok(())
 }
