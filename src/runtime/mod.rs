@@ -82,6 +82,11 @@ pub trait Runtime: Send + Sync {
     /// By ID or by name.
     async fn inspect(&self, container: &str) -> Result<Option<InspectedContainer>>;
 
+    /// `list` and `inspect` at once, which every inventory needs. A runtime may have a cheaper way to both.
+    async fn list_and_inspect(&self, name: &str) -> Result<(Vec<ListedContainer>, Option<InspectedContainer>)> {
+        tokio::try_join!(self.list(), self.inspect(name))
+    }
+
     /// Gives the ID of a container that, once started, is started again after a crash or a reboot.
     async fn create(&self, container: &Container) -> Result<String>;
 

@@ -31,7 +31,7 @@ impl<'a> Inspector<'a> {
 
     pub async fn containers(&self, is_recorded: bool) -> Result<Inspection> {
         let (entry, runtime) = (self.entry, &self.runtime);
-        let (listed, named) = tokio::try_join!(runtime.list(), runtime.inspect(&entry.paths.container))?;
+        let (listed, named) = runtime.list_and_inspect(&entry.paths.container).await?;
         let ownership = ContainerOwnership { actor: &self.observer.actor, entry, is_recorded };
         let (container, name_taken) = match (named, ownership.renamed(&listed)) {
             (Some(named), _) if ownership.owns_named(&named) => (Some(named), false),

@@ -5,7 +5,8 @@ use crate::runtime::host_files::TEMPORARY_DIRECTORY;
 use crate::runtime::{ByteStream, File, FileOwner, HostFiles, Item, TooLarge, parent_and_name, path};
 use crate::ssh::OutputTooLarge;
 use crate::support::{Timestamp, join, random_id};
-use anyhow::{Context, Result, ensure};
+use anyhow::bail;
+use anyhow::{Result, ensure};
 use async_trait::async_trait;
 use std::collections::BTreeMap;
 
@@ -18,6 +19,9 @@ printf '%s\n' "$modified" >&2; exit 1
 }
 "#;
 
+/// For a directory that another run writes to meanwhile.
+const MOST_READS: usize = 5;
+
 pub(in crate::runtime) struct ShellFiles(pub RootShell);
 
 #[async_trait]
@@ -28,21 +32,30 @@ impl HostFiles for ShellFiles {
         Ok(printed.lines().next().map(str::parse).transpose()?)
     }
 
+    /// The shell's own test starts no program, and is enough for a path that does exist.
+    async fn exists(&self, path: &str) -> Result<bool> {
+        let script = format!("{EXISTS}if [ -e {0} ] || exists {0}; then echo yes; fi", quote(path));
+        Ok(!self.0.run(&format!("look for {path}"), &script).await?.is_empty())
+    }
+
+    /// One `cat` prints all files, since a `cat` for each would be most of a plan's work on the host. The sizes tell them apart.
     async fn read_directory(&self, path: &str) -> Result<BTreeMap<String, File>> {
-        let (separator, quoted) = (random_id(), quote(path));
-        // `find` itself succeeds when `cat` fails, so each file ends with a dot only if it was read whole.
         let script = format!(
-            "{EXISTS}exists {quoted} || exit 0\n\
-             find -H {quoted} -name {TEMPORARY_DIRECTORY} -prune -o -type f -printf '{separator}%m %Ts %P\\0' \
-             \\( -exec cat -- {{}} \\; -printf . -o -printf ! \\)"
+            "{EXISTS}[ -e {0} ] || exists {0} || exit 0\n\
+             files() {{ find -H {0} -name {TEMPORARY_DIRECTORY} -prune -o -type f \"$@\"; }}\n\
+             files -printf '%m %Ts %s %P\\0'; printf '\\0'; files -exec cat -- {{}} +",
+            quote(path)
         );
-        let printed = match self.0.run(&format!("read {path}"), &script).await {
-            Err(error) if error.is::<OutputTooLarge>() => return Err(TooLarge(path.into()).into()),
-            printed => printed?,
-        };
-        let starts: Vec<_> = memchr::memmem::find_iter(&printed, &separator).chain([printed.len()]).collect();
-        let files = starts.windows(2).map(|range| parse_file(&printed[range[0] + separator.len()..range[1]]));
-        files.collect::<Option<_>>().with_context(|| format!("cannot read a file in {path} on {}", self.0.host.route))
+        for _ in 0..MOST_READS {
+            let printed = match self.0.run(&format!("read {path}"), &script).await {
+                Err(error) if error.is::<OutputTooLarge>() => return Err(TooLarge(path.into()).into()),
+                printed => printed?,
+            };
+            if let Some(files) = parse_files(&printed) {
+                return Ok(files);
+            }
+        }
+        bail!("the files in {path} on {} keep changing while they are read", self.0.host.route)
     }
 
     async fn has_entries(&self, directory: &str) -> Result<bool> {
@@ -136,18 +149,20 @@ impl ShellFiles {
     }
 }
 
-/// Reads `<mode> <time> <path>\0<content>.`
-fn parse_file(printed: &[u8]) -> Option<(String, File)> {
-    let (header, rest) = printed.split_at(memchr::memchr(0, printed)?);
-    let header = String::from_utf8_lossy(header);
-    let (mode, rest_of_header) = header.split_once(' ')?;
-    let (modified, path) = rest_of_header.split_once(' ')?;
-    let file = File {
-        content: rest[1..].strip_suffix(b".")?.to_vec(),
-        mode: u32::from_str_radix(mode, 8).ok()? & 0o777,
-        modified: modified.parse().unwrap_or(0),
-    };
-    Some((path.into(), file))
+/// Reads `<mode> <time> <size> <path>\0` for each file, a further `\0`, and the contents. None if the sizes do not fit.
+fn parse_files(printed: &[u8]) -> Option<BTreeMap<String, File>> {
+    let headers: Vec<_> = printed.split(|byte| *byte == 0).take_while(|header| !header.is_empty()).collect();
+    let mut contents =
+        printed.get(headers.iter().map(|header| header.len() + 1).sum::<usize>() + 1..).unwrap_or_default();
+    let mut files = BTreeMap::new();
+    for header in headers.into_iter().map(String::from_utf8_lossy) {
+        let [mode, modified, size, path] = header.splitn(4, ' ').collect::<Vec<_>>()[..] else { return None };
+        let content = contents.split_off(..size.parse().ok()?)?.to_vec();
+        let file =
+            File { content, mode: u32::from_str_radix(mode, 8).ok()? & 0o777, modified: modified.parse().unwrap_or(0) };
+        files.insert(path.into(), file);
+    }
+    contents.is_empty().then_some(files)
 }
 
 fn prepare(owner: FileOwner) -> String {

@@ -12,7 +12,8 @@ const OLDEST_SYSTEMD: u32 = 236;
 impl Systemd {
     /// Gives the program's ID.
     pub(super) async fn ensure_installed(&self, image: &ImageSource) -> Result<String> {
-        if let ((), Some(id)) = tokio::try_join!(self.check_version(), self.program_id(&image.name))? {
+        self.version_checked.get_or_try_init(|| self.check_version()).await?;
+        if let Some(id) = self.program_id(&image.name).await? {
             return Ok(id);
         }
         let Some(archive) = &image.archive else {

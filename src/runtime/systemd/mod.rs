@@ -13,6 +13,7 @@ mod unit_file;
 
 pub use discovery::RunningUnit;
 pub use download::{Archive, Downloads};
+use tokio::sync::OnceCell;
 pub use unit_file::is_read_by_etcd;
 
 use super::clock::HostClock;
@@ -38,11 +39,12 @@ pub struct Systemd {
     shell: RootShell,
     clock: Arc<HostClock>,
     downloads: Arc<Downloads>,
+    version_checked: Arc<OnceCell<()>>,
 }
 
 impl Systemd {
     pub fn new(host: Host, downloads: Arc<Downloads>) -> Self {
-        Self { shell: RootShell { host }, clock: Arc::default(), downloads }
+        Self { shell: RootShell { host }, clock: Arc::default(), downloads, version_checked: Arc::default() }
     }
 
     async fn create_unit(&self, container: &Container, restarts: bool) -> Result<String> {
@@ -168,7 +170,7 @@ impl Runtime for Systemd {
 
     /// Lists only the units that the provider has made or overridden.
     async fn list(&self) -> Result<Vec<ListedContainer>> {
-        let (time, listed) = status::parse_list(&self.shell.text("list units", &status::list_script()).await?)?;
+        let (time, listed) = status::parse_list(&self.shell.text("list units", &status::list_script(None)).await?)?;
         self.clock.note(time);
         Ok(listed)
     }
@@ -177,6 +179,23 @@ impl Runtime for Systemd {
         let Some(unit) = Unit::parse(container) else { return Ok(None) };
         let printed = self.shell.text(&format!("inspect {}", unit.name), &status::inspect_script(&unit)).await?;
         Ok(status::parse_unit(&unit, &printed)?.filter(|found| unit.id.as_ref().is_none_or(|id| *id == found.id)))
+    }
+
+    async fn list_and_inspect(&self, name: &str) -> Result<(Vec<ListedContainer>, Option<InspectedContainer>)> {
+        let Some(unit) = Unit::parse(name).filter(|unit| unit.id.is_none()) else {
+            return tokio::try_join!(self.list(), self.inspect(name));
+        };
+        let printed = self
+            .shell
+            .text(&format!("list units and inspect {}", unit.name), &status::list_and_inspect_script(&unit))
+            .await?;
+        let (of_list, of_unit) = status::split_list_from_unit(&printed)?;
+        let ((time, mut listed), named) = (status::parse_list(of_list)?, status::parse_unit(&unit, of_unit)?);
+        self.clock.note(time);
+        for listed in &mut listed {
+            listed.running |= named.as_ref().is_some_and(|named| named.id == listed.id && named.is_running());
+        }
+        Ok((listed, named))
     }
 
     async fn create(&self, container: &Container) -> Result<String> {

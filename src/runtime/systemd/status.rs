@@ -2,6 +2,7 @@
 
 use super::unit::{DROP_IN, UNIT_DIRECTORY, Unit};
 use super::unit_file::{self, DEFINITION_KEY, Definition, RETIRED_KEY};
+use crate::runtime::shell::quote;
 use crate::runtime::{Container, InspectedContainer, ListedContainer, Mount, RunState, RuntimeKind};
 use crate::support::Timestamp;
 use anyhow::{Context, Result};
@@ -13,12 +14,27 @@ const PRINT_SEPARATOR: &str = r"printf '\0\0\001'";
 
 const PROPERTIES: &str = "LoadState,ActiveState,SubState,FreezerState,UnitFileState,FragmentPath,MainPID,ExecMainStatus,NRestarts,InvocationID,Job";
 
-pub(super) fn list_script() -> String {
+/// Starting systemctl costs more than all the rest, so it is not asked about the unit `except`, if that is the only one.
+pub(super) fn list_script(except: Option<&Unit>) -> String {
+    let own = except.map(|unit| format!("| *{}*", quote(&format!("{{\"id\":\"{}:", unit.name)))).unwrap_or_default();
     format!(
-        "date +%s; {PRINT_SEPARATOR}\n\
-         systemctl list-units --type=service --state=running --plain --no-legend --full; {PRINT_SEPARATOR}\n\
-         grep -rh --include='*.service' --include={DROP_IN} '^{DEFINITION_KEY}' {UNIT_DIRECTORY} || [ $? = 1 ]"
+        r#"date +%s; {PRINT_SEPARATOR}
+definitions=$(grep -rh --include='*.service' --include={DROP_IN} '^{DEFINITION_KEY}' {UNIT_DIRECTORY}) || [ $? = 1 ]
+list() {{ systemctl list-units --type=service --state=running --plain --no-legend --full; }}
+case $definitions in *'
+'*) list ;; '' {own}) ;; *) list ;; esac
+{PRINT_SEPARATOR}; printf '%s\n' "$definitions""#
     )
+}
+
+pub(super) fn list_and_inspect_script(unit: &Unit) -> String {
+    format!("{}\n{PRINT_SEPARATOR}\n{}", list_script(Some(unit)), inspect_script(unit))
+}
+
+/// Splits what that script prints into the parts for `parse_list` and `parse_unit`.
+pub(super) fn split_list_from_unit(printed: &str) -> Result<(&str, &str)> {
+    let (end_of_list, _) = printed.match_indices(SEPARATOR).nth(2).context("systemctl's answer was cut off")?;
+    Ok((&printed[..end_of_list], &printed[end_of_list + SEPARATOR.len()..]))
 }
 
 /// Gives the host's time too.

@@ -14,6 +14,10 @@ pub async fn check(cluster: &Cluster) {
                 && member.restarts_itself
                 && runtime.has_image(&cluster.member(number).image_source(&cluster.observer.actor.spec)).await.unwrap()
         );
+        let (listed, named) = runtime.list_and_inspect(&member.config.name).await.unwrap();
+        assert!(listed.iter().any(|listed| listed.id == member.id && listed.running) && named.unwrap().id == member.id);
+        let (listed, named) = runtime.list_and_inspect("absent").await.unwrap();
+        assert!(listed.iter().any(|listed| listed.id == member.id && listed.running) && named.is_none());
         let spare = Container { name: "spare".into(), ..member.config };
         a_name_belongs_to_one_container(runtime, &spare).await;
         a_mount_needs_its_source(runtime, &spare).await;
