@@ -22,6 +22,10 @@ use rayon::prelude::*;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use story::{Event, Played, Story};
 
+/// The system's allocator would take nearly half of a story's time.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// These two keep an unoptimised build to a few minutes. `make simulate` goes further.
 const SEEDS_BY_DEFAULT: u64 = 200;
 const KILL_EVERY_BY_DEFAULT: u64 = 16;
