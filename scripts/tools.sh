@@ -32,6 +32,8 @@ release_url() {
     terraform) echo "https://releases.hashicorp.com/terraform/1.11.4/terraform_1.11.4_linux_$arch.zip" ;;
     tofu) echo "https://github.com/opentofu/opentofu/releases/download/v1.11.5/tofu_1.11.5_linux_$arch.tar.gz" ;;
     weed) echo "https://github.com/seaweedfs/seaweedfs/releases/download/4.18/linux_$arch.tar.gz" ;;
+    prometheus) echo "https://github.com/prometheus/prometheus/releases/download/v2.34.0/prometheus-2.34.0.linux-$arch.tar.gz" ;;
+    kube-apiserver) echo "https://dl.k8s.io/release/v1.34.3/bin/linux/$arch/kube-apiserver" ;;
     actionlint) echo "https://github.com/rhysd/actionlint/releases/download/v1.7.7/actionlint_1.7.7_linux_$arch.tar.gz" ;;
   esac
 }
@@ -52,7 +54,8 @@ program() {
   curl -fsSL -o "$tools/download" "$url" || give_up "$package"
   case $url in
     *.zip) unzip -qo "$tools/download" "$name" -d "$tools/bin" ;;
-    *) tar -xzf "$tools/download" -C "$tools/bin" "$name" ;;
+    *.tar.gz) tar -xzf "$tools/download" -C "$tools/bin" --no-anchored --transform 's|.*/||' "$name" ;;
+    *) install "$tools/download" "$tools/bin/$name" ;;
   esac
   rm "$tools/download"
 }
@@ -72,6 +75,15 @@ tls_provider() {
   fi
   mkdir -p "$tools/tls"
   find "$from" -type f -name 'terraform-provider-tls*' -perm -u+x -exec ln -sf {} "$tools/tls/terraform-provider-tls" \;
+}
+
+# Patroni, as a real client of etcd's JSON gateway.
+patroni() {
+  [ -x "$tools/patroni/bin/patronictl" ] && return 0
+  echo "Installing Patroni into $tools"
+  python3 -c 'import ensurepip' 2>/dev/null || packages /usr/share/doc/python3-venv=python3-venv
+  python3 -m venv "$tools/patroni"
+  "$tools/patroni/bin/pip" install -q 'patroni[etcd3]==4.1.*'
 }
 
 debian_mirror() {
@@ -175,6 +187,9 @@ case ${1:-} in
     program tofu opentofu
     program weed seaweedfs
     program actionlint actionlint
+    program prometheus prometheus
+    program kube-apiserver kubernetes-server
+    patroni
     tls_provider
     recent_docker
     for suite in bookworm trixie forky; do

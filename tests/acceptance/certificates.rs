@@ -133,12 +133,12 @@ fn one_apply_revives_a_cluster_whose_certificates_all_expired() {
     // Connections that stand outlive their certificates.
     load.allowing_down(3, || {
         (1..=6).for_each(|host| drop(lab.on(host, "docker restart -t 0 $(docker ps -q)")));
-        tf.set(&config("")).apply();
+        tf.set(&config("")).apply().never_says("likely to be refused");
     });
     load.verify(&tf.credentials(), &THREE);
     apart.set(&halves("")).apply().says(&["which their own resources start"]);
     apart.etcdctl(6, "put a b");
-    own.apply_only();
+    own.apply_only().never_says("likely to be refused");
     assert_eq!(["etcd-0000", "etcd-0001"].map(|name| own.cluster()["members"][name]["status"].clone()), ["healthy"; 2]);
     own.set(&cluster(pair)).apply();
     assert_eq!(own.etcdctl(4, "get kept --print-value-only"), "yes");

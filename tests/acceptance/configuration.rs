@@ -35,7 +35,7 @@ fn every_fault_is_reported_at_once() {
         member("f", 6, &pair("other.crt", "other.key")),
         "member {\nname = \"g\"\npeer_address = \"https://x:1\"\n}\nmember {\nname = \"h\"\n}\n".into(),
     ];
-    let settings = "ca_certificate = file(\"ca.crt\")\nca_private_key = file(\"ca.key\")\nextra_args = { data-dir = \"/x\" }\ntimeouts {\ncreate = \"1d\"\n}\nrestore {\nid = \"1\"\n}\n";
+    let settings = "ca_certificate = file(\"ca.crt\")\nca_private_key = file(\"ca.key\")\nextra_args = { data-dir = \"/x\" }\ntimeouts {\ncreate = \"1y\"\n}\nrestore {\nid = \"1\"\n}\n";
     let others = "resource \"flexkube_etcd_cluster\" \"b\" {\npki_yaml = \"etcd: [\"\nsize = 1\nhosts = [\"a\"]\nssh {\nprivate_key = \"~/.ssh/id\"\n}\n}\n\
                   resource \"flexkube_etcd_snapshot\" \"a\" {\ncluster = \"x\"\ns3 {\naccess_key = \"a\"\n}\n}\n\
                   resource \"flexkube_pki\" \"a\" {\ncertificate {\nrsa_bits = 512\nkey_usage = [\"flying\"]\n}\n}";

@@ -8,12 +8,14 @@ mod backups;
 mod bad_certificates;
 mod bad_changes;
 mod certificates;
+mod clients;
 mod compatibility;
 mod configuration;
 mod consistent_results;
 mod container_failures;
 mod destroying;
 mod docker_setups;
+mod examples;
 mod go_state;
 mod imported_containers;
 mod imported_units;
@@ -29,6 +31,7 @@ mod missing_data;
 mod operator;
 mod placement;
 mod plain_containers;
+mod plans;
 mod protection;
 mod rebuilding;
 mod repairs;
@@ -37,6 +40,7 @@ mod restoring;
 mod runbook;
 mod runtimes;
 mod secrets;
+mod short_form;
 mod sized_clusters;
 mod snapshot_uploads;
 mod ssh_config;
@@ -78,6 +82,10 @@ fn main() -> std::process::ExitCode {
     let modules = [
         install::TESTS,
         survival::TESTS,
+        examples::TESTS,
+        short_form::TESTS,
+        clients::TESTS,
+        plans::TESTS,
         docker_setups::TESTS,
         imported_units::TESTS,
         runtimes::TESTS,
