@@ -5,8 +5,8 @@ resource "flexkube_etcd_cluster" "main" {
   zones = { "10.0.0.1" = "a", "10.0.0.2" = "b", "10.0.0.3" = "c", "10.0.0.4" = "c" }
 
   version             = "3.5.33"
-  client_cns          = ["app"]
-  extra_args          = { quota-backend-bytes = 8589934592 }
+  auth_enabled        = true
+  extra_args          = { quota-backend-bytes = "8GiB" }
   deletion_protection = true
 }
 

@@ -1,4 +1,4 @@
-# It logs in with the certificate that the cluster's client_cns = ["app"] issues.
+# It logs in with a certificate that has the CN app. The cluster needs auth_enabled = true, or nothing is enforced.
 resource "flexkube_etcd_user" "app" {
   cluster = flexkube_etcd_cluster.main.access
   name    = "app"
