@@ -83,7 +83,7 @@ patroni() {
   echo "Installing Patroni into $tools"
   python3 -c 'import ensurepip' 2>/dev/null || packages /usr/share/doc/python3-venv=python3-venv
   python3 -m venv "$tools/patroni"
-  "$tools/patroni/bin/pip" install -q 'patroni[etcd3]==4.1.*'
+  "$tools/patroni/bin/pip" install -q 'patroni[etcd3,psycopg2-binary]==4.1.*'
 }
 
 debian_mirror() {

@@ -105,7 +105,10 @@ fn the_marker_keeps_its_path_and_fields() {
 fn access_keeps_its_fields() {
     let access = golden_cluster().to_access();
     let written = BASE64_STANDARD.decode(access.strip_prefix("flexkube1:").unwrap()).unwrap();
-    assert_keeps(&golden("access"), &parse(&written), "access");
+    let mut expected = golden("access");
+    // The cluster's state has these in `client_certificates`.
+    expected["authority"]["clients"] = serde_json::json!({});
+    assert_keeps(&expected, &parse(&written), "access");
 }
 
 /// A plan with no configuration parses the private state and writes it again, and it needs no host.

@@ -388,8 +388,15 @@ fn wal_dirs() -> Vec<Written> {
             apart(),
             [fault(PoweredOff, 1), fault(PoweredOff, 2), fault(Rebooted, 3), rebuilt],
         ),
-        story("wal-dir-is-forgotten", apart(), [destroy(apart()), apply(three()), apply(apart())])
-            .needs(MovedWalIsNotLostData, "passed over the data"),
+        story(
+            "wal-dir-is-forgotten",
+            apart(),
+            [destroy(apart())]
+                .into_iter()
+                .chain([1, 2, 3].map(|host| fault(ConfigDirectoryDeleted, host)))
+                .chain([apply(three()), apply(apart())]),
+        )
+        .needs(MovedWalIsNotLostData, "passed over the data"),
     ]
 }
 

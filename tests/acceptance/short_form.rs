@@ -9,7 +9,7 @@ crate::tests![
     a_member_whose_wal_is_lost_stays_down_and_joins_anew,
     a_member_waits_for_the_disk_of_its_wal,
     a_wal_dir_is_restored_imported_and_resumed,
-    directories_and_limits_hold_in_every_runtime,
+    directories_and_limits_follow_a_member_through_the_runtimes,
     a_cluster_works_behind_nat_with_ssh_on_another_address,
     members_that_share_a_host_get_metrics_ports_of_their_own,
 ];
@@ -31,7 +31,7 @@ fn a_member_whose_wal_is_lost_stays_down_and_joins_anew() {
     tf.set(&cluster(&(sized(&THREE) + DIRECTORIES))).apply_only();
     assert_eq!(wal_files(&lab, 2), "/var/lib/fast disk/etcd-0001.etcd/member/wal");
     let (load, id) = (tf.load(&THREE), tf.member_id(1, "etcd-0001"));
-    lab.on(2, "docker kill etcd-etcd-0001; rm -r '/var/lib/fast disk/etcd-0001.etcd/member/wal'; if docker start etcd-etcd-0001; then exit 1; fi");
+    lab.on(2, "docker kill etcd-etcd-0001; rm -r '/var/lib/fast disk/etcd-0001.etcd/member'; if docker start etcd-etcd-0001; then exit 1; fi");
     tf.apply();
     assert_ne!(tf.member_id(2, "etcd-0001"), id);
     assert!(lab.path(2, "/var/lib/data/etcd-0001.etcd/member/snap/db").exists());
@@ -73,27 +73,26 @@ fn a_wal_dir_is_restored_imported_and_resumed() {
     assert_eq!(tf.value(1, "kept"), "yes");
 }
 
-fn directories_and_limits_hold_in_every_runtime() {
+fn directories_and_limits_follow_a_member_through_the_runtimes() {
     let lab = Lab::with_systemd(1);
     lab.enable_docker(1);
     lab.enable_podman(1, &[2]);
     let tf = lab.terraform();
     let apply = |program: &str, limits: &str| {
-        tf.set(&systemd::cluster(&format!("{program}\n{}{DIRECTORIES}purge_data = true\nmetrics_port = 2381\nlimits {{\nopen_files = 4321\n{limits}\n}}", sized(&[1])))).apply_only();
+        let more = format!("purge_data = true\nmetrics_port = 2381\nlimits {{\n{limits}\n}}");
+        tf.set(&systemd::cluster(&format!("{program}\n{}{DIRECTORIES}{more}", sized(&[1])))).apply_only();
         tf.has_no_changes();
         assert_eq!(wal_files(&lab, 1), "/var/lib/fast disk/etcd-0000.etcd/member/wal");
-        assert_eq!(
-            shell(&format!("curl -sf --noproxy '*' http://{}:2381/metrics | grep ^process_max_fds", ip(1))),
-            "process_max_fds 4321"
-        );
+        shell(&format!("curl -sf --noproxy '*' http://{}:2381/metrics | grep ^process_max_fds", ip(1)))
     };
-    apply(&preinstalled(2), "memory = \"512 MB\"\ncpus = 1.5");
+    let under = |runtime: &str| format!("runtime = {runtime:?}\nimage = {:?}", image(2));
+    assert_eq!(apply(&preinstalled(2), "memory = \"512 MB\"\ncpus = 1.5\nopen_files = 4321"), "process_max_fds 4321");
     let property = |name| lab.unit_property(1, "etcd-etcd-0000", name);
     assert_eq!((property("MemoryMax"), property("CPUQuotaPerSecUSec")), ("512000000".into(), "1.500000s".into()));
-    // These hosts have no cgroup controllers to give to containers.
-    for runtime in ["podman", "docker"] {
-        apply(&format!("runtime = {runtime:?}\nimage = {:?}", image(2)), "");
-    }
+    // These hosts have no cgroup controllers to give to containers. And Podman, given any ulimit, also raises the one on
+    // processes, which they may not.
+    assert_ne!(apply(&under("podman"), ""), "process_max_fds 4321");
+    assert_eq!(apply(&under("docker"), "open_files = 1234"), "process_max_fds 1234");
     tf.destroy();
     assert_eq!(wal_files(&lab, 1), "");
 }

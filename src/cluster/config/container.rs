@@ -24,9 +24,8 @@ pub mod labels {
 
 /// Where the data directory's `member/snap` is mounted a second time. See `Member::container`.
 pub const GUARD: &str = "/flexkube-data-guard";
-/// The same for `member/wal` in a `wal_dir`.
+/// The same for `member` in a `wal_dir`. etcd replaces `member/wal` as it first starts, which a mount would prevent.
 pub(super) const WAL_GUARD: &str = "/flexkube-data-guard-wal";
-/// Where a `wal_dir` is mounted. etcd replaces its WAL directory as it first starts, so the mount is above that.
 pub(super) const WAL_TARGET: &str = "/flexkube-wal";
 const PROGRAM_IN_IMAGE: &str = "/usr/local/bin/etcd";
 const TOKEN_KEY: &str = "token.key";
@@ -239,9 +238,9 @@ impl Member {
             container.mounts.retain(|mount| mount.source != wal_dir);
         }
         if let Some(wal_dir) = &self.wal_dir {
-            let below = format!("{}/member/wal", options.data_path);
-            all.insert(flags::WAL_DIR.into(), format!("{WAL_TARGET}{below}"));
-            container.mounts.push(Mount { read_only: true, ..Mount::bind(&format!("{wal_dir}{below}"), WAL_GUARD) });
+            let guarded = format!("{}/member", options.data_path);
+            all.insert(flags::WAL_DIR.into(), format!("{WAL_TARGET}{guarded}/wal"));
+            container.mounts.push(Mount { read_only: true, ..Mount::bind(&format!("{wal_dir}{guarded}"), WAL_GUARD) });
         }
         all.insert("initial-cluster".into(), options.bootstrap.members.clone());
         all.insert(

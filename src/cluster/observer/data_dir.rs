@@ -26,7 +26,7 @@ pub async fn contents_of(files: &dyn HostFiles, directory: &str) -> Result<Conte
     })
 }
 
-/// For a member whose WAL lies outside of its data directory. The directory `wal` is made before its first start.
+/// For a member whose WAL lies outside of its data directory.
 pub async fn has_database_and_wal(files: &dyn HostFiles, directory: &str, wal: &str) -> Result<bool> {
     Ok(files.has_entries(wal).await? && files.exists(&format!("{directory}/member/snap/db")).await?)
 }

@@ -81,7 +81,7 @@ impl<'a> MemberSetup<'a> {
     pub fn items_by_directory(&self) -> Vec<(&'a str, Vec<(String, Item)>)> {
         let entry = &self.inspection.entry;
         let way_to = |name: &str| {
-            let guarded = format!("{}/member/{name}", entry.data_path);
+            let guarded = format!("{}/{name}", entry.data_path);
             let ends = guarded.match_indices('/').map(|(end, _)| end).chain([guarded.len()]).filter(|end| *end > 0);
             // If the data has been wiped since it was seen, the guard mount must keep the member from starting.
             ends.filter(|_| !self.inspection.has_data())
@@ -89,8 +89,8 @@ impl<'a> MemberSetup<'a> {
                 .collect()
         };
         let for_data =
-            (entry.key.data_dir.as_str(), [way_to("snap"), Marker::new(self.record, entry).items()].concat());
-        [for_data].into_iter().chain(entry.key.wal_dir.as_deref().map(|wal_dir| (wal_dir, way_to("wal")))).collect()
+            (entry.key.data_dir.as_str(), [way_to("member/snap"), Marker::new(self.record, entry).items()].concat());
+        [for_data].into_iter().chain(entry.key.wal_dir.as_deref().map(|wal_dir| (wal_dir, way_to("member")))).collect()
     }
 
     /// None if nothing says how to start the member. One that is leaving keeps its container, with only its trust changed.
