@@ -35,6 +35,15 @@ impl Renewal {
         Ok(plan)
     }
 
+    /// Whether all that changes is that etcd gets further peers and servers.
+    pub fn only_adds_members_to(&self, prior: &Tree) -> bool {
+        let mut rest = Tree { peers: prior.peers.clone(), servers: prior.servers.clone(), ..self.tree.clone() };
+        rest.slots.retain(|slot, _| !self.work.contains_key(slot));
+        let is_new_member =
+            |slot: &Slot| matches!(slot, Slot::Peer(_) | Slot::Server(_)) && !prior.slots.contains_key(slot);
+        self.work.keys().all(is_new_member) && rest == *prior
+    }
+
     /// Copies into the tree what can be kept of one certificate and its key, and notes any work that it needs.
     fn decide(&mut self, slot: &Slot, wanted: &Tree, prior: &Tree, now: Timestamp) -> Result<(), String> {
         let spec = wanted.order(slot)?;

@@ -71,6 +71,9 @@ fn a_new_member_in_the_go_providers_configuration_is_short() {
     has_at_most(120, tf.has_changes()).says(&["add m4 at https://10.77.0.14:2380 as a learner: it is new"]);
     tf.apply();
     assert_eq!(lab.containers(4), ["etcd-m4"]);
+    tf.run("apply -refresh-only -auto-approve").exits(0);
+    assert_eq!(tf.resource("flexkube_pki.pki")["state"][0]["etcd"][0]["peer_certificates"][3]["common_name"], "m4");
+    assert_eq!(tf.resource("flexkube_etcd_cluster.etcd")["state"][3]["name"], "m4");
 }
 
 fn a_member_resource_follows_a_flag_edit_in_the_same_apply() {

@@ -49,6 +49,9 @@ fn leave_drift_to_refresh(applied: &mut ClusterOutputs, planned: &ClusterOutputs
             keep_planned(&mut member.adopted, &planned.adopted);
         }
     }
+    if !planned.containers.state.has_unknown() {
+        return applied.containers.state.clone_from(&planned.containers.state);
+    }
     for (element, planned) in applied.containers.state.items_mut().zip(planned.containers.state.items()) {
         keep_planned_container(element, planned);
     }
@@ -56,9 +59,6 @@ fn leave_drift_to_refresh(applied: &mut ClusterOutputs, planned: &ClusterOutputs
 
 /// Keeps whatever the plan knew of the element. A planned file that the host lacks is null.
 fn keep_planned_container(applied: &mut ContainerState, planned: &ContainerState) {
-    if !planned.has_unknown() {
-        return applied.clone_from(planned);
-    }
     for (applied, planned) in applied.container.items_mut().zip(planned.container.items()) {
         keep_planned(&mut applied.config, &planned.config);
     }

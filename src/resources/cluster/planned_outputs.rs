@@ -78,10 +78,13 @@ impl PlannedChange<'_> {
         planned
     }
 
-    /// Terraform takes some 40 lines to show any change of an element. So a member that runs as it was last applied,
-    /// and only gets other flags or certificates, keeps its element until the next refresh. The steps show that change.
+    /// Terraform takes some 40 lines to show any change of an element, and prints the one beside a new element in full. So
+    /// `state` waits for the next refresh if its members only get other flags or certificates, or further members.
     fn state(&self, prior: &ClusterOutputs) -> List<ContainerState> {
         let stored = prior.containers.stored_containers().unwrap_or_default();
+        if self.keeps_data && stored.iter().all(|(name, found)| self.can_wait_for_refresh(name, found)) {
+            return prior.containers.state.clone();
+        }
         let container = |member: &Member| {
             let mut hosted = desired_container(self.spec, member);
             if let Some(old) = stored.get(&member.name).filter(|_| self.unchanged_members.contains(&*member.name)) {
@@ -94,11 +97,6 @@ impl PlannedChange<'_> {
         for element in state.items_mut() {
             let name = element.name.as_str().unwrap_or_default();
             let Some((found, wanted)) = stored.get(name).zip(containers.get(name)) else { continue };
-            let prior_element = prior.containers.state.items().find(|old| old.name == element.name);
-            if let Some(prior_element) = prior_element.filter(|_| self.can_wait_for_refresh(name, found, wanted)) {
-                *element = prior_element.clone();
-                continue;
-            }
             // The apply issues certificates of its own, so the plan knows the paths of new files but not their content.
             let changes =
                 |path: &String| !self.certainty.knows_all() || wanted.files.get(path) != found.files.get(path);
@@ -111,16 +109,16 @@ impl PlannedChange<'_> {
     }
 
     /// The answer must not depend on new certificates, since only the second of Terraform's two plans may know them.
-    fn can_wait_for_refresh(&self, name: &str, found: &HostedContainer, wanted: &HostedContainer) -> bool {
+    fn can_wait_for_refresh(&self, name: &str, found: &HostedContainer) -> bool {
         let Some((old_spec, old)) = self.old.and_then(|spec| Some((spec, spec.members.get(name)?))) else {
             return false;
         };
         let applied = desired_container(old_spec, old);
-        let outline = |member: &Member| (member.key(), member.runtime, member.image.clone(), member.mounts.clone());
-        self.keeps_data
-            && found.status.status == "running"
-            && (&found.route, &found.files, &found.container.image)
-                == (&wanted.route, &applied.files, &wanted.container.image)
+        let outline = |member: &Member| {
+            (member.key(), member.route.clone(), member.runtime, member.image.clone(), member.mounts.clone())
+        };
+        found.status.status == "running"
+            && (&found.files, &found.container.image) == (&applied.files, &applied.container.image)
             && self.spec.members.get(name).map(outline) == Some(outline(old))
     }
 }

@@ -21,7 +21,7 @@ model! {
         state: List<ContainerState> = computed(
             "The containers as last seen. A SHA-256 stands in place of each private key and certificate, and \
              `(sensitive value)` in place of other files, passwords and environment variables. To keep plans short, a cluster \
-             shows new flags and certificates of a running member here only after the next refresh."
+             shows new members, flags and certificates here only after the next refresh."
         ),
         state_sensitive: List<ContainerState> = computed("The same, with the secrets, and always as the last apply or refresh found it.").sensitive(),
         state_yaml: Value<String> = yaml_output("`state_sensitive` in libflexkube's YAML."),

@@ -57,9 +57,14 @@ impl Resource for Pki {
     async fn read(
         &self,
         _: &mut Diagnostics,
-        state: PkiModel,
+        mut state: PkiModel,
         _: LastRefresh,
     ) -> Option<Refreshed<PkiModel, LastRefresh>> {
+        if outputs::lacks_members(&state.outputs)
+            && let Some(tree) = stored_tree(&mut Diagnostics::default(), &state)
+        {
+            state.outputs.state = outputs::of_tree(&tree, &state.outputs.state_sensitive).state;
+        }
         Some(Refreshed::Exists(state, LastRefresh { now: now() }))
     }
 
@@ -100,7 +105,9 @@ impl Resource for Pki {
         let issued = tokio::task::spawn_blocking(move || renewal.carry_out(&desired, now())).await;
         let issued = issued.context("the task that issues certificates failed").and_then(|issued| issued);
         let tree = diags.check("A certificate cannot be issued", issued)?;
-        planned.outputs = outputs::of_tree(&tree, &prior.outputs.state);
+        let issued = outputs::of_tree(&tree, &prior.outputs.state_sensitive);
+        let state = if planned.outputs.state.has_unknown() { issued.state } else { planned.outputs.state };
+        planned.outputs = PkiOutputs { state, ..issued };
         Some((planned, LastRefresh { now: now() }))
     }
 
@@ -164,9 +171,13 @@ fn plan_outputs(
     }
     Some(match (prior, renewal.work.is_empty()) {
         (Some(prior), true) if renewal.tree == old => prior.outputs.clone(),
-        (Some(prior), true) => outputs::of_tree(&renewal.tree, &prior.outputs.state),
+        (Some(prior), true) => outputs::of_tree(&renewal.tree, &prior.outputs.state_sensitive),
+        // `state` would take fifty lines to show what the `etcd` block shows, so it waits for the next refresh.
+        (Some(prior), false) if renewal.only_adds_members_to(&old) => {
+            PkiOutputs { state: prior.outputs.state.clone(), ..PkiOutputs::unknown() }
+        }
         (Some(prior), false) => {
-            PkiOutputs { state: outputs::plan_state(&renewal, &prior.outputs.state), ..PkiOutputs::unknown() }
+            PkiOutputs { state: outputs::plan_state(&renewal, &prior.outputs.state_sensitive), ..PkiOutputs::unknown() }
         }
         (None, true) => outputs::of_tree(&renewal.tree, &Value::Null),
         // A new resource's `state` would fill the screen with unknown values.

@@ -38,9 +38,10 @@ model! {
         expires_at: Value<String> = computed("When the first of the certificates ends, in RFC 3339."),
         state: List<PkiState> = computed(
             "Every certificate, shaped like the arguments, with a SHA-256 in place of each private key. Peers, servers \
-             and clients also have `expires_at`."
+             and clients also have `expires_at`. To keep plans short, new peers and servers show here only after the next \
+             refresh."
         ),
-        state_sensitive: List<PkiState> = computed("The same, with the private keys.").sensitive(),
+        state_sensitive: List<PkiState> = computed("The same, with the private keys, and always current.").sensitive(),
         state_yaml: Value<String> = yaml_output("`state_sensitive` in libflexkube's YAML, for a cluster's `pki_yaml`."),
     }
 }

@@ -24,6 +24,15 @@ pub fn of_tree(tree: &Tree, prior_state: &List<PkiState>) -> PkiOutputs {
     }
 }
 
+/// Whether `state` has waited for a refresh to get the peers and servers that an apply added.
+pub fn lacks_members(outputs: &PkiOutputs) -> bool {
+    let count = |state: &List<PkiState>| {
+        let etcd = state.first()?.etcd.first()?;
+        Some(etcd.peer_certificates.items().count() + etcd.server_certificates.items().count())
+    };
+    count(&outputs.state) < count(&outputs.state_sensitive)
+}
+
 /// Plans `state`, with only the keys and certificates that are still to be made as unknown.
 pub fn plan_state(renewal: &Renewal, prior_state: &List<PkiState>) -> List<PkiState> {
     StateBuilder { tree: &renewal.tree, work: &renewal.work, show_key: |key| sha256(key) }.build(prior_state)
