@@ -16,13 +16,21 @@ struct TerraformCommand {
     /// Its process ID and when it started.
     id: String,
     applies_saved_plan: bool,
+    /// It applies without asking, and holds the warnings of its plan back until the end.
+    is_auto_approved: bool,
     /// Terraform starts a provider process for each of its two plans.
     provider_process: String,
 }
 
 impl Phase {
+    /// Whether Terraform shows this plan's warnings before it applies.
+    pub fn is_reviewed(&self, subject: &str) -> bool {
+        !self.is_second_plan(subject)
+            && !self.0.get().is_some_and(|command| command.as_ref().is_some_and(|command| command.is_auto_approved))
+    }
+
     /// `subject` stands for the resource. A note in `.terraform/` says which processes have last planned it.
-    pub fn is_applying(&self, subject: &str) -> bool {
+    pub fn is_second_plan(&self, subject: &str) -> bool {
         let Some(command) = self.0.get_or_init(TerraformCommand::find) else { return false };
         let (path, own) = (
             data_dir().join(format!("flexkube-planned-{}", stamp(subject))),
@@ -51,10 +59,14 @@ impl TerraformCommand {
                 && std::fs::File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok()
                 && magic == *b"PK"
         };
+        let applies = process.cmd().iter().any(|word| word == "apply");
+        let from_variables =
+            ["TF_CLI_ARGS", "TF_CLI_ARGS_apply"].map(|name| std::env::var(name).unwrap_or_default()).join(" ");
+        let mut words = process.cmd().iter().filter_map(|word| word.to_str()).chain(from_variables.split(' '));
         Some(Self {
             id: format!("{pid}@{}", process.start_time()),
-            applies_saved_plan: process.cmd().iter().any(|word| word == "apply")
-                && process.cmd().last().is_some_and(is_saved_plan),
+            applies_saved_plan: applies && process.cmd().last().is_some_and(is_saved_plan),
+            is_auto_approved: applies && words.any(|word| word.trim_end_matches("=true").ends_with("-auto-approve")),
             provider_process: random_id(),
         })
     }

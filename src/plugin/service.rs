@@ -65,9 +65,14 @@ async fn guarded<'a, T: Default>(
     (T::default(), wire::diagnostics(diags))
 }
 
+/// Terraform validates twice, in any order, and drops the repeated warnings only if they are the same both times.
+fn of_one_validation() -> WarningSummaries {
+    WarningSummaries::default()
+}
+
 macro_rules! guard {
-    ($service:ident, $diags:ident => $body:expr) => {
-        guarded(&$service.summaries, |mut $diags| async move { Ok(($body, $diags)) }.boxed()).await
+    ($summaries:expr, $diags:ident => $body:expr) => {
+        guarded(&$summaries, |mut $diags| async move { Ok(($body, $diags)) }.boxed()).await
     };
 }
 
@@ -96,7 +101,7 @@ impl<P: Provider> proto::provider_server::Provider for Service<P> {
     async fn prepare_provider_config(&self, request: Request<proto::ProviderConfig>) -> Reply<proto::PreparedConfig> {
         let config = request.into_inner().config;
         let prepared_config = config.clone();
-        let ((), diagnostics) = guard!(self, diags => {
+        let ((), diagnostics) = guard!(of_one_validation(), diags => {
             if let Some(config) = from_dynamic(&mut diags, decode(config)?) {
                 self.provider.validate(&mut diags, &config);
             }
@@ -105,7 +110,7 @@ impl<P: Provider> proto::provider_server::Provider for Service<P> {
     }
 
     async fn configure(&self, request: Request<proto::ConfigureRequest>) -> Reply<proto::Findings> {
-        let ((), diagnostics) = guard!(self, diags => {
+        let ((), diagnostics) = guard!(self.summaries, diags => {
             if let Some(config) = from_dynamic(&mut diags, decode(request.into_inner().config)?) {
                 self.provider.configure(&mut diags, &config);
             }
@@ -115,7 +120,7 @@ impl<P: Provider> proto::provider_server::Provider for Service<P> {
 
     async fn validate_resource_type_config(&self, request: Request<proto::TypedConfig>) -> Reply<proto::Findings> {
         let request = request.into_inner();
-        let ((), diagnostics) = guard!(self, diags => {
+        let ((), diagnostics) = guard!(of_one_validation(), diags => {
             let (resource, _) = find(&self.resources, &request.type_name)?;
             resource.validate(&mut diags, decode(request.config)?);
         });
@@ -124,7 +129,7 @@ impl<P: Provider> proto::provider_server::Provider for Service<P> {
 
     async fn validate_data_source_config(&self, request: Request<proto::TypedConfig>) -> Reply<proto::Findings> {
         let request = request.into_inner();
-        let ((), diagnostics) = guard!(self, diags => {
+        let ((), diagnostics) = guard!(of_one_validation(), diags => {
             let (source, _) = find(&self.data_sources, &request.type_name)?;
             source.validate(&mut diags, decode(request.config)?);
         });
@@ -133,7 +138,7 @@ impl<P: Provider> proto::provider_server::Provider for Service<P> {
 
     async fn upgrade_resource_state(&self, request: Request<proto::UpgradeRequest>) -> Reply<proto::StateResponse> {
         let request = request.into_inner();
-        let (state, diagnostics) = guard!(self, diags => {
+        let (state, diagnostics) = guard!(self.summaries, diags => {
             let (resource, block) = find(&self.resources, &request.type_name)?;
             if request.version > 0 {
                 return Err("A newer release wrote this state. Upgrade the provider.".into());
@@ -147,7 +152,7 @@ impl<P: Provider> proto::provider_server::Provider for Service<P> {
     async fn read_resource(&self, request: Request<proto::ReadRequest>) -> Reply<proto::ReadResponse> {
         let request = request.into_inner();
         let unchanged = (request.current_state.clone(), request.private.clone());
-        let (read, diagnostics) = guard!(self, diags => {
+        let (read, diagnostics) = guard!(self.summaries, diags => {
             let (resource, block) = find(&self.resources, &request.type_name)?;
             let current = Instance { state: decode(request.current_state)?, private: request.private };
             resource.read(&mut diags, current).await.map(|new| (encode(new.state, block), new.private))
@@ -158,7 +163,7 @@ impl<P: Provider> proto::provider_server::Provider for Service<P> {
 
     async fn plan_resource_change(&self, request: Request<proto::PlanRequest>) -> Reply<proto::PlanResponse> {
         let request = request.into_inner();
-        let (response, diagnostics) = guard!(self, diags => {
+        let (response, diagnostics) = guard!(self.summaries, diags => {
             let (resource, block) = find(&self.resources, &request.type_name)?;
             let prior = Instance { state: decode(request.prior_state)?, private: request.prior_private };
             let (proposed, config) = (decode(request.proposed_new_state)?, decode(request.config)?);
@@ -177,7 +182,7 @@ impl<P: Provider> proto::provider_server::Provider for Service<P> {
     async fn apply_resource_change(&self, request: Request<proto::ApplyRequest>) -> Reply<proto::ApplyResponse> {
         let request = request.into_inner();
         let unchanged = (request.prior_state.clone(), request.planned_private.clone());
-        let (applied, diagnostics) = guard!(self, diags => {
+        let (applied, diagnostics) = guard!(self.summaries, diags => {
             let (resource, block) = find(&self.resources, &request.type_name)?;
             let planned = Instance { state: decode(request.planned_state)?, private: request.planned_private };
             let applied = resource.apply(&mut diags, decode(request.prior_state)?, planned).await;
@@ -189,7 +194,7 @@ impl<P: Provider> proto::provider_server::Provider for Service<P> {
 
     async fn import_resource_state(&self, request: Request<proto::ImportRequest>) -> Reply<proto::ImportResponse> {
         let proto::ImportRequest { type_name, id } = request.into_inner();
-        let (imported, diagnostics) = guard!(self, diags => {
+        let (imported, diagnostics) = guard!(self.summaries, diags => {
             let (resource, block) = find(&self.resources, &type_name)?;
             let imported = resource.import(&mut diags, &id).await;
             imported.map(|new| proto::import_response::Imported {
@@ -203,7 +208,7 @@ impl<P: Provider> proto::provider_server::Provider for Service<P> {
 
     async fn read_data_source(&self, request: Request<proto::TypedConfig>) -> Reply<proto::StateResponse> {
         let request = request.into_inner();
-        let (state, diagnostics) = guard!(self, diags => {
+        let (state, diagnostics) = guard!(self.summaries, diags => {
             let (source, block) = find(&self.data_sources, &request.type_name)?;
             encode(source.read(&mut diags, decode(request.config)?).await.unwrap_or_default(), block)
         });

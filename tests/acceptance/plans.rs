@@ -107,8 +107,11 @@ fn steps_say_why_and_are_not_repeated_after_the_apply() {
     tf.run("apply saved").exits(0).never_says("Steps for");
     lab.docker(1, "kill etcd-m1");
     tf.has_changes().says(&["start m1: its container is stopped"]);
-    let said = tf.set(&config(2)).apply_only().says(&[&format!("restart m1: {} to {}", VERSIONS[1], VERSIONS[2])]);
-    assert!(!said.text.split_once("Modifying...").unwrap().1.contains("Steps for"), "{}", said.text);
+    tf.set(&config(2)).apply_only().never_says("Steps for");
+    // This apply shows its plan and asks.
+    let asked = Said::of(tf.set(&config(1)).tool("sh").args(["-c", "echo yes | terraform apply -no-color 2>&1"]));
+    let text = asked.exits(0).says(&[&format!("restart m1: {} to {}", VERSIONS[2], VERSIONS[1])]).text;
+    assert!(!text.split_once("Modifying...").unwrap().1.contains("Steps for"), "{text}");
 }
 
 fn a_plan_says_that_it_cannot_list_the_steps_for_unknown_hosts() {

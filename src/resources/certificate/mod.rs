@@ -101,7 +101,7 @@ impl Resource for ClientCertificate {
     }
 
     fn plan_destroy(&self, diags: &mut Diagnostics, prior: &CertificateModel) -> Option<()> {
-        if let Some(current) = current_of(prior).filter(|current| !self.context.phase.is_applying(&current.serial)) {
+        if let Some(current) = current_of(prior).filter(|current| !self.context.phase.is_second_plan(&current.serial)) {
             let name = prior.common_name.as_str().map(|name| format!(" of {name}")).unwrap_or_default();
             let detail = format!(
                 "Members will reject new connections with the serial number {}. If this is the cluster's first \

@@ -99,9 +99,9 @@ fn read_cluster(cluster: &ConfigReader<ClusterArguments>) -> ClusterConfig {
         cluster.member().error(detail);
         members.clear();
     } else if let Some(sizing) = &sizing {
-        warn_if_even(&cluster.size(), sizing.size);
+        warn_if_even(cluster, &cluster.size(), sizing.size);
     } else {
-        warn_if_even(&cluster.member(), block_count);
+        warn_if_even(cluster, &cluster.member(), block_count);
     }
     let version = read_version(&cluster.version(), shared.image.as_deref());
     if let Some(timeouts) = cluster.timeouts().first() {
@@ -142,10 +142,11 @@ fn read_members(cluster: &ConfigReader<ClusterArguments>) -> Vec<MemberConfig> {
     members
 }
 
-fn warn_if_even<T>(argument: &ConfigReader<T>, count: usize) {
+fn warn_if_even<T>(cluster: &ConfigReader<ClusterArguments>, argument: &ConfigReader<T>, count: usize) {
     if count > 0 && count.is_multiple_of(2) {
         let detail = format!("{count} members tolerate no more failures than {} do. Use an odd number.", count - 1);
-        argument.warn("The number of members is even", detail);
+        let name = cluster.name().as_str().unwrap_or(Spec::DEFAULT_NAME);
+        argument.warn(format!("The number of members is even: {count} in the cluster {name}"), detail);
     }
 }
 
@@ -156,7 +157,10 @@ fn read_version(argument: &ConfigReader<String>, image: Option<&str>) -> Option<
     })?;
     let tag = image.and_then(|image| ImageReference::parse(image).tag);
     if tag.is_some_and(|tag| !tag.contains(&version)) {
-        argument.warn("The version is ignored", "image has a tag, which wins. Leave the tag out to use version.");
+        argument.warn(
+            format!("The version {version} is ignored"),
+            "image has a tag, which wins. Leave the tag out to use version.",
+        );
     }
     Some(version)
 }

@@ -95,7 +95,7 @@ pub fn plan_update(
     warnings::warn_of_plain_text(diags, &spec);
     let changes_clients =
         spec.auth_enabled != old.auth_enabled || !spec.authority.clients.keys().eq(old.authority.clients.keys());
-    if changes_clients && !context.phase.is_applying(&format!("the clients of {}", old.incarnation)) {
+    if changes_clients && !context.phase.is_second_plan(&format!("the clients of {}", old.incarnation)) {
         clients::warn_of_lockout(diags, &spec, &old, &private_state.clients_without_user);
         if !arguments.certificates.client_cns.has_unknown() {
             clients::warn_of_dropped_names(diags, &spec, &old);

@@ -27,7 +27,7 @@ pub fn report_forecast(
     forecast: Option<&Forecast>,
     certainty: Certainty,
 ) {
-    if forecast.is_some_and(Forecast::is_idle) || context.phase.is_applying(&format!("{name} {id}")) {
+    if forecast.is_some_and(Forecast::is_idle) || !context.phase.is_reviewed(&format!("{name} {id}")) {
         return;
     }
     let Some(forecast) = forecast else {
