@@ -1,10 +1,7 @@
 //! Errors and warnings for the user, and the attributes that they point at.
 
 use crate::support::UserError;
-use crate::support::lock;
-use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::Mutex;
 
 #[derive(Default)]
 pub struct Diagnostics {
@@ -35,29 +32,6 @@ impl Diagnostics {
             self.error(summary, format!("{error:#}"));
         };
         result.map_err(report).ok()
-    }
-}
-
-/// Terraform shows only the first of the warnings that have one summary, whatever their details say. So each warning of a
-/// provider process gets a summary of its own.
-#[derive(Default)]
-pub struct WarningSummaries(Mutex<BTreeMap<String, usize>>);
-
-impl WarningSummaries {
-    pub fn make_distinct(&self, diags: &mut Diagnostics) {
-        let mut merged: Vec<Diagnostic> = vec![];
-        for warning in diags.warnings.drain(..) {
-            match merged.iter_mut().find(|other| other.summary == warning.summary && other.path.0 == warning.path.0) {
-                Some(other) if other.detail.contains(&warning.detail) => {}
-                Some(other) => other.detail += &format!("\n\n{}", warning.detail),
-                None => merged.push(warning),
-            }
-        }
-        for warning in &mut merged {
-            let count = *lock(&self.0).entry(warning.summary.clone()).and_modify(|count| *count += 1).or_insert(1);
-            warning.summary.extend((count > 1).then(|| format!(" ({count})")));
-        }
-        diags.warnings = merged;
     }
 }
 

@@ -1,5 +1,6 @@
 //! Serves a provider to Terraform over plugin protocol 5. This module knows nothing of etcd or hosts.
 
+mod command;
 mod diagnostics;
 mod dispatch;
 mod dynamic;
@@ -13,6 +14,7 @@ mod serve;
 mod service;
 mod typed;
 mod value;
+mod warnings;
 mod wire;
 
 pub use diagnostics::{AttributePath, Diagnostics};

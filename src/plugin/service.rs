@@ -1,12 +1,12 @@
 //! The gRPC service. It reports every failure, even a panic, as a diagnostic and never as a gRPC status.
 
 use super::diagnostics::Diagnostics;
-use super::diagnostics::WarningSummaries;
 use super::dispatch::{DynDataSource, DynResource, Instance, from_dynamic};
 use super::proto;
 use super::proto::grpc_controller_server::GrpcController;
 use super::provider::Provider;
 use super::schema::Block;
+use super::warnings::WarningLog;
 use super::wire::{self, decode, encode};
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -19,7 +19,7 @@ type Reply<T> = Result<Response<T>, Status>;
 
 pub struct Service<P> {
     provider: P,
-    summaries: WarningSummaries,
+    warnings: WarningLog,
     resources: BTreeMap<&'static str, (Box<dyn DynResource>, Block)>,
     data_sources: BTreeMap<&'static str, (Box<dyn DynDataSource>, Block)>,
 }
@@ -32,7 +32,7 @@ impl<P: Provider> Service<P> {
             resources: resources.map(|(name, block, served)| (name, (served, block))).collect(),
             data_sources: data_sources.map(|(name, block, served)| (name, (served, block))).collect(),
             provider,
-            summaries: WarningSummaries::default(),
+            warnings: WarningLog::default(),
         }
     }
 }
@@ -43,12 +43,12 @@ fn find<'a, T>(types: &'a BTreeMap<&str, T>, name: &str) -> Result<&'a T, String
 
 /// Runs a call, and returns its result with its diagnostics. An `Err` or a panic becomes one error diagnostic.
 async fn guarded<'a, T: Default>(
-    summaries: &WarningSummaries,
+    warnings: &WarningLog,
     call: impl FnOnce(Diagnostics) -> BoxFuture<'a, Result<(T, Diagnostics), String>>,
 ) -> (T, Vec<proto::Diagnostic>) {
     let (summary, detail) = match AssertUnwindSafe(call(Diagnostics::default())).catch_unwind().await {
         Ok(Ok((value, mut diags))) => {
-            summaries.make_distinct(&mut diags);
+            warnings.make_distinct(&mut diags);
             return (value, wire::diagnostics(diags));
         }
         Ok(Err(cause)) => ("The provider cannot handle Terraform's request", cause),
@@ -65,14 +65,9 @@ async fn guarded<'a, T: Default>(
     (T::default(), wire::diagnostics(diags))
 }
 
-/// Terraform validates twice, in any order, and drops the repeated warnings only if they are the same both times.
-fn of_one_validation() -> WarningSummaries {
-    WarningSummaries::default()
-}
-
 macro_rules! guard {
-    ($summaries:expr, $diags:ident => $body:expr) => {
-        guarded(&$summaries, |mut $diags| async move { Ok(($body, $diags)) }.boxed()).await
+    ($service:ident, $diags:ident => $body:expr) => {
+        guarded(&$service.warnings, |mut $diags| async move { Ok(($body, $diags)) }.boxed()).await
     };
 }
 
@@ -101,7 +96,7 @@ impl<P: Provider> proto::provider_server::Provider for Service<P> {
     async fn prepare_provider_config(&self, request: Request<proto::ProviderConfig>) -> Reply<proto::PreparedConfig> {
         let config = request.into_inner().config;
         let prepared_config = config.clone();
-        let ((), diagnostics) = guard!(of_one_validation(), diags => {
+        let ((), diagnostics) = guard!(self, diags => {
             if let Some(config) = from_dynamic(&mut diags, decode(config)?) {
                 self.provider.validate(&mut diags, &config);
             }
@@ -110,7 +105,7 @@ impl<P: Provider> proto::provider_server::Provider for Service<P> {
     }
 
     async fn configure(&self, request: Request<proto::ConfigureRequest>) -> Reply<proto::Findings> {
-        let ((), diagnostics) = guard!(self.summaries, diags => {
+        let ((), diagnostics) = guard!(self, diags => {
             if let Some(config) = from_dynamic(&mut diags, decode(request.into_inner().config)?) {
                 self.provider.configure(&mut diags, &config);
             }
@@ -120,7 +115,7 @@ impl<P: Provider> proto::provider_server::Provider for Service<P> {
 
     async fn validate_resource_type_config(&self, request: Request<proto::TypedConfig>) -> Reply<proto::Findings> {
         let request = request.into_inner();
-        let ((), diagnostics) = guard!(of_one_validation(), diags => {
+        let ((), diagnostics) = guard!(self, diags => {
             let (resource, _) = find(&self.resources, &request.type_name)?;
             resource.validate(&mut diags, decode(request.config)?);
         });
@@ -129,7 +124,7 @@ impl<P: Provider> proto::provider_server::Provider for Service<P> {
 
     async fn validate_data_source_config(&self, request: Request<proto::TypedConfig>) -> Reply<proto::Findings> {
         let request = request.into_inner();
-        let ((), diagnostics) = guard!(of_one_validation(), diags => {
+        let ((), diagnostics) = guard!(self, diags => {
             let (source, _) = find(&self.data_sources, &request.type_name)?;
             source.validate(&mut diags, decode(request.config)?);
         });
@@ -138,7 +133,7 @@ impl<P: Provider> proto::provider_server::Provider for Service<P> {
 
     async fn upgrade_resource_state(&self, request: Request<proto::UpgradeRequest>) -> Reply<proto::StateResponse> {
         let request = request.into_inner();
-        let (state, diagnostics) = guard!(self.summaries, diags => {
+        let (state, diagnostics) = guard!(self, diags => {
             let (resource, block) = find(&self.resources, &request.type_name)?;
             if request.version > 0 {
                 return Err("A newer release wrote this state. Upgrade the provider.".into());
@@ -152,7 +147,7 @@ impl<P: Provider> proto::provider_server::Provider for Service<P> {
     async fn read_resource(&self, request: Request<proto::ReadRequest>) -> Reply<proto::ReadResponse> {
         let request = request.into_inner();
         let unchanged = (request.current_state.clone(), request.private.clone());
-        let (read, diagnostics) = guard!(self.summaries, diags => {
+        let (read, diagnostics) = guard!(self, diags => {
             let (resource, block) = find(&self.resources, &request.type_name)?;
             let current = Instance { state: decode(request.current_state)?, private: request.private };
             resource.read(&mut diags, current).await.map(|new| (encode(new.state, block), new.private))
@@ -163,7 +158,7 @@ impl<P: Provider> proto::provider_server::Provider for Service<P> {
 
     async fn plan_resource_change(&self, request: Request<proto::PlanRequest>) -> Reply<proto::PlanResponse> {
         let request = request.into_inner();
-        let (response, diagnostics) = guard!(self.summaries, diags => {
+        let (response, diagnostics) = guard!(self, diags => {
             let (resource, block) = find(&self.resources, &request.type_name)?;
             let prior = Instance { state: decode(request.prior_state)?, private: request.prior_private };
             let (proposed, config) = (decode(request.proposed_new_state)?, decode(request.config)?);
@@ -182,7 +177,7 @@ impl<P: Provider> proto::provider_server::Provider for Service<P> {
     async fn apply_resource_change(&self, request: Request<proto::ApplyRequest>) -> Reply<proto::ApplyResponse> {
         let request = request.into_inner();
         let unchanged = (request.prior_state.clone(), request.planned_private.clone());
-        let (applied, diagnostics) = guard!(self.summaries, diags => {
+        let (applied, diagnostics) = guard!(self, diags => {
             let (resource, block) = find(&self.resources, &request.type_name)?;
             let planned = Instance { state: decode(request.planned_state)?, private: request.planned_private };
             let applied = resource.apply(&mut diags, decode(request.prior_state)?, planned).await;
@@ -194,7 +189,7 @@ impl<P: Provider> proto::provider_server::Provider for Service<P> {
 
     async fn import_resource_state(&self, request: Request<proto::ImportRequest>) -> Reply<proto::ImportResponse> {
         let proto::ImportRequest { type_name, id } = request.into_inner();
-        let (imported, diagnostics) = guard!(self.summaries, diags => {
+        let (imported, diagnostics) = guard!(self, diags => {
             let (resource, block) = find(&self.resources, &type_name)?;
             let imported = resource.import(&mut diags, &id).await;
             imported.map(|new| proto::import_response::Imported {
@@ -208,7 +203,7 @@ impl<P: Provider> proto::provider_server::Provider for Service<P> {
 
     async fn read_data_source(&self, request: Request<proto::TypedConfig>) -> Reply<proto::StateResponse> {
         let request = request.into_inner();
-        let (state, diagnostics) = guard!(self.summaries, diags => {
+        let (state, diagnostics) = guard!(self, diags => {
             let (source, block) = find(&self.data_sources, &request.type_name)?;
             encode(source.read(&mut diags, decode(request.config)?).await.unwrap_or_default(), block)
         });

@@ -13,6 +13,7 @@ crate::tests![
     a_plan_says_that_it_cannot_list_the_steps_for_unknown_hosts,
     what_etcd_would_refuse_fails_the_plan,
     no_warning_is_folded_into_another,
+    a_warning_of_the_plan_is_not_repeated_by_the_apply,
     data_of_a_newer_etcd_is_named_as_such,
     hosts_with_new_addresses_are_told_to_rebuild,
 ];
@@ -144,6 +145,13 @@ fn no_warning_is_folded_into_another() {
     let plan = tf.set(&(named("a", &[1, 2]) + &named("b", &[3, 4, 5, 6]))).has_changes();
     plan.says(&["2 members tolerate", "4 members tolerate", "start m1 in", "start m6 in"])
         .never_says("more similar warning");
+}
+
+fn a_warning_of_the_plan_is_not_repeated_by_the_apply() {
+    let lab = Lab::new(2);
+    let tf = lab.terraform();
+    let text = tf.set(&cluster(&members(&[1, 2]))).apply_only().never_says("more similar warning").text;
+    assert_eq!(text.matches("Warning: The number of members is even").count(), 1, "{text}");
 }
 
 fn data_of_a_newer_etcd_is_named_as_such() {

@@ -63,14 +63,15 @@ fn a_wal_dir_is_restored_imported_and_resumed() {
     tf.set(&config("data_dir = \"/var/lib/data\"")).refuses(&["A member's WAL is in another directory"]);
     tf.set(&config(DIRECTORIES)).apply_only();
     assert_eq!(tf.value(1, "kept"), "yes");
-    let runs = lab.runs(&[1]);
+    // An import does not bring the CA's key back, so its state has no client certificate.
+    let (runs, root) = (lab.runs(&[1]), tf.credentials());
     write(tf.directory.join("provider.tf"), format!("provider \"flexkube\" {{\n{SSH}\n}}\n"));
     tf.run("state rm flexkube_etcd_cluster.main").exits(0);
     tf.run(&format!("import flexkube_etcd_cluster.main {}", ip(1))).exits(0);
     tf.apply();
     assert_eq!(lab.runs(&[1]), runs);
     tf.set(&config(&format!("{DIRECTORIES}extra_args = {{ snapshot-count = 777 }}"))).apply();
-    assert_eq!(tf.value(1, "kept"), "yes");
+    root.etcdctl(lab.file(""), &root.url(1), "get kept").says(&["yes"]);
 }
 
 fn directories_and_limits_follow_a_member_through_the_runtimes() {
