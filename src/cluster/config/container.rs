@@ -81,7 +81,7 @@ impl Member {
         flags::quota(&self.flags(pinned, &TrustBundle::default()))
     }
 
-    pub fn flag(&self, pinned: &PinnedSettings, name: &str) -> Option<String> {
+    pub(super) fn flag(&self, pinned: &PinnedSettings, name: &str) -> Option<String> {
         self.flags(pinned, &TrustBundle::default()).remove(name)
     }
 

@@ -8,8 +8,11 @@ use crate::cluster::config::{Member, default_data_dir};
 use crate::cluster::record::data_dir::Contents;
 use crate::cluster::record::{Entry, Phase, Record};
 use crate::cluster::rule::Rule;
+use crate::runtime::parent_and_name;
+use crate::support::Timestamp;
 use crate::support::{UserError, random_id};
 use anyhow::Result;
+use std::collections::BTreeMap;
 use std::collections::BTreeSet;
 
 /// A record in one member's configuration directory on one host.
@@ -58,13 +61,21 @@ impl EarlierClusters {
         let successor = |old: &Record, entry: &Entry| {
             let is_renamed = goes_by_size && old.name == actor.spec.name && index_in(&entry.key.name).is_some();
             actor.wanted.iter().find(|member| {
-                let is_moved = member.name == entry.key.name && member.data_dir == default_data_dir(&member.name);
-                member.route.host_id() == entry.route.host_id() && (is_renamed || is_moved)
+                let has_default_dir = member.data_dir == default_data_dir(&member.name);
+                let is_beside =
+                    has_default_dir || parent_and_name(&member.data_dir).0 == parent_and_name(&entry.key.data_dir).0;
+                let is_moved = member.name == entry.key.name && has_default_dir;
+                member.route.host_id() == entry.route.host_id() && (is_renamed && is_beside || is_moved)
             })
         };
         let destroyed = self.all().filter(|old| old.phase == Phase::Destroyed);
         let entries = destroyed.flat_map(|old| old.entries.iter().map(move |entry| (old, entry)));
         entries.filter_map(|(old, entry)| Some((old, entry, successor(old, entry)?))).collect()
+    }
+
+    /// What earlier clusters of this name have revoked. The new one may have the same CA.
+    pub fn revoked(&self, actor: &Actor) -> BTreeMap<String, Timestamp> {
+        self.all().filter(|old| old.name == actor.spec.name).flat_map(|old| old.revoked.clone()).collect()
     }
 
     /// The clusters of this name that have finished the restore `id`.

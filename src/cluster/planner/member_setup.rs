@@ -10,7 +10,7 @@ use crate::cluster::record::data_dir::{Contents, ExistingData, Marker};
 use crate::cluster::record::{Entry, Owner, Phase, Record};
 use crate::etcd::Peer;
 use crate::pki::Certificate;
-use crate::pki::revocation;
+use crate::pki::revocation::{self, Serials};
 use crate::runtime::FileOwner;
 use crate::runtime::{Container, File, Item, within};
 use crate::support::{Timestamp, join};
@@ -67,10 +67,13 @@ impl<'a> MemberSetup<'a> {
 
     /// With its path. None if the host has a list with all of the record's certificates.
     pub fn revocation_list(&self) -> Option<(String, File)> {
-        let revoked = self.record.revoked.keys().cloned().collect();
-        if self.inspection.revoked().is_some_and(|listed| listed.is_superset(&revoked)) {
+        let (mut revoked, listed): (Serials, _) =
+            (self.record.revoked.keys().cloned().collect(), self.inspection.revoked());
+        if listed.as_ref().is_some_and(|listed| listed.is_superset(&revoked)) {
             return None;
         }
+        // The record may have been put together from a state that lacks some.
+        revoked.extend(listed.into_iter().flatten());
         let list =
             revocation::write(&revoked, self.actor.spec.authority.signer.as_ref(), self.inspection.clock).ok()?;
         Some((self.inspection.entry.key.revocation_list(), File::private(list)))

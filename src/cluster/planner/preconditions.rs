@@ -73,7 +73,7 @@ pub fn check<'a>(mode: Mode, actor: &Actor, inventory: &'a Inventory) -> Result<
     if mode == Mode::Maintenance && (inventory.record.phase != Phase::Live || inventory.record.restoring.is_some()) {
         return Err(UserError::new(
             "The cluster is not finished",
-            "A create or a restore is under way. Finish it with terraform apply first.",
+            "A create or a restore is under way. Finish it first, with terraform apply and -target for the cluster.",
         ));
     }
     let is_wanted = |key: &MemberKey| actor.wanted_member(key).is_some();

@@ -1,9 +1,12 @@
 //! Has members reject the certificates that the record has as revoked.
 
+use super::inspection::Inspection;
+use super::inventory::Inventory;
 use super::observation::{Observation, ObservedMember, Ownership};
 use super::situation::{Situation, all};
 use super::{Decision, Goal, LeafCertificates, Step};
 use crate::cluster::config::trust::TrustBundle;
+use crate::cluster::config::{MemberKey, flags};
 use crate::cluster::record::Record;
 use crate::support::Timestamp;
 use std::collections::BTreeMap;
@@ -31,6 +34,16 @@ pub fn members_behind(observation: &Observation) -> Vec<String> {
     let recorded =
         observation.current_members().filter(|member| !rejects(member)).map(|member| member.key.name.clone());
     recorded.chain(observation.unmanaged_peers().map(|peer| peer.label())).collect()
+}
+
+/// The members that read a list which the user has named, and which the provider does not write.
+pub fn members_with_other_lists(inventory: &Inventory) -> Vec<&MemberKey> {
+    let has_other_list = |(key, inspection): &(&MemberKey, &Inspection)| {
+        let settings =
+            inspection.container.as_ref().map(|container| flags::parse(&container.config.args)).unwrap_or_default();
+        settings.get(flags::REVOCATION_LISTS[0]).is_some_and(|path| *path != key.revocation_list())
+    };
+    inventory.inspections.iter().filter(has_other_list).map(|(key, _)| key).collect()
 }
 
 impl Situation<'_> {

@@ -67,6 +67,7 @@ async fn start_members(run: &mut Reconciler, restore: Option<&Restore>) -> Resul
     preflight::before_create(run, &inventory).await?;
 
     inventory.record = first_record(&observer, &inventory, earlier.conflicting.first()).await?;
+    inventory.record.revoked = earlier.revoked(&observer.actor);
     let resumes = inventory.record.phase == Phase::StartingOnData;
     match restore {
         Some(restore) if resumes && inventory.record.restored.insert(restore.id.clone()) => {
@@ -189,7 +190,7 @@ async fn first_record(observer: &Observer, inventory: &Inventory, old: Option<&R
     let blank = Record {
         generation: generations.max().unwrap_or(0),
         staging: old.and_then(|old| old.staging.clone()),
-        revoked: old.map(|old| old.revoked.clone()).unwrap_or_default(),
+
         ..Record::new(&spec.incarnation, &spec.name)
     };
     Ok(bootstrap::first_record(blank, &members, old)?)

@@ -104,7 +104,9 @@ fn cluster_of_one(host: &MemberHost, copy: &str) -> Option<Container> {
     let mut settings = flags::parse(args);
     settings.extend(flags::URLS.map(String::from).into_iter().zip([client_url.clone(), peer_url, client_url]));
     settings.extend([("data-dir".into(), "/copy".into()), ("force-new-cluster".into(), "true".into())]);
-    settings.retain(|flag, _| ![flags::WAL_DIR, flags::METRICS_URLS].contains(&&**flag));
+    for flag in [flags::WAL_DIR, flags::METRICS_URLS].into_iter().chain(flags::REVOCATION_LISTS) {
+        settings.remove(flag);
+    }
     settings.extend(
         entry
             .separate_wal()

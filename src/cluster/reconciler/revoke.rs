@@ -18,7 +18,8 @@ pub async fn revoke(run: &mut Reconciler, certificates: &BTreeMap<String, Timest
             return Ok(());
         }
         let detail = format!(
-            "No host of the cluster can be reached. If the cluster is gone for good, use terraform state rm.{}",
+            "No host of the cluster can be reached. To restore it onto other hosts, apply the cluster alone first, \
+             with -target. If it is gone for good, use terraform state rm.{}",
             inventory.connection_errors()
         );
         ensure!(!inventory.inspections.is_empty(), UserError::new("The certificate cannot be revoked", detail));
@@ -29,6 +30,14 @@ pub async fn revoke(run: &mut Reconciler, certificates: &BTreeMap<String, Timest
             Err(error) if run.interruption.stop.is_cancelled() => return Err(error),
             outcome => outcome.err().map(|error| format!("\n\n{error:#}")).unwrap_or_default(),
         };
+        let with_other_lists = run.last.iter().flat_map(revocation::members_with_other_lists).collect::<Vec<_>>();
+        if !with_other_lists.is_empty() {
+            let (members, serials) = (join(with_other_lists, ", "), join(certificates.keys(), ", "));
+            let detail = format!(
+                "{members} read a client-crl-file that the provider does not write. Add these serial numbers to it: {serials}."
+            );
+            run.warn("A certificate must be added to your own revocation list", detail);
+        }
         let behind = run.last.iter().flat_map(|last| revocation::members_behind(&last.observation)).collect::<Vec<_>>();
         if !behind.is_empty() {
             let detail = format!(

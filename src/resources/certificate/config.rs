@@ -1,7 +1,7 @@
 //! Validates a certificate's arguments.
 
 use super::model::CertificateModel;
-use crate::cluster::config::{Spec, flags};
+use crate::cluster::config::Spec;
 use crate::pki::{CertificateRequest, Identity, Lifetime, Profile, Usage};
 use crate::resources::common::access::read_access;
 use crate::resources::model::{ConfigReader, parse};
@@ -54,15 +54,4 @@ fn signer_of(spec: &Spec) -> Result<Identity, &'static str> {
         Some(ca) => Ok(ca.clone()),
         None => Err("The cluster does not have its CA's key. Give it ca_certificate and ca_private_key."),
     }
-}
-
-/// The name of a member that has a revocation list which the provider does not write.
-pub fn member_with_own_revocation_list(spec: &Spec) -> Option<&String> {
-    let mut members = spec.members.values();
-    let found = members.find(|member| {
-        member
-            .flag(&spec.defaults.pinned, flags::REVOCATION_LISTS[0])
-            .is_some_and(|path| path != member.key().revocation_list())
-    });
-    found.map(|member| &member.name)
 }

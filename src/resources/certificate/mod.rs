@@ -3,7 +3,7 @@
 mod config;
 mod model;
 
-use self::config::{CertificateConfig, member_with_own_revocation_list, read_certificate};
+use self::config::{CertificateConfig, read_certificate};
 use self::model::{CertificateModel, CertificateOutputs};
 use super::common::access::{planned_access, read_access};
 use super::common::context::Context;
@@ -135,13 +135,10 @@ impl Resource for ClientCertificate {
     async fn destroy(&self, diags: &mut Diagnostics, prior: CertificateModel, issued: Issued) -> Option<()> {
         let spec = reread_config(diags, &prior, |state| read_access(&state.cluster()))??;
         let certificates = unexpired(&prior, issued);
-        if certificates.is_empty() || spec.members.is_empty() {
+        if certificates.is_empty() {
             return Some(());
-        } else if let Some(member) = member_with_own_revocation_list(&spec) {
-            let detail = format!(
-                "{member} has a client-crl-file that the provider does not write. Add these serial numbers to it: {}.",
-                crate::support::join(certificates.keys(), ", ")
-            );
+        } else if spec.members.is_empty() {
+            let detail = "The cluster has no members, and so no revocation list. If it gets members again, they admit the certificate.";
             diags.warn("The certificate was not revoked", detail);
             return Some(());
         }
