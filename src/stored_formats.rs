@@ -156,6 +156,7 @@ fn a_members_labels_keep_their_names_and_hashes() {
             pinned: &cluster.defaults.pinned,
             trust: &serde_json::from_value(golden["io.flexkube.trust"].clone()).unwrap(),
             data_path: "/flexkube/4-0a0b0c",
+            has_data: false,
             bootstrap: Bootstrap::default(),
         };
         let container = cluster.members[name].container(&options);

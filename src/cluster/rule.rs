@@ -33,6 +33,8 @@ rules! {
     MissingDiskIsNotLostData,
     /// A create does not start empty because it looks for the WAL in another place.
     MovedWalIsNotLostData,
+    /// A create does not start empty beside a database whose separate WAL is missing, or the other way round.
+    HalfOfTheDataIsNotPassedOver,
     /// No data is purged while its member is still wanted.
     RepairNeverPurges,
     /// No damaged data is purged.

@@ -389,6 +389,15 @@ fn wal_dirs() -> Vec<Written> {
             [fault(PoweredOff, 1), fault(PoweredOff, 2), fault(Rebooted, 3), rebuilt],
         ),
         story(
+            "wal-dirs-are-missing",
+            apart(),
+            [destroy(apart())]
+                .into_iter()
+                .chain([1, 2, 3].map(|host| fault(WalDirWiped, host)))
+                .chain([apply(apart())]),
+        )
+        .needs(HalfOfTheDataIsNotPassedOver, "beside a database"),
+        story(
             "wal-dir-is-forgotten",
             apart(),
             [destroy(apart())]

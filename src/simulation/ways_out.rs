@@ -283,7 +283,9 @@ impl WaysOut {
     fn delete_old_data(&mut self, player: &Player, config: &Config) -> bool {
         let has_data = {
             let world = &player.simulation.lock().world;
-            config.members.iter().any(|member| world.hosts[&member.host].disk.stores_below("/var").next().is_some())
+            config.members.iter().any(|member| {
+                world.hosts[&member.host].disk.below("/var").any(|(_, node)| matches!(node, Node::Data(_)))
+            })
         };
         self.takes(player, "the old data is deleted", player.state(0).cluster.is_none() && has_data) && {
             player.simulation.lock().checker.clients.cluster = None;

@@ -24,7 +24,7 @@ pub mod labels {
 
 /// Where the data directory's `member/snap` is mounted a second time. See `Member::container`.
 pub const GUARD: &str = "/flexkube-data-guard";
-/// The same for `member` in a `wal_dir`. etcd replaces `member/wal` as it first starts, which a mount would prevent.
+/// The same for the WAL in a `wal_dir`.
 pub(super) const WAL_GUARD: &str = "/flexkube-data-guard-wal";
 pub(super) const WAL_TARGET: &str = "/flexkube-wal";
 const PROGRAM_IN_IMAGE: &str = "/usr/local/bin/etcd";
@@ -45,6 +45,8 @@ pub struct StartOptions<'a> {
     pub trust: &'a TrustBundle,
     /// The directory in use, below the member's `data_dir`.
     pub data_path: &'a str,
+    /// False for a member's first start.
+    pub has_data: bool,
     pub bootstrap: Bootstrap,
 }
 
@@ -238,8 +240,9 @@ impl Member {
             container.mounts.retain(|mount| mount.source != wal_dir);
         }
         if let Some(wal_dir) = &self.wal_dir {
-            let guarded = format!("{}/member", options.data_path);
-            all.insert(flags::WAL_DIR.into(), format!("{WAL_TARGET}{guarded}/wal"));
+            all.insert(flags::WAL_DIR.into(), format!("{WAL_TARGET}{}/member/wal", options.data_path));
+            // etcd replaces `member/wal` as it first starts, which a mount would prevent.
+            let guarded = format!("{}/member{}", options.data_path, if options.has_data { "/wal" } else { "" });
             container.mounts.push(Mount { read_only: true, ..Mount::bind(&format!("{wal_dir}{guarded}"), WAL_GUARD) });
         }
         all.insert("initial-cluster".into(), options.bootstrap.members.clone());

@@ -146,7 +146,10 @@ impl<'a> Placement<'a> {
         healthy_first.sort_by_key(|member| self.hints.unhealthy.contains(&member.name));
         let hosts = &self.sizing.hosts;
         for member in healthy_first {
-            let Some(host) = hosts.get(&member.peer.address).or(hosts.get(member.route.address())) else { continue };
+            // One host may forward SSH to another, and is not that member's host then.
+            let is_anothers = |host: &&String| self.existing.iter().any(|other| other.peer.address == **host);
+            let by_ssh_address = hosts.get(member.route.address()).filter(|host| !is_anothers(host));
+            let Some(host) = hosts.get(&member.peer.address).or(by_ssh_address) else { continue };
             if !self.sizing.anti_affinity || self.load(host).on_host == 0 {
                 self.assigned.push(Assigned { host, member: self.config_of_existing(member, host) });
             }
@@ -234,7 +237,9 @@ impl<'a> Placement<'a> {
         let (client_port, peer_port) = self.choose_ports(host, former);
         let member = MemberConfig {
             name,
-            data_dir: former.filter(|_| self.defaults.data_dir.is_none()).map(|former| former.data_dir.clone()),
+            data_dir: former
+                .filter(|_| self.defaults.data_dir.is_none() || self.is_unedited(|all| &all.data_dir))
+                .map(|former| former.data_dir.clone()),
             peer_address: host.into(),
             server_address: host.into(),
             host: self.host_config(host),

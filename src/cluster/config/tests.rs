@@ -42,6 +42,7 @@ fn what_hosts_and_states_hold_keeps_its_form() {
         pinned: &spec.defaults.pinned,
         trust: &trust,
         data_path: "",
+        has_data: false,
         bootstrap: Bootstrap::default(),
     };
     let fixed = Container {

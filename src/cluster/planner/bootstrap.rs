@@ -106,6 +106,25 @@ impl InitialMember<'_> {
         Err(UserError::new("A member's WAL is in another directory", detail))
     }
 
+    /// One of two disks may only not be mounted, so a cluster does not start empty beside what is on the other.
+    fn check_has_both_or_neither(&self) -> Result<(), UserError> {
+        let has_database = self.contents == Contents::DatabaseOnly;
+        let Some(wal) = self
+            .entry
+            .separate_wal()
+            .filter(|_| has_database != self.has_old_wal && Rule::HalfOfTheDataIsNotPassedOver.holds())
+        else {
+            return Ok(());
+        };
+        let (present, missing) = if has_database { (self.entry.data(), wal) } else { (wal, self.entry.data()) };
+        let detail = format!(
+            "{} on {} has data of an earlier cluster in {present}, and the rest is missing from {missing}. Mount that disk \
+             to resume the data. To start empty, move {present} elsewhere.",
+            self.entry.key, self.entry.route
+        );
+        Err(UserError::new("A host holds only a part of a member's data", detail))
+    }
+
     /// The mount points that must still be ones before the member's data counts as lost.
     pub fn mount_points_to_check(&self) -> Vec<&String> {
         let Source::Record(_, entry) = self.source else { return vec![] };
@@ -201,6 +220,7 @@ pub fn first_record(
     let phase = if let Some(token) = unfinished_token.filter(|_| is_disposable && same_members && !holders.is_empty()) {
         Phase::Bootstrapping { token }
     } else if is_disposable || holders.is_empty() {
+        initial_members.iter().filter(|_| !is_disposable).try_for_each(InitialMember::check_has_both_or_neither)?;
         // A new member that started on a database with no WAL would serve that database's keys.
         for (entry, member) in record.entries.iter_mut().zip(initial_members) {
             if member.contents >= Contents::DatabaseOnly || member.has_old_wal {

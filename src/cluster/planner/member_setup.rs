@@ -124,6 +124,7 @@ impl<'a> MemberSetup<'a> {
             pinned: &spec.defaults.pinned,
             trust,
             data_path: &entry.data_path,
+            has_data: self.inspection.has_data(),
             bootstrap,
         });
         // The container's limits may have been changed since the import, or the import may not have read them.

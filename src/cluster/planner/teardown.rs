@@ -140,17 +140,23 @@ pub fn file_clean_up(
     let is_imported_key = |path: &&String| {
         within(path, &entry.key.config_dir()).is_none() && inspection.files.by_path.contains_key(*path)
     };
+    let own_directories: Vec<_> = entry.key.directories().cloned().chain(entry.separate_wal()).collect();
     // The same machine may have another member under another address.
     let other_user_of_data_dir = remaining().find(|other| {
         other.entry.key != entry.key
-            && within(&other.entry.data(), &entry.key.data_dir).is_some()
+            && [other.entry.data()]
+                .into_iter()
+                .chain(other.entry.separate_wal())
+                .any(|theirs| own_directories.iter().any(|own| within(&theirs, own).is_some()))
             && other.container.as_ref().is_some_and(|container| inspection.lists(container))
     });
     let data = match (disposal, other_user_of_data_dir, &inspection.missing_mount) {
         (Disposal::Keep, ..) => DataCleanUp::Keep,
-        (_, Some(other), _) => {
-            DataCleanUp::KeepAndWarn(format!("{} keeps its data in {} too", other.entry.key, entry.key.data_dir))
-        }
+        (_, Some(other), _) => DataCleanUp::KeepAndWarn(format!(
+            "{} keeps its data in {} too",
+            other.entry.key,
+            own_directories.join(" or ")
+        )),
         (_, _, Some(mount_point)) => DataCleanUp::KeepAndWarn(format!("Nothing is mounted at {mount_point}")),
         (Disposal::SetAside, ..) => {
             DataCleanUp::KeepAndWarn(format!("The data of {} is damaged, or another cluster's", entry.key))

@@ -332,6 +332,10 @@ impl Checker {
             Some("a create brought back the data from before a restore")
         } else if !is_resumed && earlier.any(is_whole) && !(self.has_had_unmounted_disk && intent.restore.is_some()) {
             Some("a create passed over the data of its members")
+        } else if !is_resumed
+            && intent.data_dirs.iter().all(|(host, path)| world.hosts[host].disk.has_database_without_wal(path))
+        {
+            Some("a create started empty beside a database whose WAL may be on a disk that is not mounted")
         } else if !is_resumed && intent.restore.is_some_and(has_run_before) && self.last_fault.is_none() {
             Some("a restore ran a second time, and passed over later writes")
         } else {

@@ -127,6 +127,10 @@ impl Disk {
         })
     }
 
+    pub fn has_database_without_wal(&self, data_dir: &str) -> bool {
+        matches!(self.get(&format!("{data_dir}{DATABASE_FILE}")), Some(Node::Data(store)) if self.stores_below(data_dir).all(|(_, whole)| whole != *store))
+    }
+
     pub fn works(&self) -> bool {
         !self.is_full && !self.has_read_errors && !matches!(self.data_disk, DataDisk::Unmounted(_))
     }
