@@ -17,6 +17,7 @@ use crate::support::{Timestamp, random_id};
 use anyhow::Result;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
+use std::collections::BTreeSet;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -43,9 +44,9 @@ pub struct PrivateState {
     pub resource_id: Option<String>,
     /// Random, and new with each refresh. An apply has the same one as the plan that it carries out.
     pub refresh_id: String,
-    /// Those of `client_cns` that etcd had no user for, while auth was not turned on.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub clients_without_user: Vec<String>,
+    /// etcd's users. They are read only for a cluster that has `client_cns` and does not turn auth on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub users: Option<BTreeSet<String>>,
 }
 
 fn if_readable<'de, T: DeserializeOwned, D: Deserializer<'de>>(deserializer: D) -> Result<Option<T>, D::Error> {

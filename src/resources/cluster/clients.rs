@@ -6,21 +6,20 @@ use crate::cluster::planner::observation::Observation;
 use crate::etcd::auth::{self, ROOT};
 use crate::plugin::Diagnostics;
 use crate::support::{join, rfc3339};
+use std::collections::BTreeSet;
 
-/// Empty if etcd does not say.
-pub async fn without_user(observer: &Observer, observation: &Observation) -> Vec<String> {
+/// None if they are not needed, or if etcd does not say.
+pub async fn read_users(observer: &Observer, observation: &Observation) -> Option<BTreeSet<String>> {
     let spec = &observer.actor.spec;
-    let mut names: Vec<_> = spec.authority.clients.keys().filter(|name| *name != ROOT).cloned().collect();
-    if names.is_empty() || spec.auth_enabled == Some(true) {
-        return vec![];
-    }
-    let ask = async { auth::user_names(&observer.any_serving(observation)?.client().ok()?).await.ok() };
-    let users = tokio::time::timeout(ETCD_TIMEOUT, ask).await.ok().flatten();
-    names.retain(|name| users.as_ref().is_some_and(|users| !users.contains(name)));
-    names
+    let etcd = observer
+        .any_serving(observation)
+        .filter(|_| !spec.authority.clients.is_empty() && spec.auth_enabled != Some(true))?;
+    tokio::time::timeout(ETCD_TIMEOUT, auth::user_names(&etcd.client().ok()?)).await.ok()?.ok()
 }
 
-pub fn warn_of_lockout(diags: &mut Diagnostics, spec: &Spec, old: &Spec, without_user: &[String]) {
+pub fn warn_of_lockout(diags: &mut Diagnostics, spec: &Spec, old: &Spec, users: Option<&BTreeSet<String>>) {
+    let has_user = |name: &&String| *name == ROOT || users.is_some_and(|users| users.contains(*name));
+    let without_user: Vec<_> = spec.authority.clients.keys().filter(|name| !has_user(name)).collect();
     if spec.auth_enabled == Some(true) && old.auth_enabled != Some(true) && !without_user.is_empty() {
         let names = join(without_user, ", ");
         let detail = format!(

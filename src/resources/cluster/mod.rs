@@ -97,7 +97,7 @@ impl Resource for Cluster {
             return Some(Refreshed::Gone);
         }
         report_refresh(diags, &observer.actor, &inventory, &mut private_state);
-        private_state.clients_without_user = clients::without_user(&observer, &inventory.observation).await;
+        private_state.users = clients::read_users(&observer, &inventory.observation).await;
         spec.remember_hosts(observer.network.host_keys());
         let prior = state.outputs.clone();
         state.outputs.set_from_spec(&spec, Some(&inventory));

@@ -96,7 +96,7 @@ pub fn plan_update(
     let changes_clients =
         spec.auth_enabled != old.auth_enabled || !spec.authority.clients.keys().eq(old.authority.clients.keys());
     if changes_clients && !context.phase.is_second_plan(&format!("the clients of {}", old.incarnation)) {
-        clients::warn_of_lockout(diags, &spec, &old, &private_state.clients_without_user);
+        clients::warn_of_lockout(diags, &spec, &old, private_state.users.as_ref());
         if !arguments.certificates.client_cns.has_unknown() {
             clients::warn_of_dropped_names(diags, &spec, &old);
         }

@@ -27,7 +27,9 @@ pub fn report_forecast(
     forecast: Option<&Forecast>,
     certainty: Certainty,
 ) {
-    if forecast.is_some_and(Forecast::is_idle) || !context.phase.is_reviewed(&format!("{name} {id}")) {
+    if forecast.is_some_and(Forecast::is_idle) && certainty.knows_all()
+        || !context.phase.is_reviewed(&format!("{name} {id}"))
+    {
         return;
     }
     let Some(forecast) = forecast else {
@@ -40,7 +42,10 @@ pub fn report_forecast(
         let detail = format!("Its hosts or other arguments are not known until the apply.{risk}");
         return diags.warn(format!("The plan cannot list the steps for {name}"), detail);
     };
-    if !forecast.steps.is_empty() {
+    if forecast.steps.is_empty() && !certainty.knows_all() {
+        let detail = "Its certificates are not known until the apply. Members take new ones with no restart, and restart one at a time for a new CA.";
+        diags.warn(format!("The plan cannot list the steps for {name}"), detail);
+    } else if !forecast.steps.is_empty() {
         let caveat = if certainty.knows_all() { "" } else { "\nCertificates are not known yet, and may add restarts." };
         diags.warn(format!("Steps for {name}"), format!("{}{caveat}", forecast.to_string().trim_end()));
     }

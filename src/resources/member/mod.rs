@@ -23,6 +23,7 @@ use crate::etcd::Url;
 use crate::plugin::schema::Block;
 use crate::plugin::{Diagnostics, Object, Refreshed, Resource};
 use crate::resources::common::reporting::Subject;
+use crate::resources::common::reporting::refuse_impossible_change;
 use crate::resources::common::runtime::{MayUse, check_member};
 use crate::support::{lock, now, random_id};
 use async_trait::async_trait;
@@ -167,20 +168,22 @@ impl EtcdMember {
         };
         let actor = private_state.member_actor(&spec, Some(&member))?;
         let forecast = private_state.forecast(&actor);
+        let earlier = prior.as_ref().and_then(|prior| Spec::from_access(prior.cluster.as_str()?).ok());
+        // A restore may take the whole cluster to another version.
+        if !private_state.unfinished && earlier.as_ref().is_some_and(|earlier| earlier.is_reached_like(&spec)) {
+            refuse_impossible_change(diags, &actor, private_state)?;
+        }
         if forecast.is_some() {
             self.report(diags, &member, private_state, forecast.as_ref(), &config);
         }
         let is_idle =
             !private_state.unfinished && forecast.is_none_or(|forecast| forecast.is_idle()) && old == Some(&member);
-        let keeps_cluster = |prior: &MemberModel| {
-            let old = Spec::from_access(prior.cluster.as_str().unwrap_or_default());
-            old.is_ok_and(|old| {
-                old.is_reached_like(&spec)
-                    && (old.purge_data, old.registry_auth) == (spec.purge_data, spec.registry_auth.clone())
-            })
-        };
+        let keeps_cluster = earlier.is_some_and(|old| {
+            old.is_reached_like(&spec) && (old.purge_data, &old.registry_auth) == (spec.purge_data, &spec.registry_auth)
+        });
         if is_idle
-            && let Some(prior) = prior.as_ref().filter(|prior| keeps_cluster(prior) && prior.member == config.member)
+            && keeps_cluster
+            && let Some(prior) = prior.as_ref().filter(|prior| prior.member == config.member)
         {
             return Some(prior.clone());
         }
