@@ -43,7 +43,8 @@ impl HostFiles for ShellFiles {
         let script = format!(
             "{EXISTS}[ -e {0} ] || exists {0} || exit 0\n\
              files() {{ find -H {0} -name {TEMPORARY_DIRECTORY} -prune -o -type f \"$@\"; }}\n\
-             files -printf '%m %Ts %s %P\\0'; printf '\\0'; files -exec cat -- {{}} +",
+             list() {{ files -printf '%i %m %Ts %s %P\\0'; }}\n\
+             list; printf '\\0'; files -exec cat -- {{}} +; list",
             quote(path)
         );
         for _ in 0..MOST_READS {
@@ -149,14 +150,15 @@ impl ShellFiles {
     }
 }
 
-/// Reads `<mode> <time> <size> <path>\0` for each file, a further `\0`, and the contents. None if the sizes do not fit.
+/// Reads `<inode> <mode> <time> <size> <path>\0` for each file, a further `\0`, the contents, and the same list again.
+/// None if the files have changed meanwhile.
 fn parse_files(printed: &[u8]) -> Option<BTreeMap<String, File>> {
     let headers: Vec<_> = printed.split(|byte| *byte == 0).take_while(|header| !header.is_empty()).collect();
-    let mut contents =
-        printed.get(headers.iter().map(|header| header.len() + 1).sum::<usize>() + 1..).unwrap_or_default();
+    let (list, rest) = printed.split_at_checked(headers.iter().map(|header| header.len() + 1).sum())?;
+    let mut contents = rest.get(1..).unwrap_or_default().strip_suffix(list)?;
     let mut files = BTreeMap::new();
     for header in headers.into_iter().map(String::from_utf8_lossy) {
-        let [mode, modified, size, path] = header.splitn(4, ' ').collect::<Vec<_>>()[..] else { return None };
+        let [_, mode, modified, size, path] = header.splitn(5, ' ').collect::<Vec<_>>()[..] else { return None };
         let content = contents.split_off(..size.parse().ok()?)?.to_vec();
         let file =
             File { content, mode: u32::from_str_radix(mode, 8).ok()? & 0o777, modified: modified.parse().unwrap_or(0) };
