@@ -64,6 +64,11 @@ pub fn members_that_wrote_the_data<'a>(actor: &'a Actor, record: &Record, changi
     actor.settled.iter().filter(|_| !record.is_just_restored()).filter(gets_new_image).collect()
 }
 
+/// Whether a member runs a minor version that the checks have not met, because another run has changed it since.
+pub fn has_moved_on(observation: &Observation, checked: &[Version]) -> bool {
+    observation.statuses.values().any(|status| checked.iter().all(|known| known.minor() != status.version.minor()))
+}
+
 /// Whether `check_change` must know if auth is on.
 pub fn depends_on_auth(oldest: Option<Version>, new: Version) -> bool {
     oldest.is_some_and(|oldest| oldest.minor() == (3, 4)) && new.minor() > (3, 4)

@@ -33,6 +33,8 @@ const NEGLIGIBLE: Duration = Duration::from_millis(250);
 pub(super) struct Preflight {
     clocks_checked: bool,
     members: MemberChecks,
+    /// Those that ran at the last check, and those that it found in the new images.
+    versions: Option<Vec<Version>>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
@@ -57,7 +59,9 @@ pub(super) async fn before_steps(run: &mut Reconciler, inventory: &Inventory, st
     }
     let observation = &inventory.observation;
     let possible = if observation.statuses.is_empty() { MemberChecks::DoneWithoutAnswers } else { MemberChecks::Done };
-    if run.preflight.members >= possible || !steps.iter().any(Step::needs_preflight) {
+    let is_outdated =
+        run.preflight.versions.as_ref().is_some_and(|checked| version::has_moved_on(observation, checked));
+    if run.preflight.members >= possible && !is_outdated || !steps.iter().any(Step::needs_preflight) {
         return Ok(true);
     }
     let started = Instant::now();
@@ -66,8 +70,9 @@ pub(super) async fn before_steps(run: &mut Reconciler, inventory: &Inventory, st
     let changing = version::changing_members(actor, observation);
     changing.iter().try_for_each(|member| version::check_quota(actor, observation, member))?;
     let images = all_ok(changing.iter().map(|member| check_host(&run.observer, inventory, member))).await?;
-    check_versions(run, inventory, changing.into_iter().zip(images).collect()).await?;
+    let new = check_versions(run, inventory, changing.into_iter().zip(images).collect()).await?;
     run.preflight.members = possible;
+    run.preflight.versions = Some(observation.statuses.values().map(|status| status.version).chain(new).collect());
     Ok(started.elapsed() < NEGLIGIBLE)
 }
 
@@ -176,9 +181,13 @@ pub(super) async fn check_host(observer: &Observer, inventory: &Inventory, membe
     Ok(image_id)
 }
 
-/// `changing` are the members that get new containers, each with its image's ID.
+/// `changing` are the members that get new containers, each with its image's ID. Gives the images' versions.
 #[boxed]
-async fn check_versions(run: &Reconciler, inventory: &Inventory, changing: Vec<(&Member, String)>) -> Result<()> {
+async fn check_versions(
+    run: &Reconciler,
+    inventory: &Inventory,
+    changing: Vec<(&Member, String)>,
+) -> Result<Vec<Version>> {
     let (observer, observation) = (&*run.observer, &inventory.observation);
     let mut trials = BTreeMap::new();
     for (member, image_id) in &changing {
@@ -204,7 +213,7 @@ async fn check_versions(run: &Reconciler, inventory: &Inventory, changing: Vec<(
     if let Some(to) = version::upgrade_needing_snapshot(observation, &versions, was_begun_blind) {
         save_snapshot(run, inventory, to).await.context("Cannot leave a snapshot before the upgrade")?;
     }
-    Ok(())
+    Ok(versions)
 }
 
 async fn version_of_the_data(
