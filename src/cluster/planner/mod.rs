@@ -80,9 +80,7 @@ pub fn plan(desired: &DesiredState, observation: &Observation, history: &History
         Situation::set_alarm_and_auth,
     ];
     match rules.iter().find_map(|rule| rule(&situation)) {
-        Some(Decision::Refuse(refusal)) if refusal.may_depend_on_others() && !situation.left_to_others().is_empty() => {
-            Decision::Done
-        }
+        Some(Decision::Refuse(refusal)) if situation.is_left_to_others(&refusal) => Decision::Done,
         decision => decision.unwrap_or(Decision::Done),
     }
 }

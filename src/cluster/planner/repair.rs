@@ -136,6 +136,16 @@ impl Situation<'_> {
         down.into_iter().filter(|_| is_idle).map(|member| member.key.name.clone()).collect()
     }
 
+    /// Whether the refusal may go away once other resources have repaired their members, so that they must get their turn.
+    pub fn is_left_to_others(&self, refusal: &Refusal) -> bool {
+        // A member that has restarted cannot connect to peers whose certificates are broken, although they still vote.
+        let keeps_it_out =
+            |other: &ObservedMember| other.ownership == Ownership::OtherResource && has_broken_certificate(other);
+        let is_kept_out =
+            matches!(refusal, Refusal::WillNotServe(_)) && self.observation.current_members().any(keeps_it_out);
+        (refusal.may_depend_on_others() || is_kept_out) && !self.left_to_others().is_empty()
+    }
+
     /// Of the recorded members, those that take part.
     fn running_count(&self) -> usize {
         let members = self.observation.observed_members.iter();
