@@ -54,6 +54,10 @@ pub async fn converge(player: &mut Player) {
     let mut ways_out = WaysOut::default();
     while !player.has_failed() {
         let Some(Err(plan)) = player.run(&Command::new(Action::ExpectNoChanges, config.clone())).await else {
+            if ways_out.restore_without_member_resources(player, &mut config).await {
+                applies_left = applies;
+                continue;
+            }
             ways_out.remove_containers_of_earlier_clusters(player);
             ways_out.remove_containers_in_other_runtimes(player, &config);
             ways_out.remove_members_that_overlapping_runs_left(player, &config);

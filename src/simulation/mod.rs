@@ -47,6 +47,8 @@ const SEEDS_THAT_FOUND_FAULTS: &[(u64, &str)] = &[
     (35180, "a new certificate was not tried against a member whose host could not be inspected"),
     (35339, "members did not trust the certificate that a leaving one was about to get back"),
     (45994, "a leaving member that the quorum needed had no image on its reinstalled host"),
+    (59681, "a suspended apply started an old version on data that another apply had upgraded meanwhile"),
+    (66252, "a restarted member waited for member resources whose certificates only the cluster's success would renew"),
 ];
 
 fn setting(name: &str) -> Option<u64> {

@@ -66,6 +66,7 @@ impl WaysOut {
             || self.change_the_ca_before_adding_members(player, config).await
             || self.remove_members_that_overlapping_runs_left(player, config)
             || self.restart_members_with_other_cas_than_labelled(player)
+            || self.remove_containers_of_rejected_member_resources(player)
     }
 
     fn takes(&mut self, player: &Player, way_out: &'static str, has_cause: bool) -> bool {
@@ -193,14 +194,21 @@ impl WaysOut {
             let loaded: Vec<_> = world
                 .processes
                 .iter()
-                .map(|process| (process.host, process.container.clone(), process.cas.len()))
+                .map(|process| {
+                    (
+                        process.host,
+                        process.container.clone(),
+                        process.cas.iter().map(|ca| ca.fingerprint()).collect::<Vec<_>>(),
+                    )
+                })
                 .collect();
-            for (host, id, count) in loaded.into_iter().filter(|_| checker.has_had_stale_effect()) {
+            for (host, id, cas) in loaded.into_iter().filter(|_| checker.has_had_stale_effect()) {
                 let label =
                     world.container(host, &id).and_then(|found| found.inspected.config.labels.get(labels::TRUST));
-                mislabelled.extend(
-                    label.is_some_and(|label| label.matches("fingerprint").count() != count).then_some((host, id)),
-                );
+                let differs = |label: &String| {
+                    label.matches("fingerprint").count() != cas.len() || !cas.iter().all(|ca| label.contains(ca))
+                };
+                mislabelled.extend(label.is_some_and(differs).then_some((host, id)));
             }
         }
         self.takes(player, "the members that reject a CA are stopped", !mislabelled.is_empty()) && {
@@ -219,6 +227,28 @@ impl WaysOut {
         };
         self.takes(player, "the members that have lost their certificates are stopped", !blind.is_empty()) && {
             change_world(player, |world| blind.iter().for_each(|(host, id)| world.stop_container(*host, id)));
+            true
+        }
+    }
+
+    /// Only the peers know that they reject such a member, so the cluster's resource waits for its vote in vain.
+    fn remove_containers_of_rejected_member_resources(&mut self, player: &Player) -> bool {
+        let rejected: Vec<_> = {
+            let world = &player.simulation.lock().world;
+            let is_rejected = |process: &&EtcdProcess| {
+                let store = world.store_of(process);
+                store.state.member(store.member).is_some_and(|peer| peer.name.starts_with('r'))
+                    && world.peer_certificate(process).is_some_and(|own| lacks_nat_address(world, process, own))
+            };
+            world
+                .processes
+                .iter()
+                .filter(is_rejected)
+                .map(|process| (process.host, process.container.clone()))
+                .collect()
+        };
+        self.takes(player, "the containers of rejected member resources are removed", !rejected.is_empty()) && {
+            change_world(player, |world| rejected.iter().for_each(|(host, id)| world.remove_container(*host, id)));
             true
         }
     }
@@ -299,6 +329,15 @@ impl WaysOut {
         }
     }
 
+    /// The cluster's resource only warns where member resources cost it the quorum, even if no state has them.
+    pub async fn restore_without_member_resources(&mut self, player: &mut Player, config: &mut Config) -> bool {
+        let has_cause = {
+            let Shared { world, checker, .. } = &*player.simulation.lock();
+            world.serving_leaders().next().is_none() && has_member_resources(player, world, checker.clients.cluster)
+        };
+        has_cause && self.restore(player, config).await
+    }
+
     async fn restore(&mut self, player: &mut Player, config: &mut Config) -> bool {
         let has_lost_quorum = {
             let Shared { world, checker, .. } = &*player.simulation.lock();
@@ -313,8 +352,21 @@ impl WaysOut {
                         .filter_map(|found| found.private.member.as_ref())
                         .any(|member| member.peer.url() == peer.peer_url)
             };
+            // Nor does anything give new certificates to a member that only an unsaved state has described.
+            let can_have_certificates = |peer: &Peer| {
+                let Some(host) = (1..=HOSTS).find(|host| peer.peer_url.contains(&format!("//{}:", address(*host))))
+                else {
+                    return true;
+                };
+                let mut saved = player.state(0).cluster.iter().flat_map(|cluster| cluster.spec.members.values());
+                peer.name.starts_with('r')
+                    || config.placements().any(|member| member.host == host)
+                    || saved.any(|member| member.peer.url() == peer.peer_url)
+                    || world.hosts[&host].disk.below("/etc").any(|(path, _)| path.ends_with("/peer.crt"))
+            };
             let has_data = |peer: &&Peer| {
                 checker::has_data_on_disk(world, peer.id)
+                    && can_have_certificates(peer)
                     && (!peer.name.starts_with('r') || is_recorded(peer) || world.serving_leaders().next().is_some())
             };
             let newest =
@@ -343,9 +395,9 @@ impl WaysOut {
         let has_cause = {
             let Shared { world, checker, .. } = &*player.simulation.lock();
             let is_rejected = |process: &EtcdProcess| {
-                let lacks_address =
-                    |own: &Chain| world.environment.is_behind_nat && !own.first().covers(&nat_address(process.host));
-                world.peer_certificate(process).is_some_and(|own| !world.accepts(process, own) || lacks_address(own))
+                world
+                    .peer_certificate(process)
+                    .is_some_and(|own| !world.accepts(process, own) || lacks_nat_address(world, process, own))
             };
             has_member_resources(player, world, checker.clients.cluster) && checker.has_had_fault_since(Duration::ZERO)
                 || world.processes.iter().any(is_rejected)
@@ -376,6 +428,10 @@ impl WaysOut {
             true
         }
     }
+}
+
+fn lacks_nat_address(world: &World, process: &EtcdProcess, own: &Chain) -> bool {
+    world.environment.is_behind_nat && !own.first().covers(&nat_address(process.host))
 }
 
 fn has_member_resources(player: &Player, world: &World, cluster: Option<u64>) -> bool {

@@ -2,7 +2,7 @@
 
 use super::{Checker, leader_of};
 use crate::simulation::world::disk::DATA_MOUNT;
-use crate::simulation::world::{Incident, World};
+use crate::simulation::world::{Incident, Store, World};
 use std::collections::{BTreeMap, BTreeSet};
 
 #[derive(Default)]
@@ -48,8 +48,13 @@ impl Checker {
         let Some(leader) = leader_of(world, self.clients.cluster) else { return };
         let (leader, store) = (leader.id, world.store_of(leader));
         self.has_voted.extend(store.state.voters().map(|peer| peer.id));
+        let may_be_covered = self.has_had_unmounted_disk && self.has_created_twice();
         let acknowledged = self.clients.acknowledged.entry(store.cluster).or_insert(store.state.last_write);
-        if *acknowledged != store.state.last_write {
+        // A create that is finished while a disk is missing gives way to what its first attempt left on that disk.
+        let is_covered = |other: &Store| other.member == store.member && other.state.last_write == *acknowledged;
+        if *acknowledged != store.state.last_write
+            && !(may_be_covered && store.state.last_write == 0 && world.stores.iter().any(is_covered))
+        {
             return self.fail("an acknowledged write was lost");
         }
         if !store.state.has_space_alarm {

@@ -58,11 +58,12 @@ impl Checker {
         };
         let could_lead = |process: &EtcdProcess| {
             // The provider cannot see the certificates on a host that it cannot inspect.
+            let is_hidden =
+                |other: &EtcdProcess| !world.has_ssh(other.host) || world.hosts[&other.host].disk.has_read_errors;
+            let may_have_certificate = is_hidden(process) || world.peer_certificate(process).is_some();
             world.has_majority(process, |other| {
                 world.serves(other)
-                    && (world.could_reconnect(process, other)
-                        || !world.has_ssh(other.host)
-                        || world.hosts[&other.host].disk.has_read_errors)
+                    && (world.could_reconnect(process, other) || is_hidden(other) && may_have_certificate)
             })
         };
         Summary {
@@ -172,7 +173,9 @@ impl Checker {
                 && matches!(node, Node::Data(store) if world.stores[*store].member == removed.id)
         };
         let disk = &world.hosts[&host].disk;
-        if matches!(&disk.data_disk, DataDisk::Unmounted(hidden) if hidden.iter().any(is_own)) {
+        if matches!(&disk.data_disk, DataDisk::Unmounted(hidden) if hidden.iter().any(is_own))
+            && !self.unmounted_during_create.contains(&host)
+        {
             self.fail("a wanted member was given up because its disk is not mounted");
         } else if disk.below(data_dir).any(is_own)
             && has_data_on_disk(world, removed.id)

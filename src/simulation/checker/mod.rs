@@ -9,7 +9,7 @@ pub use effects::has_data_on_disk;
 pub use runs::{Intent, Operation};
 
 use super::faults::{Fault, FaultKind};
-use super::world::{ClusterState, EtcdProcess, StoreId, World};
+use super::world::{ClusterState, EtcdProcess, HostNumber, StoreId, World};
 use clients::Clients;
 use runs::Run;
 use std::collections::BTreeSet;
@@ -30,6 +30,8 @@ pub struct Checker {
     pub revoked: BTreeSet<String>,
     runs: Vec<Run>,
     last_fault: Option<Duration>,
+    /// The hosts that came up without their disk during a create, which notes the mount points only at its end.
+    unmounted_during_create: BTreeSet<HostNumber>,
     /// When a run last acted while another was at work unnoticed, because it had been frozen or there was no lease.
     last_stale_effect: Option<Duration>,
     /// Data that a new member found in its directory, which no purge may touch.
@@ -45,9 +47,12 @@ impl Checker {
         self.violation.get_or_insert_with(|| violation.into());
     }
 
-    pub fn note_fault(&mut self, Fault(kind, _): Fault, world: &World) {
+    pub fn note_fault(&mut self, Fault(kind, host): Fault, world: &World) {
         self.last_fault = Some(world.now);
         self.has_had_unmounted_disk |= kind == FaultKind::RebootedWithoutDataDisk;
+        if kind == FaultKind::RebootedWithoutDataDisk && self.runs.iter().any(Run::is_creating) {
+            self.unmounted_during_create.insert(host);
+        }
         if matches!(kind, FaultKind::Reinstalled | FaultKind::ConfigDirectoryDeleted) {
             self.last_recorded_apply = None;
         }

@@ -65,6 +65,12 @@ pub struct Run {
     has_ended: bool,
 }
 
+impl Run {
+    pub fn is_creating(&self) -> bool {
+        self.intent.operation == Operation::Create && !self.has_ended && !self.process.has_ended()
+    }
+}
+
 /// Whether another run has changed members while this one was frozen.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Overtaken {
@@ -210,6 +216,7 @@ impl Checker {
                     self.fail("a run that had the lock was evicted by an earlier one");
                 } else if UserError::kind_of(error) == ErrorKind::Quorum
                     && !self.has_had_create_without_state()
+                    && !self.has_only_abandoned_voters(run, world)
                     && self.before_effect(world).is_healthy()
                 {
                     self.fail("a cluster that serves was said to have no quorum");
@@ -224,6 +231,15 @@ impl Checker {
             }
             _ => {}
         }
+    }
+
+    /// The destroy of a member resource that cannot be reached may leave the last voter, of which no run then knows.
+    fn has_only_abandoned_voters(&self, run: &Run, world: &World) -> bool {
+        newest_state(world, self.clients.cluster).is_some_and(|state| {
+            state
+                .voters()
+                .all(|peer| peer.name.starts_with('r') && !run.intent.unchanged_members.contains_key(&peer.peer_url))
+        })
     }
 
     /// Whether a cluster may have been created that the newest state lacks.
