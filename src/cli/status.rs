@@ -3,6 +3,7 @@
 use super::state::Source;
 use crate::cluster::observer::Observer;
 use crate::cluster::observer::report::{MemberReport, Report};
+use crate::cluster::planner::divergence::Compare;
 use crate::support::{join, now};
 use anyhow::Result;
 use indicatif::BinaryBytes;
@@ -19,7 +20,8 @@ pub struct Options {
 
 pub async fn run(options: Options) -> Result<ExitCode> {
     let cluster = options.source.one().await?;
-    let survey = Observer::new(options.source.env()?, cluster.actor()).take_steady_inventory().await?;
+    let survey =
+        Observer::new(options.source.env()?, cluster.actor()).take_compared_inventory(Compare::IfCheap).await?;
     let report = Report::new(&survey);
     super::print(&if options.json {
         serde_json::to_string_pretty(&report)?

@@ -83,10 +83,17 @@ rules! {
     StoppedMembersOutlastCtrlC,
     /// The record names a new host before any container is made on it.
     NewHostsAreAnnounced,
-/// The record names every runtime that may hold a container of a member.
-RecordNamesEveryRuntime,
-/// A member that does not run as root gets its files before it starts.
-FilesFollowTheirUser, }
+    /// The record names every runtime that may hold a container of a member.
+    RecordNamesEveryRuntime,
+    /// A member that does not run as root gets its files before it starts.
+    FilesFollowTheirUser,
+    /// A member whose data differs gives no snapshot, is not made the leader, and does not lead while a member joins.
+    DivergedDataIsNotCopied,
+    /// A member is replaced for its data only if a quorum has other data.
+    OnlyAMajorityOutvotesData,
+    /// No data is purged that differed from that of other members.
+    DivergedDataIsSetAside,
+}
 
 #[cfg(not(test))]
 impl Rule {

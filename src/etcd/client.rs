@@ -1,7 +1,7 @@
 //! A connection to one member, tunnelled through a host.
 
 use super::error::{explain, explain_tls, says};
-use super::{ConnectionFailure, EndpointStatus, EtcdApi, LeaseGrant, Peer, Url, Version, auth};
+use super::{Alarm, ConnectionFailure, EndpointStatus, EtcdApi, KeyHash, LeaseGrant, Peer, Url, Version, auth};
 use crate::pki::{Certificate, Chain, Identity};
 use crate::ssh::{Host, Stream};
 use crate::support::boxed;
@@ -150,15 +150,32 @@ impl EtcdApi for GrpcClient {
         self.client.clone().member_remove(member_id).await.map(drop).map_err(explain)
     }
 
-    async fn disarm_space_alarms(&self) -> Result<()> {
+    async fn disarm(&self, alarm: Alarm) -> Result<()> {
+        let kind = match alarm {
+            Alarm::NoSpace => AlarmType::Nospace,
+            Alarm::Corrupt => AlarmType::Corrupt,
+        };
         let mut client = self.client.clone();
         let raised = client.alarm(AlarmAction::Get, AlarmType::None, None).await.map_err(explain)?;
-        for alarm in raised.alarms().iter().filter(|alarm| alarm.alarm() == AlarmType::Nospace) {
+        for alarm in raised.alarms().iter().filter(|alarm| alarm.alarm() == kind) {
             let mut options = AlarmOptions::new();
             options.with_member(alarm.member_id());
-            client.alarm(AlarmAction::Deactivate, AlarmType::Nospace, Some(options)).await.map_err(explain)?;
+            client.alarm(AlarmAction::Deactivate, kind, Some(options)).await.map_err(explain)?;
         }
         Ok(())
+    }
+
+    async fn hash_keys(&self, revision: Option<i64>) -> Result<KeyHash> {
+        match self.client.clone().hash_kv(revision.unwrap_or(0)).await.map_err(explain) {
+            Ok(answer) => Ok(KeyHash::Hash {
+                revision: revision.unwrap_or(answer.header().context("its answer has no header")?.revision()),
+                compact_revision: answer.compact_version(),
+                hash: answer.hash(),
+            }),
+            Err(error) if says(&error, "future revision") => Ok(KeyHash::FutureRevision),
+            Err(error) if says(&error, "has been compacted") => Ok(KeyHash::Compacted),
+            Err(error) => Err(error),
+        }
     }
 
     async fn set_auth(&self, on: bool) -> Result<()> {

@@ -12,7 +12,7 @@ mod version;
 pub use client::GrpcClient;
 pub use error::explain;
 pub use handshake::handshake;
-pub use status::{ConnectionFailure, EndpointStatus, Peer, quorum};
+pub use status::{Alarm, ConnectionFailure, EndpointStatus, KeyHash, Peer, quorum};
 pub use url::Url;
 pub use version::Version;
 
@@ -43,7 +43,11 @@ pub trait EtcdApi: Send + Sync {
 
     async fn remove_member(&self, member_id: u64) -> Result<()>;
 
-    async fn disarm_space_alarms(&self) -> Result<()>;
+    async fn disarm(&self, alarm: Alarm) -> Result<()>;
+
+    /// Hashes the member's own copy of the keys, up to `revision` or else to its newest. That reads the whole database,
+    /// and the member applies no write meanwhile.
+    async fn hash_keys(&self, revision: Option<i64>) -> Result<KeyHash>;
 
     async fn auth_is_on(&self) -> Result<bool>;
 

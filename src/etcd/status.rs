@@ -43,6 +43,33 @@ pub struct EndpointStatus {
     pub alarms: BTreeSet<String>,
 }
 
+/// While either is raised, the cluster takes no writes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Alarm {
+    NoSpace,
+    Corrupt,
+}
+
+impl Alarm {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::NoSpace => "NOSPACE",
+            Self::Corrupt => "CORRUPT",
+        }
+    }
+}
+
+/// A member's answer to HashKV.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum KeyHash {
+    /// Two hashes can be compared only if both of their revisions are equal.
+    Hash { revision: i64, compact_revision: i64, hash: u32 },
+    /// The member has not reached the revision.
+    FutureRevision,
+    /// The member has compacted the revision away.
+    Compacted,
+}
+
 pub fn quorum(voters: usize) -> usize {
     voters / 2 + 1
 }

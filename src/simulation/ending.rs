@@ -112,6 +112,9 @@ fn check_hosts(shared: &Shared, config: &Config) -> Result<(), String> {
         {
             return Err(format!("the member on host {host} does not have the certificates that it should"));
         }
+        if world.store_of(process).changed_on.is_some() {
+            return Err(format!("the member on host {host} serves changed data"));
+        }
         if !world.revoked_by(process).is_some_and(|listed| listed.is_superset(&shared.checker.revoked)) {
             return Err(format!("the member on host {host} admits a revoked certificate"));
         }
@@ -124,8 +127,8 @@ fn check_hosts(shared: &Shared, config: &Config) -> Result<(), String> {
     {
         return Err(format!("{} is still a member", extra.label()));
     }
-    if state.has_space_alarm || config.auth_enabled.is_some_and(|wanted| wanted != state.auth_enabled) {
-        return Err("the space alarm or auth is not as it should be".into());
+    if state.has_alarm() || config.auth_enabled.is_some_and(|wanted| wanted != state.auth_enabled) {
+        return Err("an alarm or auth is not as it should be".into());
     }
     let mut containers = world.hosts.values().flat_map(|host| &host.containers);
     if shared.checker.can_find_all_helpers() && containers.any(|container| !container.inspected.restarts_itself) {

@@ -2,7 +2,7 @@
 
 use super::world::disk::WAL_MOUNT;
 use super::world::disk::{DATA_MOUNT, DataDisk};
-use super::world::{Condition, HostNumber, World};
+use super::world::{ClusterState, Condition, HostNumber, World};
 use crate::runtime::{Container, Mount};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -30,10 +30,13 @@ pub enum FaultKind {
     DataWiped,
     WalDirWiped,
     DataDamaged,
+    /// The member goes on serving.
+    ValueChanged,
     ConfigDirectoryDeleted,
     CertificateDeleted,
     RemovedWithEtcdctl,
     SpaceAlarm,
+    CorruptionAlarm,
     /// With auth on, etcd then denies the provider everything.
     RootRoleRevoked,
     RootRoleGranted,
@@ -82,15 +85,23 @@ impl Fault {
                 }
             }
             RemovedWithEtcdctl => remove_member(world, host),
-            SpaceAlarm => {
-                let leaders: Vec<_> = world.serving_leaders().map(|leader| leader.id).collect();
-                leaders.into_iter().for_each(|leader| world.commit(leader, |state| state.has_space_alarm = true));
+            SpaceAlarm => commit(world, |state| state.has_space_alarm = true),
+            CorruptionAlarm => commit(world, |state| state.has_corruption_alarm = true),
+            ValueChanged => {
+                for process in world.processes.iter().filter(|process| process.host == host) {
+                    world.stores[process.store].changed_on = Some(host);
+                }
             }
             RootRoleRevoked | RootRoleGranted => world.is_root_denied = kind == RootRoleRevoked,
             Unplugged | SshDown => {}
         }
         world.settle();
     }
+}
+
+fn commit(world: &mut World, change: impl Fn(&mut ClusterState)) {
+    let leaders: Vec<_> = world.serving_leaders().map(|leader| leader.id).collect();
+    leaders.into_iter().for_each(|leader| world.commit(leader, &change));
 }
 
 fn paths_below(world: &World, host: HostNumber, directory: &str) -> Vec<String> {

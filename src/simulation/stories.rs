@@ -35,6 +35,7 @@ pub fn all() -> Vec<Written> {
         runtimes,
         wal_dirs,
         revocations,
+        divergences,
     ];
     groups.iter().flat_map(|group| group()).collect()
 }
@@ -420,5 +421,32 @@ fn revocations() -> Vec<Written> {
         ),
         story("revocation-waits-for-a-repair", three(), [fault(ContainerStopped, 2), revoke(1, three())]),
         story("revocation-misses-a-host", three(), [revoke(1, three()), fault(SshDown, 3), revoke(2, three())]),
+    ]
+}
+
+fn divergences() -> Vec<Written> {
+    let changed = |host| fault(ValueChanged, host);
+    let systemd = || Config { runtime: RuntimeKind::Systemd, ..three() };
+    let resource_leads = [apply(with_resources(&[2], on(&[3, 4]))), changed(2)];
+    let alarm_in_snapshot = [fault(CorruptionAlarm, 1), Event::TakeSnapshot, apply(restoring(three()))];
+    vec![
+        story("follower-has-diverged", purging(three()), [changed(2), apply(purging(three()))]),
+        story("leader-has-diverged", systemd(), [changed(1), fault(CorruptionAlarm, 1), apply(systemd())]),
+        story("supervisor-replaces-diverged-member", three(), [changed(3), Event::Supervise { commands_ago: 0 }]),
+        story("upgrade-with-diverged-member", Config { version: 0, ..three() }, [changed(3), apply(three())])
+            .needs(DivergedDataIsNotCopied, "changed data was copied"),
+        story(
+            "member-resource-has-diverged",
+            with_resources(&[2], on(&[1, 3])),
+            resource_leads.into_iter().chain([apply(with_resources(&[2], on(&[3, 4, 5])))]),
+        ),
+        story(
+            "no-majority-agrees",
+            purging(on(&[1, 2])),
+            [changed(2), apply(purging(on(&[1, 2, 3]))), apply(purging(on(&[1])))],
+        )
+        .needs(OnlyAMajorityOutvotesData, "changed data was made the leader")
+        .needs(DivergedDataIsSetAside, "changed data was purged"),
+        story("restore-brings-an-alarm", three(), alarm_in_snapshot),
     ]
 }

@@ -12,6 +12,7 @@ use crate::cluster::Actor;
 use crate::cluster::config::placement::Hints;
 use crate::cluster::config::{ConfigError, Member, Spec};
 use crate::cluster::observer::Observer;
+use crate::cluster::planner::divergence::Compare;
 use crate::cluster::planner::preconditions::Mode;
 use crate::cluster::planner::{Forecast, Step, teardown};
 use crate::cluster::private_state::PrivateState;
@@ -167,7 +168,7 @@ impl Terraform<'_> {
     /// Gives whether the cluster has been destroyed.
     async fn refresh_resource(&self, actor: Actor, private: &mut PrivateState) -> Result<bool> {
         let observer = Observer::new(Arc::new(self.begin(Operation::Refresh, &actor)), actor);
-        let inventory = observer.take_steady_inventory().await?;
+        let inventory = observer.take_compared_inventory(Compare::IfCheap).await?;
         private.note_refresh(&inventory, &observer.actor, self.now());
         Ok(teardown::is_gone(&inventory))
     }

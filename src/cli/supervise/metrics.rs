@@ -22,6 +22,7 @@ struct Watched {
     repairs: [u64; 2],
     snapshots: [u64; 2],
     defragmentations: u64,
+    divergences: u64,
 }
 
 #[derive(Default)]
@@ -73,6 +74,10 @@ impl Metrics {
 
     pub fn defragmented(&self, address: &str) {
         self.update(address, |watched| watched.defragmentations += 1);
+    }
+
+    pub fn found_divergence(&self, address: &str) {
+        self.update(address, |watched| watched.divergences += 1);
     }
 
     pub fn state_was_read(&self) {
@@ -132,6 +137,9 @@ impl Metrics {
         gauge("member_healthy", "1 if the member serves", &|w| {
             each(w, |member| Some((member.status == "healthy").into()))
         });
+        gauge("member_diverged", "1 if the member's data differs from that of other members", &|w| {
+            each(w, |member| Some((member.status == "diverged").into()))
+        });
         gauge("member_db_size_bytes", "The size of the member's database", &|w| each(w, |member| member.db_size_bytes));
         gauge("certificate_expiry_timestamp_seconds", "When the first of the member's certificates expires", &|w| {
             each(w, |member| member.certificates_end)
@@ -153,6 +161,9 @@ impl Metrics {
         };
         counter("repairs", "Repairs, by outcome", &|w| by_outcome(w.repairs));
         counter("snapshots", "Snapshots, by outcome", &|w| by_outcome(w.snapshots));
+        counter("divergences", "Times that a member's data was found to differ", &|w| {
+            whole(Some(w.divergences as i64))
+        });
         counter("defragmentations", "Members defragmented", &|w| whole(Some(w.defragmentations as i64)));
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &registry).ok();

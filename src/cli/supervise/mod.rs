@@ -30,6 +30,9 @@ pub struct Options {
     /// How often to check each cluster, and to reread the state
     #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = duration::parse_positive)]
     interval: Duration,
+    /// How often to compare the members' data, if a database has more than 64 MiB in use. Smaller ones are compared every 30 s
+    #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = duration::parse_positive)]
+    compare_interval: Duration,
     /// Take snapshots into this directory or s3:// prefix
     #[arg(long, value_name = "PATH_OR_S3_URL")]
     snapshot_to: Option<String>,
@@ -53,6 +56,7 @@ pub async fn run(options: Options, stop: &CancellationToken) -> Result<()> {
     log_to_stderr()?;
     let settings = SupervisorSettings {
         interval: options.interval,
+        compare_interval: options.compare_interval,
         snapshots: options.snapshot_to.as_deref().map(|location| options.s3.locate(location)).transpose()?,
         snapshot_interval: options.snapshot_interval,
         keep: options.snapshot_keep.map(NonZeroUsize::get),

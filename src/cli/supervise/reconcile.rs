@@ -5,11 +5,13 @@ use crate::backup::{SnapshotSet, StorageLocation};
 use crate::cli::state::Cluster;
 use crate::cluster::observer::Observer;
 use crate::cluster::observer::report::Report;
+use crate::cluster::planner::divergence::{self, Compare};
 use crate::cluster::planner::inventory::Inventory;
 use crate::cluster::planner::preconditions::Mode;
 use crate::cluster::planner::{Decision, DesiredState, History, plan};
 use crate::cluster::reconciler::Reconciler;
 use crate::cluster::reconciler::defragment::defragment;
+use crate::cluster::record::Owner;
 use crate::env::Env;
 use crate::support::{ErrorKind, Timestamp, UserError, now};
 use anyhow::Result;
@@ -27,6 +29,7 @@ const REPAIR_LIMIT: Duration = Duration::from_secs(3600);
 #[derive(Clone)]
 pub struct SupervisorSettings {
     pub interval: Duration,
+    pub compare_interval: Duration,
     pub snapshots: Option<StorageLocation>,
     pub snapshot_interval: Duration,
     pub keep: Option<usize>,
@@ -59,6 +62,28 @@ impl Backoff {
         let pause = first.saturating_mul(2 << self.failures.min(10)).min(LONGEST_BACKOFF);
         (self.failures, self.until) = (self.failures + 1, Some(Instant::now() + pause));
         pause
+    }
+}
+
+/// What is kept of one resource from one check to the next.
+struct ResourceStatus {
+    repairs: Backoff,
+    defragmentations: Backoff,
+    compared: Instant,
+    /// These two are what was last logged, so that it is not logged at every check.
+    reason_not_to_repair: Option<&'static str>,
+    diverged: Vec<String>,
+}
+
+impl ResourceStatus {
+    fn new() -> Self {
+        Self {
+            repairs: Backoff::default(),
+            defragmentations: Backoff::default(),
+            compared: Instant::now(),
+            reason_not_to_repair: None,
+            diverged: vec![],
+        }
     }
 }
 
@@ -100,58 +125,69 @@ impl ClusterSupervisor {
     async fn watch(&self) {
         let mut ticks = tokio::time::interval(self.settings.interval);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut backoffs: Vec<_> = self.observers.iter().map(|_| (Backoff::default(), None)).collect();
-        let (mut defragmenting, mut files_read) = (Backoff::default(), Instant::now());
+        let mut statuses: Vec<_> = self.observers.iter().map(|_| ResourceStatus::new()).collect();
+        let mut files_read = Instant::now();
         while self.stop.run_until_cancelled(ticks.tick()).await.is_some() {
             let reread = files_read.elapsed() >= REREAD_FILES_INTERVAL;
             if reread {
                 files_read = Instant::now();
             }
-            for (index, ((observer, mode), (backoff, reported))) in self.observers.iter().zip(&mut backoffs).enumerate()
-            {
+            for ((observer, mode), status) in self.observers.iter().zip(&mut statuses) {
                 if reread {
                     observer.cache.forget_all()
                 } else {
                     observer.cache.forget_data()
                 }
-                match self
-                    .check_and_repair(observer, *mode, (index == 0).then_some(&mut defragmenting), backoff, reported)
-                    .await
-                {
+                match self.check_and_repair(observer, *mode, status).await {
                     Err(_) if self.stop.is_cancelled() => return,
                     Err(error) if UserError::kind_of(&error) == ErrorKind::Superseded => {
                         tracing::info!("{}: not repairing: {error:#}", self.address);
                     }
                     Err(error) => {
-                        let pause = backoff.fail(self.settings.interval);
+                        let pause = status.repairs.fail(self.settings.interval);
                         tracing::error!("{}: repair failed, next try in {pause:?}: {error:#}", self.address);
-                        self.metrics.repaired(&self.address, false, backoff.failures == 1);
+                        self.metrics.repaired(&self.address, false, status.repairs.failures == 1);
                     }
                     Ok(()) => {}
                 }
             }
-            self.metrics.set_failing(&self.address, backoffs.iter().any(|(backoff, _)| backoff.failures > 0));
+            self.metrics.set_failing(&self.address, statuses.iter().any(|status| status.repairs.failures > 0));
         }
     }
 
-    /// Observes and repairs the members of one resource. `defragment_backoff` is given for the cluster's own resource
-    /// only, which also reports the metrics. `reported` is the last reason for not repairing that was logged.
-    async fn check_and_repair(
-        &self,
-        observer: &Arc<Observer>,
-        mode: Mode,
-        defragment_backoff: Option<&mut Backoff>,
-        backoff: &mut Backoff,
-        reported: &mut Option<&'static str>,
-    ) -> Result<()> {
-        let Some(inventory) = self.stop.run_until_cancelled(observer.take_inventory(None)).await.transpose()? else {
+    /// A large database is hashed for the cluster's own resource only, which leaves a note for the others.
+    async fn observe(&self, observer: &Observer, status: &mut ResourceStatus) -> Result<Inventory> {
+        let mut inventory = observer.take_inventory(None).await?;
+        let is_quick = divergence::is_quick_to_hash(&inventory.observation);
+        if status.compared.elapsed() >= if is_quick { REREAD_FILES_INTERVAL } else { self.settings.compare_interval } {
+            observer.forget_hashes();
+            inventory.observation.hashes.clear();
+        }
+        let is_cluster = observer.actor.owner == Owner::Cluster;
+        if observer.compare_data(&mut inventory, if is_cluster { Compare::Always } else { Compare::IfCheap }).await {
+            status.compared = Instant::now();
+        }
+        let diverged = inventory.observation.diverged_members();
+        for name in diverged.iter().filter(|name| is_cluster && !status.diverged.contains(name)) {
+            tracing::error!("{}: the data of {name} differs from that of other members", self.address);
+            self.metrics.found_divergence(&self.address);
+        }
+        status.diverged = diverged;
+        Ok(inventory)
+    }
+
+    /// Observes and repairs the members of one resource. The cluster's own resource also reports the metrics, and defragments.
+    async fn check_and_repair(&self, observer: &Arc<Observer>, mode: Mode, status: &mut ResourceStatus) -> Result<()> {
+        let Some(inventory) = self.stop.run_until_cancelled(self.observe(observer, status)).await.transpose()? else {
             return Ok(());
         };
+        let (is_cluster, backoff) = (observer.actor.owner == Owner::Cluster, &mut status.repairs);
         let reason_not_to_repair = mode.reason_to_yield(&inventory, &observer.actor);
-        if defragment_backoff.is_some() {
+        if is_cluster {
             self.metrics.observed(&self.address, &Report::new(&inventory), reason_not_to_repair.is_some());
         }
-        let was_reported = std::mem::replace(reported, reason_not_to_repair) == reason_not_to_repair;
+        let was_reported =
+            std::mem::replace(&mut status.reason_not_to_repair, reason_not_to_repair) == reason_not_to_repair;
         if let Some(reason) = reason_not_to_repair {
             if !was_reported {
                 tracing::warn!("{}: not repairing: {reason}", self.address);
@@ -168,8 +204,8 @@ impl ClusterSupervisor {
         match plan(&DesiredState::of(&observer.actor, now()), &inventory.observation, &History::default()) {
             Decision::Done => {
                 *backoff = Backoff::default();
-                if let Some(defragment_backoff) = defragment_backoff.filter(|backoff| backoff.is_over()) {
-                    self.defragment(&mut reconciler, &inventory, defragment_backoff).await;
+                if is_cluster && status.defragmentations.is_over() {
+                    self.defragment(&mut reconciler, &inventory, &mut status.defragmentations).await;
                 }
             }
             _ if backoff.is_over() => {

@@ -258,6 +258,11 @@ impl MemberKey {
         format!("{}/revoked.crl", self.config_dir())
     }
 
+    /// While this file is not empty, every plan compares the members' data, however large that is.
+    pub fn divergence_note(&self) -> String {
+        format!("{}/diverged.txt", self.config_dir())
+    }
+
     pub fn stamp(&self) -> String {
         stamp(json(self))
     }

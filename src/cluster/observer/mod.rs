@@ -3,6 +3,7 @@
 
 mod cache;
 mod collect;
+mod compare;
 mod connections;
 pub mod data_dir;
 mod inspect;
@@ -13,6 +14,7 @@ pub use connections::{ConnectOptions, Connections, ETCD_TIMEOUT};
 
 use super::Actor;
 use super::config::{Member, MemberKey, Spec};
+use super::planner::divergence::{Compare, Hashes};
 use super::planner::inspection::Inspection;
 use super::planner::inventory::{FactsByMember, Inventory, MemberFacts};
 use super::planner::observation::Observation;
@@ -43,6 +45,8 @@ pub struct Observer {
     suspects: Mutex<BTreeSet<String>>,
     /// Further members on whose hosts the record may be found.
     extra_entries: Vec<Entry>,
+    /// Of the last comparison.
+    hashes: Mutex<Hashes>,
 }
 
 impl Observer {
@@ -57,6 +61,7 @@ impl Observer {
             unreachable: Mutex::default(),
             suspects: Mutex::default(),
             extra_entries: vec![],
+            hashes: Mutex::default(),
         }
     }
 
@@ -141,6 +146,7 @@ impl Observer {
         self.read_commit_indexes(&record, &mut collected).await;
         let mut inventory = Inventory::new(&self.actor, record, recorded, collected, self.env.now());
         self.ask_remaining_members(&mut inventory).await;
+        self.recall_hashes(&mut inventory.observation);
         ownership::mark_containers_of_former_members(&mut inventory, is_just_restored);
         Ok(inventory)
     }
@@ -154,8 +160,17 @@ impl Observer {
         if could_elect && !has_leader { self.take_inventory(None).await } else { Ok(inventory) }
     }
 
+    /// A steady inventory, with the hashes of the members' data as they are now.
+    pub async fn take_compared_inventory(&self, when: Compare) -> Result<Inventory> {
+        self.forget_hashes();
+        let mut inventory = self.take_steady_inventory().await?;
+        self.compare_data(&mut inventory, when).await;
+        Ok(inventory)
+    }
+
     pub async fn snapshot_source(&self) -> Result<Etcd> {
-        let inventory = self.take_steady_inventory().await?;
+        let inventory = self.take_compared_inventory(Compare::Always).await?;
+        inventory.observation.refusal_without_majority().map_or(Ok(()), |refusal| Err(UserError::from(refusal)))?;
         let source = inventory.observation.snapshot_source().and_then(|peer| self.connections.get(&peer.peer_url));
         source.ok_or_else(|| no_member_serves(&inventory))
     }

@@ -66,6 +66,8 @@ impl Report {
 fn of_peer(inventory: &Inventory, peer: &Peer) -> MemberReport {
     let status = if peer.learner {
         "learner"
+    } else if inventory.observation.has_diverged(peer) {
+        "diverged"
     } else if inventory.observation.serves(peer) {
         "healthy"
     } else {

@@ -4,7 +4,7 @@ use super::Refusal;
 use super::safety::Permit;
 use crate::cluster::config::MemberKey;
 use crate::cluster::config::trust::TrustBundle;
-use crate::etcd::Peer;
+use crate::etcd::{Alarm, Peer};
 use crate::runtime::RuntimeKind;
 use std::fmt;
 
@@ -53,10 +53,12 @@ pub enum Step {
         from: Peer,
         to: Peer,
     },
+    /// Notes in the record that the data of a member which is about to leave must not be purged.
+    SetDataAside(MemberKey),
     Remove(Peer, Permit),
     /// Cleans up after a member that is out of the cluster, and takes it off the record.
     CleanUp(MemberKey, Disposal),
-    Disarm,
+    Disarm(Alarm),
     SetAuth(bool),
     /// The two steps of a restore, which come before the loop.
     StageSnapshot,
@@ -68,7 +70,7 @@ pub enum Step {
 pub enum Disposal {
     Keep,
     Purge(Permit),
-    /// `purge_data` is set, but the data is damaged or its disk is not mounted. A warning says where it is.
+    /// `purge_data` is set, but the data is damaged, has diverged, or its disk is not mounted. A warning says where it is.
     SetAside,
 }
 
@@ -152,7 +154,9 @@ impl fmt::Display for Step {
             Self::CleanUp(member_key, _) => write!(f, "remove {member_key} and its keys from its host"),
             Self::StageSnapshot => f.write_str("stage the snapshot on every host"),
             Self::SwitchToRestoredData => f.write_str("stop every member, and switch to the restored data"),
-            Self::Disarm => f.write_str("clear the space alarm"),
+            Self::SetDataAside(member_key) => write!(f, "set the data of {member_key} aside"),
+            Self::Disarm(Alarm::NoSpace) => f.write_str("clear the space alarm"),
+            Self::Disarm(Alarm::Corrupt) => f.write_str("clear the corruption alarm"),
             Self::SetAuth(on) => write!(f, "turn auth {}", if *on { "on" } else { "off" }),
         }
     }

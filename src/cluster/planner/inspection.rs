@@ -161,6 +161,10 @@ impl Inspection {
         revocation::read(&self.files.by_path.get(&self.entry.key.revocation_list())?.content)
     }
 
+    pub fn has_divergence_note(&self) -> bool {
+        self.files.by_path.get(&self.entry.key.divergence_note()).is_some_and(|file| !file.content.is_empty())
+    }
+
     pub fn metrics_port(&self) -> Option<u16> {
         let prefix = format!("--{}=", flags::METRICS_URLS);
         let url = self.container.as_ref()?.config.args.iter().find_map(|arg| arg.strip_prefix(&prefix))?;

@@ -138,6 +138,7 @@ impl Inventory {
             host_state,
             last_trust: entry.trust.map(|trust| trust.at(now)),
             last_peer_certificate: entry.peer_certificate,
+            has_diverged: entry.has_diverged,
         });
         if let Ok(inspection) = inspection {
             self.fences

@@ -29,7 +29,14 @@ impl Situation<'_> {
         let must_go = |(member, peer): &(&ObservedMember, &Peer)| {
             let lost_data = member.lacks_data() && !peer.name.is_empty();
             let damaged = member.process().is_some_and(Process::cannot_use_its_data);
-            !self.is_wanted(member) || member.host_state.is_err() || lost_data || damaged || self.join_failed(member)
+            let may_have_diverged_data =
+                self.observation.leader().is_some_and(|leader| !self.observation.may_be_copied(leader));
+            !self.is_wanted(member)
+                || member.host_state.is_err()
+                || may_have_diverged_data
+                || lost_data
+                || damaged
+                || self.join_failed(member)
         };
         if let Some((_, peer)) = self.own_peers().filter(|(_, peer)| peer.learner).find(must_go) {
             return only(safety::remove_learner(peer)?);

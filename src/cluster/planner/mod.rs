@@ -9,6 +9,7 @@ pub mod completion;
 mod decision;
 pub mod defragment;
 mod desired;
+pub mod divergence;
 pub mod earlier_clusters;
 pub mod fencing;
 mod forecast;
@@ -69,6 +70,7 @@ pub fn plan(desired: &DesiredState, observation: &Observation, history: &History
         Situation::remove_learners_and_clean_up,
         Situation::clean_up_removed_members_in_the_way,
         Situation::refuse_what_cannot_work,
+        Situation::remove_diverged_members,
         Situation::remove_dead_voters,
         Situation::write_files,
         Situation::await_members,

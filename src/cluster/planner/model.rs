@@ -61,11 +61,16 @@ impl<'a> Model<'a> {
             Step::Remove(removed, _) => {
                 self.observation.member_list.iter_mut().for_each(|peers| peers.retain(|peer| peer.id != removed.id));
                 self.observation.statuses.remove(&removed.peer_url);
+                self.observation.hashes.remove(&removed.id);
             }
             Step::CleanUp(key, _) => self.clean_up(key),
-            Step::Disarm => {
+            Step::SetDataAside(key) => {
+                let members = self.observation.observed_members.iter_mut();
+                members.filter(|member| member.key == *key).for_each(|member| member.has_diverged = true);
+            }
+            Step::Disarm(alarm) => {
                 for status in self.observation.statuses.values_mut() {
-                    status.alarms.remove(Observation::NO_SPACE);
+                    status.alarms.remove(alarm.name());
                 }
             }
             Step::SetAuth(on) => self.observation.auth_enabled = Some(*on),
@@ -118,6 +123,7 @@ impl<'a> Model<'a> {
             }
         }
         self.observation.member_list = None;
+        self.observation.hashes.clear();
         self.observation.statuses.clear();
         // Whether the snapshot has auth on is not known.
         self.observation.auth_enabled = self.desired.auth_enabled;
@@ -131,7 +137,7 @@ impl<'a> Model<'a> {
     /// The member's host holds nothing of it afterwards.
     fn reset(&mut self, key: &MemberKey, ownership: Ownership) {
         for member in self.observation.observed_members.iter_mut().filter(|member| member.key == *key) {
-            member.ownership = ownership;
+            (member.ownership, member.has_diverged) = (ownership, false);
         }
         self.change_host(key, |host| *host = HostState::default());
     }
@@ -205,5 +211,7 @@ impl<'a> Model<'a> {
         let first = EndpointStatus { leader: id, applied: 1, serving: true, ..EndpointStatus::default() };
         let like = serving.max_by_key(|status| status.applied).cloned().unwrap_or(first);
         self.observation.statuses.insert(key.peer_url.clone(), EndpointStatus { id, ..like });
+        let copied = self.observation.hashes.get(&like.leader).copied();
+        self.observation.hashes.entry(id).or_insert(copied.flatten());
     }
 }

@@ -29,6 +29,8 @@ pub enum Note {
         by: Vec<String>,
     },
     Alarm(String),
+    /// The data of this member differs from that of a majority.
+    Diverged(String),
     /// The quorum needs members that other resources must start.
     OthersDown(Vec<String>),
     /// There is a quorum, but a member can be repaired only after other resources have started or restarted theirs.
@@ -45,6 +47,7 @@ impl Note {
             Self::Deferred { .. } => "The change of CA is not finished".into(),
             Self::OthersDown(_) => "The cluster has no quorum".into(),
             Self::RepairWaits(_) => "A repair may need a second apply".into(),
+            Self::Diverged(name) => format!("The data of {name} differs from that of the other members"),
             Self::Alarm(alarm) => format!("etcd has raised the alarm {alarm}"),
         }
     }
@@ -73,7 +76,8 @@ impl fmt::Display for Note {
             Self::Alarm(alarm) if alarm == "NOSPACE" => f.write_str(
                 "The cluster takes no writes. Raise quota-backend-bytes in extra_args, or compact and defragment; an apply then clears the alarm.",
             ),
-            Self::Alarm(_) => f.write_str("The cluster takes no writes. Replace the member that `etcdctl alarm list` names, then disarm the alarm."),
+            Self::Alarm(_) => f.write_str("The cluster takes no writes. An apply replaces any member whose data differs, and clears the alarm once all members serve and agree."),
+            Self::Diverged(name) => write!(f, "Its clients may read wrong values. An apply of the resource that manages {name} has it join anew, and leaves its old data on its host."),
         }
     }
 }

@@ -1,8 +1,9 @@
 //! What was found, reduced to what the planner needs. It holds no secrets, and is kept between refresh and plan.
 
+use super::divergence::Hashes;
 use crate::cluster::config::MemberKey;
 use crate::cluster::config::trust::{Ca, PeerCertificate, TrustBundle};
-use crate::etcd::{ConnectionFailure, EndpointStatus, Peer, quorum};
+use crate::etcd::{Alarm, ConnectionFailure, EndpointStatus, Peer, quorum};
 use crate::pki::revocation::Serials;
 use crate::runtime::RunState;
 use anyhow::Result;
@@ -28,6 +29,9 @@ pub struct Observation {
     /// The certificates that the record has as revoked.
     #[serde(skip_serializing_if = "Serials::is_empty")]
     pub revoked: Serials,
+    /// Of the voters that serve. Empty if their data was not compared.
+    #[serde(skip_serializing_if = "Hashes::is_empty")]
+    pub hashes: Hashes,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -45,6 +49,9 @@ pub struct ObservedMember {
     pub last_trust: Option<TrustBundle>,
     #[serde(rename = "last_badge")]
     pub last_peer_certificate: Option<PeerCertificate>,
+    /// See `Entry::has_diverged`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_diverged: bool,
 }
 
 /// The host and the ports that a member uses.
@@ -142,6 +149,7 @@ impl ObservedMember {
             host_state,
             last_trust: None,
             last_peer_certificate: None,
+            has_diverged: false,
         }
     }
 
@@ -186,8 +194,6 @@ impl Observation {
     pub fn peer_certificates_in_use(&self) -> impl Iterator<Item = &PeerCertificate> {
         self.current_members().filter_map(ObservedMember::peer_certificate)
     }
-
-    pub const NO_SPACE: &str = "NOSPACE";
 
     pub fn member(&self, member_key: &MemberKey) -> Option<&ObservedMember> {
         self.observed_members.iter().find(|member| member.key == *member_key)
@@ -248,7 +254,7 @@ impl Observation {
     /// Best is the follower that is furthest ahead, so that the leader is spared.
     pub fn snapshot_source(&self) -> Option<&Peer> {
         let rank = |peer: &&Peer| (self.leader() != Some(peer), self.status_of(peer).map(|status| status.applied));
-        self.voters().filter(|peer| self.serves(peer)).max_by_key(rank)
+        self.voters().filter(|peer| self.serves(peer) && self.may_be_copied(peer)).max_by_key(rank)
     }
 
     /// The highest that any member reports.
@@ -265,13 +271,20 @@ impl Observation {
         self.statuses.values().flat_map(|status| status.alarms.clone()).collect()
     }
 
+    pub fn has_alarm(&self, alarm: Alarm) -> bool {
+        self.statuses.values().any(|status| status.alarms.contains(alarm.name()))
+    }
+
     /// How many more voters may fail. Negative without a quorum.
     pub fn failures_tolerated(&self) -> i64 {
         self.voters().filter(|peer| self.serves(peer)).count() as i64 - quorum(self.voters().count()) as i64
     }
 
     pub fn is_healthy(&self) -> bool {
-        self.member_list.is_some() && self.voters().all(|peer| self.serves(peer)) && self.alarms().is_empty()
+        self.member_list.is_some()
+            && self.voters().all(|peer| self.serves(peer))
+            && self.alarms().is_empty()
+            && !self.has_divergence()
     }
 
     /// The member's `status` in outputs and reports.
@@ -285,6 +298,7 @@ impl Observation {
             (_, Some(process)) if process.status == RunState::Restarting => "crashing",
             _ if !member.runs() => "stopped",
             _ if peer.is_some_and(|peer| peer.learner) => "learner",
+            _ if peer.is_some_and(|peer| self.has_diverged(peer)) => "diverged",
             _ if peer.is_some_and(|peer| self.serves(peer)) => "healthy",
             _ => "unhealthy",
         }

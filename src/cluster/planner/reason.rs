@@ -6,6 +6,7 @@ use super::{LeafCertificates, Step};
 use crate::cluster::Actor;
 use crate::cluster::config::Member;
 use crate::cluster::config::trust::TrustBundle;
+use crate::etcd::Alarm;
 use crate::runtime::RunState;
 use crate::support::join;
 use std::collections::BTreeSet;
@@ -37,10 +38,16 @@ fn reason(step: &Step, actor: &Actor, observation: &Observation) -> Option<Strin
         Step::AddLearner(key) if actor.settled.iter().any(|old| old.name == key.name) => "it joins anew".into(),
         Step::AddLearner(_) => "it is new in the configuration".into(),
         Step::Promote(_) => "it has caught up".into(),
+        Step::MoveLeader { from, .. } if observation.has_diverged(from) => {
+            format!("the data of {} differs from that of other members", from.label())
+        }
+        Step::Remove(peer, _) if observation.has_diverged(peer) => "its data differs from that of other members".into(),
+        Step::SetDataAside(_) => "it may be the right copy, so purge_data does not delete it".into(),
         Step::MoveLeader { from, .. } => format!("{} is about to stop", from.label()),
         Step::Remove(peer, _) => why_it_leaves(observation.member_of(peer)?, peer.learner, actor),
         Step::CleanUp(..) => "it is out of the cluster".into(),
-        Step::Disarm => "the database fits its quota again".into(),
+        Step::Disarm(Alarm::NoSpace) => "the database fits its quota again".into(),
+        Step::Disarm(Alarm::Corrupt) => "all members have the same data".into(),
         Step::SetAuth(on) => format!("auth_enabled is {on}"),
         Step::StageSnapshot | Step::SwitchToRestoredData => "the restore has a new id".into(),
         Step::RemoveLeftovers(_) | Step::AllocateDataDir { .. } => return None,

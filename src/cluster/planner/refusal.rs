@@ -30,6 +30,8 @@ pub enum Refusal {
         member_key: MemberKey,
         down: Vec<String>,
     },
+    /// The data of these members differs, and no quorum has the same.
+    NoMajority(Vec<String>),
     LastCopy(MemberKey),
     LastManagedMember(MemberKey),
     Unreachable {
@@ -95,6 +97,7 @@ impl Refusal {
             Self::DiskNotMounted { .. } => "A data disk is not mounted",
             Self::NoHost => "No host of the cluster can be reached",
             Self::HostsReaddressed(_) => "The hosts have new addresses",
+            Self::NoMajority(_) => "The members have different data",
             Self::LastCopy(_) => "The data is only in memory",
             Self::LastManagedMember(_) => "The last managed member cannot leave",
             Self::Unreachable { .. } => "A host that is needed cannot be reached",
@@ -169,6 +172,13 @@ impl fmt::Display for Refusal {
                 "Taking {member_key} down would cost the quorum, as these do not serve: {}. Bring them back, or first replace or remove them in an apply of its own.",
                 join(down, ", ")
             ),
+            Self::NoMajority(names) => write!(
+                f,
+                "The data of {} differs, and no majority of the members agrees, so the provider cannot tell which is right. \
+                 Bring back any member that is down. Or choose: take the members that you distrust out of the configuration, \
+                 add none, and apply. Their data stays on their hosts. Or restore a snapshot.",
+                join(names, " and ")
+            ),
             Self::LastCopy(member_key) => write!(
                 f,
                 "{member_key} cannot leave or join anew, as no other member that serves still has its data on disk. Stop nothing: take a snapshot now, then restore that."
@@ -179,9 +189,12 @@ impl fmt::Display for Refusal {
                     "{member_key} on {address} must change, but {cause}. Bring the host back, or take {member_key} out of the configuration."
                 )
             }
-            Self::LastManagedMember(member_key) => write!(f, "Without {member_key}, the cluster would have only members that the provider does not know. Apply the last configuration \
-that worked if they are flexkube_etcd_member resources. Otherwise add a member on another host first."),
-Self::WillNotServe(member_key) => write!(
+            Self::LastManagedMember(member_key) => write!(
+                f,
+                "Without {member_key}, the cluster would have only members that the provider does not know. Apply the last configuration \
+                 that worked if they are flexkube_etcd_member resources. Otherwise add a member on another host first."
+            ),
+            Self::WillNotServe(member_key) => write!(
                 f,
                 "{member_key} does not serve, even after a restart. Correct the cause in its log and apply again, or replace it in the configuration."
             ),

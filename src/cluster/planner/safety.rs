@@ -17,7 +17,7 @@ pub(super) fn remove_learner(peer: &Peer) -> Option<Step> {
 }
 
 pub fn disposal_at_destroy(purge_data: bool, member: &ObservedMember) -> Disposal {
-    let is_damaged = member.process().is_some_and(|process| process.damaged);
+    let is_damaged = member.has_diverged || member.process().is_some_and(|process| process.damaged);
     match purge_data {
         false => Disposal::Keep,
         true if is_damaged || member.missing_mount().is_some() => Disposal::SetAside,
@@ -109,27 +109,36 @@ impl Situation<'_> {
     }
 
     /// An election costs a second or more of writes; a handover, a few milliseconds.
-    fn after_handover(&self, peer: &Peer, step: Step) -> Decision {
+    pub fn after_handover(&self, peer: &Peer, step: Step) -> Decision {
         let Some(leader) = self.observation.leader() else { return self.wait_or(Wait::Leader, Refusal::NoLeader) };
-        let candidates =
-            self.observation.voters().filter(|other| other.id != peer.id && self.observation.serves(other));
+        let handover = self.hand_over(leader).filter(|_| leader.id == peer.id && Rule::HandOverLeadership.holds());
+        handover.unwrap_or(Decision::Do(vec![step]))
+    }
+
+    /// None if the leader has no successor, or cannot be asked because it rejects the provider's login.
+    pub fn hand_over(&self, leader: &Peer) -> Option<Decision> {
+        let observation = self.observation;
+        if observation.member_of(leader).is_some_and(|member| member.connection_failure().is_some()) {
+            return None;
+        }
+        // Without a majority, members leave only once the user has chosen those that stay.
+        let is_leaving = |peer: &Peer| self.own_peers().any(|(member, own)| own == peer && !self.is_wanted(member));
+        let is_chosen =
+            |other: &Peer| observation.majority_hash().is_none() && is_leaving(leader) && !is_leaving(other);
+        let may_lead = |other: &&Peer| {
+            other.id != leader.id && observation.serves(other) && (observation.may_be_copied(other) || is_chosen(other))
+        };
         // The best successor is one that will not have to hand over again in this run.
         let drawbacks = |other: &&Peer| {
-            let member = self.observation.member_of(other);
+            let member = observation.member_of(other);
             let own = member.filter(|member| member.ownership == Ownership::Own);
             let will_leave = own.is_some_and(|member| !self.is_wanted(member) || member.lacks_data());
             let will_restart = own.is_some_and(|member| self.needs_restart(member));
             let is_uninspected = member.is_none_or(|member| member.host_state.is_err());
             (will_leave, will_restart, is_uninspected, other.label())
         };
-        // Only the leader can be asked to hand over, so a leader that rejects the provider's login is stopped without one.
-        let can_be_asked = self.observation.member_of(peer).is_none_or(|member| member.connection_failure().is_none());
-        match candidates.min_by_key(drawbacks) {
-            Some(successor) if leader.id == peer.id && can_be_asked && Rule::HandOverLeadership.holds() => {
-                Decision::Do(vec![Step::MoveLeader { from: peer.clone(), to: successor.clone() }])
-            }
-            _ => Decision::Do(vec![step]),
-        }
+        let successor = observation.voters().filter(may_lead).min_by_key(drawbacks)?;
+        Some(Decision::Do(vec![Step::MoveLeader { from: leader.clone(), to: successor.clone() }]))
     }
 
     pub fn leads(&self, peer: &Peer) -> bool {

@@ -223,6 +223,8 @@ impl<'a> Situation<'a> {
             let foreign = self.observation.unmanaged_peers();
             notes.extend(foreign.map(|peer| Note::Foreign { name: peer.label(), is_learner: peer.learner }));
             notes.extend(self.observation.alarms().into_iter().map(Note::Alarm));
+            let has_majority = self.observation.majority_hash().is_some();
+            notes.extend(self.observation.diverged_members().into_iter().filter(|_| has_majority).map(Note::Diverged));
         }
         let note = if self.observation.member_list.is_some() { Note::RepairWaits } else { Note::OthersDown };
         notes.extend(Some(self.left_to_others()).filter(|names| !names.is_empty()).map(note));

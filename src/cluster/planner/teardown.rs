@@ -158,9 +158,10 @@ pub fn file_clean_up(
             own_directories.join(" or ")
         )),
         (_, _, Some(mount_point)) => DataCleanUp::KeepAndWarn(format!("Nothing is mounted at {mount_point}")),
-        (Disposal::SetAside, ..) => {
-            DataCleanUp::KeepAndWarn(format!("The data of {} is damaged, or another cluster's", entry.key))
-        }
+        (Disposal::SetAside, ..) => DataCleanUp::KeepAndWarn(format!(
+            "The data of {} is damaged, differs from that of other members, or is another cluster's",
+            entry.key
+        )),
         (Disposal::Purge(_), ..) => purge(entry),
     };
     let has_data_left = entry.shares_data_dir || !matches!(disposal, Disposal::Purge(_)) && inspection.has_data();

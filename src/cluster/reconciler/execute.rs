@@ -20,6 +20,11 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 pub(super) async fn execute(run: &mut Reconciler, inventory: &Inventory, steps: &[Step]) -> Result<Attempt> {
     match &steps[0] {
         Step::AllocateDataDir { member_key, .. } => allocate_data_dir(run, inventory, member_key).await?,
+        Step::SetDataAside(key) => {
+            run.lock
+                .update_record(inventory, |record| record.change_entry(key, |entry| entry.has_diverged = true))
+                .await?;
+        }
         Step::CleanUp(key, disposal) => {
             match clean_up::remove_member(run, inventory, key, *disposal, Departure::ClusterGoesOn).await {
                 // A failing disk must not hold up its member's replacement.
@@ -88,7 +93,7 @@ async fn in_etcd(run: &Reconciler, inventory: &Inventory, step: &Step) -> Result
         Step::Promote(peer) => leader?.promote(peer.id).await,
         Step::MoveLeader { to, .. } => leader?.move_leader(to.id).await,
         Step::Remove(peer, _) => remove(run, inventory, peer).await,
-        Step::Disarm => leader?.disarm_space_alarms().await,
+        Step::Disarm(alarm) => leader?.disarm(*alarm).await,
         Step::SetAuth(on) => leader?.set_auth(*on).await,
         _ => Ok(()),
     }

@@ -23,6 +23,7 @@ use super::Actor;
 use super::config::MemberKey;
 use super::config::input::Restore;
 use super::observer::Observer;
+use super::planner::divergence::Compare;
 use super::planner::inventory::Inventory;
 use super::planner::observation::Observation;
 use super::planner::preconditions::{self, Mode, Precondition};
@@ -38,7 +39,7 @@ use preflight::Preflight;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
 /// For etcd's "not yet": it wants five seconds of steady connections before it changes its membership.
@@ -165,13 +166,13 @@ impl Reconciler {
         let (mut history, mut poller, mut done) = (History::default(), Poller::default(), Vec::new());
         let mut has_waited_for_a_host = false;
         loop {
-            let inventory = self.take_inventory().await?;
+            let mut inventory = self.take_inventory().await?;
             if !self.meet_preconditions(&inventory).await? {
                 continue;
             }
             self.interruption.end_restore_if(inventory.observation.member_list.is_some());
             let stop = self.interruption.stop_unless_restoring();
-            let decision = planner::plan(&desired, &inventory.observation, &history);
+            let Some(decision) = self.decide(&desired, &mut inventory, &history).await else { continue };
             tracing::debug!("{}: {decision:?}", self.observer.actor.spec.name);
             // A member may be down because of another run's step, so even a wait begins only once this run has the lock.
             if decision != Decision::Done && !self.acquire_lock(&inventory).await? {
@@ -217,6 +218,22 @@ impl Reconciler {
                 },
             }
         }
+    }
+
+    /// No step is taken before the members' data has been compared. None if that took so long that `inventory` is out of date.
+    async fn decide(
+        &mut self,
+        desired: &DesiredState,
+        inventory: &mut Inventory,
+        history: &History,
+    ) -> Option<Decision> {
+        let (decision, began) = (planner::plan(desired, &inventory.observation, history), Instant::now());
+        let when = if matches!(decision, Decision::Do(_)) { Compare::Always } else { Compare::IfCheap };
+        if !self.observer.compare_data(inventory, when).await {
+            return Some(decision);
+        }
+        self.last = Some(inventory.clone());
+        (began.elapsed() < preflight::NEGLIGIBLE).then(|| planner::plan(desired, &inventory.observation, history))
     }
 
     async fn attempt(&mut self, inventory: &Inventory, steps: &[Step]) -> Result<Attempt> {

@@ -26,7 +26,7 @@ use tokio::time::{Instant, timeout};
 
 const TRIAL_RUN_TIMEOUT: Duration = Duration::from_secs(30);
 /// After checks that took longer, the inventory is taken again.
-const NEGLIGIBLE: Duration = Duration::from_millis(250);
+pub(super) const NEGLIGIBLE: Duration = Duration::from_millis(250);
 
 /// What a run has checked so far.
 #[derive(Default)]

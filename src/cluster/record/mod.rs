@@ -114,6 +114,9 @@ pub struct Entry {
     /// The socket of the Docker daemon that has the member's container. A host may run several daemons.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub docker_socket: Option<String>,
+    /// Its data differed from that of other members when it was about to leave, so no purge deletes it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_diverged: bool,
 }
 
 impl Entry {
@@ -135,6 +138,7 @@ impl Entry {
             resource_id: None,
             runtimes: Runtimes::only(member.runtime),
             docker_socket: None,
+            has_diverged: false,
         }
     }
 
@@ -229,6 +233,10 @@ impl Record {
 
     pub fn entry(&self, member_key: &MemberKey) -> Option<&Entry> {
         self.entries.iter().find(|entry| entry.key == *member_key)
+    }
+
+    pub fn change_entry(&mut self, member_key: &MemberKey, change: impl FnOnce(&mut Entry)) {
+        self.entries.iter_mut().find(|entry| entry.key == *member_key).map(change);
     }
 
     /// The generation of the last apply of this owner's resource.

@@ -22,6 +22,7 @@ use crate::cluster::config::Spec;
 use crate::cluster::config::input::ClusterConfig;
 use crate::cluster::config::placement::Hints;
 use crate::cluster::observer::Observer;
+use crate::cluster::planner::divergence::Compare;
 use crate::cluster::planner::teardown;
 use crate::cluster::private_state::PrivateState;
 use crate::cluster::reconciler::Reconciler;
@@ -87,7 +88,7 @@ impl Resource for Cluster {
             return Some(Refreshed::Exists(state, private_state));
         }
         let observer = Observer::new(self.context.env.clone(), private_state.cluster_actor(&spec, &spec));
-        let inventory = self.context.unless_stopped(observer.take_steady_inventory()).await;
+        let inventory = self.context.unless_stopped(observer.take_compared_inventory(Compare::IfCheap)).await;
         let inventory = diags.check("The cluster cannot be read", inventory)?;
         if teardown::is_gone(&inventory) {
             diags.warn(

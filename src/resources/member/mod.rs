@@ -14,6 +14,7 @@ use crate::cluster::config::{Member, Spec};
 use crate::cluster::observer::Observer;
 use crate::cluster::observer::report::Report;
 use crate::cluster::planner::Forecast;
+use crate::cluster::planner::divergence::Compare;
 use crate::cluster::planner::inventory::Inventory;
 use crate::cluster::private_state::PrivateState;
 use crate::cluster::reconciler::Reconciler;
@@ -69,7 +70,7 @@ impl Resource for EtcdMember {
             return Some(Refreshed::Exists(state, PrivateState { now: Some(now()), ..private_state }));
         }
         let observer = Observer::new(self.context.env.clone(), private_state.member_actor(&spec, Some(&member))?);
-        let inventory = self.context.unless_stopped(observer.take_steady_inventory()).await;
+        let inventory = self.context.unless_stopped(observer.take_compared_inventory(Compare::IfCheap)).await;
         let inventory = diags.check("The member cannot be read", inventory)?;
         report_refresh(diags, &observer.actor, &inventory, &mut private_state);
         Some(Refreshed::Exists(with_observed_outputs(state, &member, Some(&inventory)), private_state))

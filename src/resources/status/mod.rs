@@ -10,6 +10,7 @@ use crate::cluster::Actor;
 use crate::cluster::config::Spec;
 use crate::cluster::observer::Observer;
 use crate::cluster::observer::report::Report;
+use crate::cluster::planner::divergence::Compare;
 use crate::plugin::schema::Block;
 use crate::plugin::{DataSource, Diagnostics};
 use crate::support::duration;
@@ -42,7 +43,7 @@ impl DataSource for Status {
         let deadline = Instant::now() + timeout;
         let wait_until_healthy = async {
             loop {
-                let report = Report::new(&observer.take_inventory(None).await?);
+                let report = Report::new(&observer.take_compared_inventory(Compare::IfCheap).await?);
                 if report.healthy || Instant::now() + POLL_INTERVAL > deadline {
                     return Ok(report);
                 }

@@ -17,7 +17,7 @@ model! {
         cluster: Value<String> = cluster_argument(),
         wait_timeout: Value<String> =
             optional("How long to wait for the cluster to be healthy. Default `0s`, which looks once."),
-        healthy: Value<bool> = computed("Whether every voter serves, and there is no alarm."),
+        healthy: Value<bool> = computed("Whether every voter serves, no member was found to have other data, and there is no alarm."),
         leader: Value<String> = computed("The leader's name, or null."),
         members: Map<MemberStatus> = computed("Every member, whoever manages it, as in the cluster's `members`."),
         endpoints: List<String> = computed(

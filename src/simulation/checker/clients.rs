@@ -57,7 +57,7 @@ impl Checker {
         {
             return self.fail("an acknowledged write was lost");
         }
-        if !store.state.has_space_alarm {
+        if !store.state.has_alarm() {
             self.clients.writes += 1;
             *acknowledged = self.clients.writes;
             world
@@ -120,6 +120,8 @@ impl Checker {
                 (Incident::VersionDoesNotFitData, Some(_)) if !self.has_had_stale_effect() => {
                     self.fail("etcd was started on data of a version that it cannot use")
                 }
+                (Incident::ChangedDataCopied, _) => self.fail("changed data was copied"),
+                (Incident::ChangedDataLeads, _) => self.fail("a member with changed data was made the leader"),
                 (Incident::CertificateCutOff, _) => self.fail("a certificate or key file was cut off"),
                 _ => {}
             }

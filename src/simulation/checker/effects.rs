@@ -32,11 +32,11 @@ impl Summary {
     }
 
     pub fn can_grant_lease(&self) -> bool {
-        self.leader.as_ref().is_some_and(|(_, state)| !state.has_space_alarm) && !self.sound.is_empty()
+        self.leader.as_ref().is_some_and(|(_, state)| !state.has_alarm()) && !self.sound.is_empty()
     }
 
     pub fn is_healthy(&self) -> bool {
-        self.leader.as_ref().is_some_and(|(_, state)| state.members.len() == self.sound.len() && !state.has_space_alarm)
+        self.leader.as_ref().is_some_and(|(_, state)| state.members.len() == self.sound.len() && !state.has_alarm())
     }
 }
 
@@ -180,6 +180,7 @@ impl Checker {
         } else if disk.below(data_dir).any(is_own)
             && has_data_on_disk(world, removed.id)
             && (before.sound.contains(&removed.id) || !world.has_ssh(host))
+            && !world.stores.iter().any(|store| store.member == removed.id && store.changed_on.is_some())
         {
             self.fail("a wanted member with intact data was removed");
         }
@@ -205,6 +206,7 @@ impl Checker {
             _ if run.plainly_damaged.contains(&store) && !self.has_had_fault_since(run.began) => {
                 "damaged data was purged"
             }
+            _ if data.changed_on.is_some() && run.intent.operation != Operation::Destroy => "changed data was purged",
             _ if is_wanted && self.has_voted.contains(&data.member) => "the data of a wanted member was purged",
             _ => return,
         };

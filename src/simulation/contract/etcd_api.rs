@@ -2,7 +2,7 @@
 
 use super::{Cluster, eventually};
 use crate::etcd::log::{self, CauseOfDeath};
-use crate::etcd::{ConnectionFailure, EndpointStatus, Etcd, LeaseGrant, Peer, Url};
+use crate::etcd::{ConnectionFailure, EndpointStatus, Etcd, KeyHash, LeaseGrant, Peer, Url};
 use crate::pki::{Algorithm, Identity, PrivateKey, Profile, Usage, issue};
 use crate::runtime::{File, Item};
 use crate::runtime::{InspectedContainer, RunState};
@@ -15,6 +15,7 @@ const TIME_LIMIT: Duration = Duration::from_secs(3);
 
 pub async fn check(cluster: &Cluster) {
     a_lease_has_one_holder(cluster).await;
+    members_with_the_same_data_have_one_hash(cluster).await;
     only_the_leader_hands_over(cluster).await;
     there_is_one_learner_at_most(cluster).await;
     a_certificate_from_another_ca_is_rejected(cluster).await;
@@ -90,6 +91,14 @@ async fn a_lease_has_one_holder(cluster: &Cluster) {
         (other.grant_lease(7, life).await.ok()? == LeaseGrant::Granted).then_some(())
     })
     .await;
+}
+
+async fn members_with_the_same_data_have_one_hash(cluster: &Cluster) {
+    let ((one, status, _), other) = (cluster.serving(1).await, cluster.serving(2).await.0);
+    let newest = one.hash_keys(None).await.unwrap();
+    assert!(matches!(newest, KeyHash::Hash { revision, .. } if revision == status.revision));
+    assert_eq!(other.hash_keys(Some(status.revision)).await.unwrap(), newest);
+    assert_eq!(other.hash_keys(Some(status.revision + 1000)).await.unwrap(), KeyHash::FutureRevision);
 }
 
 async fn only_the_leader_hands_over(cluster: &Cluster) {

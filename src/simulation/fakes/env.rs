@@ -12,7 +12,7 @@ use crate::runtime::{ByteStream, Runtime};
 use crate::simulation::checker::RunId;
 use crate::simulation::process::Process;
 use crate::simulation::shared::Simulation;
-use crate::simulation::world::{EPOCH, HostNumber, host_at};
+use crate::simulation::world::{EPOCH, HostNumber, Incident, host_at};
 use crate::ssh::{HostKeys, Route};
 use crate::support::pending_create::PendingCreates;
 use anyhow::{Context, Result};
@@ -72,7 +72,9 @@ impl Env for FakeEnv {
             let world = &mut self.simulation.lock().world;
             let copies = world.processes.iter().filter(|process| world.store_of(process).member == status.id);
             let source = copies.max_by_key(|process| process.is_private).context("etcd broke off")?;
-            world.snapshots.push(world.store_of(source).state.clone());
+            let store = world.store_of(source).clone();
+            world.incidents.extend(store.changed_on.map(|_| Incident::ChangedDataCopied));
+            world.snapshots.push(store.state);
             world.snapshots.len() - 1
         };
         Ok(self.snapshot_file(index))

@@ -1,7 +1,7 @@
 //! A connection to one member. Like gRPC's, it connects again by itself after the member has restarted.
 
 use super::{Effect, FakeEnv};
-use crate::etcd::{ConnectionFailure, EndpointStatus, EtcdApi, LeaseGrant, Peer, Url};
+use crate::etcd::{Alarm, ConnectionFailure, EndpointStatus, EtcdApi, KeyHash, LeaseGrant, Peer, Url};
 use crate::pki::{Certificate, Chain, Identity};
 use crate::simulation::world::{ClusterState, EtcdProcess, HostNumber, World, host_at};
 use crate::ssh::HostError;
@@ -136,6 +136,7 @@ impl FakeEtcd {
 
 fn status_of(world: &World, process: &EtcdProcess) -> EndpointStatus {
     let store = world.store_of(process);
+    let alarms = [(Alarm::NoSpace, store.state.has_space_alarm), (Alarm::Corrupt, store.state.has_corruption_alarm)];
     EndpointStatus {
         id: store.member,
         cluster_id: store.cluster,
@@ -146,7 +147,7 @@ fn status_of(world: &World, process: &EtcdProcess) -> EndpointStatus {
         version: process.version,
         db_size: 1 << 20,
         db_in_use: 1 << 20,
-        alarms: store.state.has_space_alarm.then(|| "NOSPACE".to_owned()).into_iter().collect(),
+        alarms: alarms.iter().filter(|(_, is_raised)| *is_raised).map(|(alarm, _)| alarm.name().into()).collect(),
     }
 }
 
@@ -197,8 +198,22 @@ impl EtcdApi for FakeEtcd {
         .await
     }
 
-    async fn disarm_space_alarms(&self) -> Result<()> {
-        self.change((Effect::Minor, "disarm"), |state| state.has_space_alarm = false).await
+    async fn disarm(&self, alarm: Alarm) -> Result<()> {
+        self.change((Effect::Minor, "disarm"), |state| match alarm {
+            Alarm::NoSpace => state.has_space_alarm = false,
+            Alarm::Corrupt => state.has_corruption_alarm = false,
+        })
+        .await
+    }
+
+    /// It takes no time and does not count as a call, so that the seeds which have found faults keep their course.
+    async fn hash_keys(&self, revision: Option<i64>) -> Result<KeyHash> {
+        let world = &self.env.simulation.lock().world;
+        let process = self.dial(world)?.filter(|_| world.has_ssh(self.from)).context("the connection failed")?;
+        let store = world.store_of(process);
+        let (revision, hash) = (revision.unwrap_or(store.state.revision), store.changed_on.unwrap_or(0).into());
+        let is_reached = revision <= store.state.revision;
+        Ok(if is_reached { KeyHash::Hash { revision, compact_revision: 0, hash } } else { KeyHash::FutureRevision })
     }
 
     async fn auth_is_on(&self) -> Result<bool> {
@@ -216,7 +231,7 @@ impl EtcdApi for FakeEtcd {
     /// The provider uses one lease ID only.
     async fn grant_lease(&self, _: i64, time_to_live: Duration) -> Result<LeaseGrant> {
         self.through_quorum((Effect::Minor, "grant the lease"), |world, leader, state| {
-            ensure!(!state.has_space_alarm, "etcdserver: mvcc: database space exceeded");
+            ensure!(!state.has_alarm(), "etcdserver: an alarm is raised");
             if state.lease.is_some() {
                 return Ok(LeaseGrant::AlreadyExists);
             }

@@ -78,6 +78,8 @@ pub enum Incident {
     VoterStartedWithoutData,
     VersionDoesNotFitData,
     CertificateCutOff,
+    ChangedDataCopied,
+    ChangedDataLeads,
 }
 
 pub struct World {

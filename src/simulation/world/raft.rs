@@ -2,7 +2,7 @@
 //! leads to.
 
 use super::tls::Certificates;
-use super::{HostNumber, StoreId, World};
+use super::{HostNumber, Incident, StoreId, World};
 use crate::etcd::{Peer, Version};
 use crate::pki::Certificate;
 use anyhow::{Context, Result, ensure};
@@ -23,6 +23,7 @@ pub struct ClusterState {
     pub lease: Option<Lease>,
     pub auth_enabled: bool,
     pub has_space_alarm: bool,
+    pub has_corruption_alarm: bool,
     pub minor_version: u32,
     /// An index into `World::snapshots`.
     pub restored_from: Option<usize>,
@@ -47,9 +48,14 @@ impl ClusterState {
             lease: None,
             auth_enabled: false,
             has_space_alarm: false,
+            has_corruption_alarm: false,
             minor_version: version.1,
             restored_from: None,
         }
+    }
+
+    pub fn has_alarm(&self) -> bool {
+        self.has_space_alarm || self.has_corruption_alarm
     }
 
     pub fn member(&self, id: u64) -> Option<&Peer> {
@@ -72,6 +78,8 @@ pub struct Store {
     pub member: u64,
     pub state: ClusterState,
     pub is_damaged: bool,
+    /// A value was changed on this host's disk, and etcd does not notice.
+    pub changed_on: Option<HostNumber>,
     /// It was made to run by itself, with `--force-new-cluster`.
     pub is_private_copy: bool,
     /// No other user can open it.
@@ -223,7 +231,7 @@ impl World {
 
     fn replicate(&mut self, leader_id: u64) {
         let Some(leader) = self.process(leader_id) else { return };
-        let state = self.store_of(leader).state.clone();
+        let (state, changed_on) = (self.store_of(leader).state.clone(), self.store_of(leader).changed_on);
         let connected =
             self.processes.iter().filter(|other| other.id != leader_id && self.connected_for(leader, other).is_some());
         for id in connected.map(|process| process.id).collect::<Vec<_>>() {
@@ -240,6 +248,10 @@ impl World {
                 (process.role, process.is_ready) = (Role::CatchingUp { leader: leader_id, until }, true);
                 self.settle_again_at(until);
             } else {
+                if store.state.index == 0 && changed_on.is_some() {
+                    store.changed_on = changed_on;
+                    self.incidents.push(Incident::ChangedDataCopied);
+                }
                 (process.role, store.state) = (Role::Follower { leader: leader_id }, state.clone());
             }
         }
@@ -278,7 +290,9 @@ impl World {
 
     pub fn move_leader(&mut self, leader: u64, to_member: u64) -> Result<()> {
         let is_it = |process: &&EtcdProcess| self.store_of(process).member == to_member && self.serves(process);
-        let successor = self.processes.iter().find(is_it).context("etcdserver: bad leader transferee")?.id;
+        let successor = self.processes.iter().find(is_it).context("etcdserver: bad leader transferee")?;
+        let (successor, has_changed_data) = (successor.id, self.store_of(successor).changed_on.is_some());
+        self.incidents.extend(has_changed_data.then_some(Incident::ChangedDataLeads));
         for process in &mut self.processes {
             if process.id == leader || process.role == (Role::Follower { leader }) {
                 process.role = Role::Candidate;

@@ -160,6 +160,7 @@ impl World {
             member: self.id_for(format!("{token} {}", etcd.flag("initial-advertise-peer-urls")?)),
             state: ClusterState { members, index: ClusterState::FIRST_INDEX, ..state },
             is_damaged: false,
+            changed_on: None,
             is_private_copy: false,
             has_files_of_root: etcd.is_root(),
         })
@@ -199,6 +200,7 @@ impl World {
             member: own.id,
             state,
             is_damaged: false,
+            changed_on: None,
             is_private_copy: false,
             has_files_of_root: etcd.is_root(),
         })

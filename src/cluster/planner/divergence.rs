@@ -1,0 +1,189 @@
+//! Finds members whose data differs from that of the others, and replaces them. Such a member serves as if nothing were
+//! wrong, so only a comparison of hashes shows it.
+
+use super::inventory::Inventory;
+use super::observation::{Observation, ObservedMember};
+use super::situation::{Situation, only};
+use super::{Decision, Refusal, Step};
+use crate::cluster::rule::Rule;
+use crate::etcd::{Alarm, KeyHash, Peer, quorum};
+use std::collections::BTreeMap;
+
+/// A database up to this size is hashed in a few tens of milliseconds, so every plan can afford it.
+const QUICK_TO_HASH_BYTES: i64 = 64 << 20;
+
+/// By member ID. None for a member that was asked and gave no answer.
+pub type Hashes = BTreeMap<u64, Option<KeyHash>>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Compare {
+    /// Only if that is quick, or there is a sign of a difference.
+    IfCheap,
+    Always,
+}
+
+pub fn is_quick_to_hash(observation: &Observation) -> bool {
+    observation.statuses.values().all(|status| status.db_in_use <= QUICK_TO_HASH_BYTES)
+}
+
+/// Whether the members must be asked for their hashes now.
+pub fn is_comparison_due(inventory: &Inventory, when: Compare) -> bool {
+    let observation = &inventory.observation;
+    let has_sign = observation.has_alarm(Alarm::Corrupt)
+        || inventory.inspections.values().any(|inspection| inspection.has_divergence_note());
+    (when == Compare::Always || has_sign || is_quick_to_hash(observation))
+        && observation.voters().count() > 1
+        && !observation.bootstrapping
+        && observation.serving_voters().any(|peer| !observation.hashes.contains_key(&peer.id))
+}
+
+/// The revision to hash, given those of the members. It is one that most have reached, and None if all are level: older
+/// versions of etcd refuse by number a revision that they have just compacted.
+pub fn revision_to_compare(mut revisions: Vec<i64>) -> Option<i64> {
+    revisions.sort_unstable();
+    let median = revisions.get(revisions.len().saturating_sub(1) / 2).copied();
+    median.filter(|_| revisions.first() != revisions.last())
+}
+
+/// Whether all answers are the same hash.
+pub fn is_unanimous(hashes: &Hashes) -> bool {
+    let mut answers = hashes.values().flatten();
+    answers.next().is_none_or(|first| matches!(first, KeyHash::Hash { .. }) && answers.all(|other| other == first))
+}
+
+/// Whether the two answers prove that the data differs.
+fn contradict(one: KeyHash, other: KeyHash) -> bool {
+    match (one, other) {
+        (
+            KeyHash::Hash { revision, compact_revision, hash },
+            KeyHash::Hash { revision: other_revision, compact_revision: other_compact_revision, hash: other_hash },
+        ) => (revision, compact_revision) == (other_revision, other_compact_revision) && hash != other_hash,
+        (KeyHash::Hash { .. }, KeyHash::FutureRevision) | (KeyHash::FutureRevision, KeyHash::Hash { .. }) => true,
+        _ => false,
+    }
+}
+
+impl Observation {
+    fn hash_of(&self, peer: &Peer) -> Option<KeyHash> {
+        self.hashes.get(&peer.id).copied().flatten()
+    }
+
+    fn is_contradicted(&self, peer: &Peer) -> bool {
+        let own = self.hash_of(peer);
+        self.voters().any(|other| own.zip(self.hash_of(other)).is_some_and(|(own, other)| contradict(own, other)))
+    }
+
+    pub fn has_divergence(&self) -> bool {
+        self.voters().any(|peer| self.is_contradicted(peer))
+    }
+
+    /// The hash that a quorum of the voters has.
+    pub fn majority_hash(&self) -> Option<KeyHash> {
+        let hashes = || self.voters().filter_map(|peer| self.hash_of(peer));
+        let needed = if Rule::OnlyAMajorityOutvotesData.holds() { quorum(self.voters().count()) } else { 1 };
+        let is_common = |hash: &KeyHash| hashes().filter(|other| other == hash).count() >= needed;
+        hashes().filter(|hash| matches!(hash, KeyHash::Hash { .. })).filter(is_common).last()
+    }
+
+    /// Whether the member's data differs from the majority's or, if there is no majority, from any other member's.
+    pub fn has_diverged(&self, peer: &Peer) -> bool {
+        match self.majority_hash() {
+            Some(majority) => self.hash_of(peer).is_some_and(|own| contradict(own, majority)),
+            None => self.is_contradicted(peer),
+        }
+    }
+
+    /// Whether the member may be the source of a snapshot, or be made the leader, from which new members get their data.
+    pub fn may_be_copied(&self, peer: &Peer) -> bool {
+        !self.has_divergence()
+            || self.majority_hash().is_some_and(|majority| self.hash_of(peer) == Some(majority))
+            || !Rule::DivergedDataIsNotCopied.holds()
+    }
+
+    pub fn diverged_members(&self) -> Vec<String> {
+        self.voters().filter(|peer| self.has_diverged(peer)).map(Peer::label).collect()
+    }
+
+    /// Whether every voter was compared, and all have the same data.
+    pub fn all_voters_agree(&self) -> bool {
+        self.voters().count() == 1
+            || self.voters().all(|peer| self.hash_of(peer).is_some() && self.hash_of(peer) == self.majority_hash())
+    }
+
+    /// None unless members differ and no majority agrees.
+    pub fn refusal_without_majority(&self) -> Option<Refusal> {
+        (self.has_divergence() && self.majority_hash().is_none()).then(|| Refusal::NoMajority(self.diverged_members()))
+    }
+}
+
+impl Situation<'_> {
+    /// A member that is still wanted then joins anew, beside its old data.
+    pub fn remove_diverged_members(&self) -> Option<Decision> {
+        let observation = self.observation;
+        if let Some(refusal) = observation.refusal_without_majority() {
+            let pending = || self.await_members().filter(|decision| matches!(decision, Decision::Wait(_)));
+            return self.remove_distrusted_member().or_else(pending).or(Some(Decision::Refuse(refusal)));
+        }
+        let can_be_replaced = |member: &ObservedMember| member.host_state.is_ok() || !self.is_wanted(member);
+        match self.own_peers().find(|(member, peer)| observation.has_diverged(peer) && can_be_replaced(member)) {
+            Some((member, peer)) => Some(self.set_aside_and_remove(member, peer)),
+            None => self.hand_over(observation.leader().filter(|leader| !observation.may_be_copied(leader))?),
+        }
+    }
+
+    /// Without a majority only the user can choose, by taking members out of the configuration and adding none.
+    fn remove_distrusted_member(&self) -> Option<Decision> {
+        let observation = self.observation;
+        let leaving: Vec<_> = self.own_peers().filter(|(member, _)| !self.is_wanted(member)).collect();
+        let mut staying = observation.voters().filter(|peer| leaving.iter().all(|(_, other)| other.id != peer.id));
+        let chosen = observation.hash_of(staying.next()?)?;
+        let is_a_choice = staying.all(|peer| observation.hash_of(peer) == Some(chosen))
+            && self.wanted.keys().all(|key| self.own_peers().any(|(member, _)| member.key == **key));
+        let (member, peer) = leaving.iter().filter(|_| is_a_choice).min_by_key(|(_, peer)| observation.serves(peer))?;
+        Some(self.set_aside_and_remove(member, peer))
+    }
+
+    /// The hashes do not outlast the removal, so the record must first say that this data is not to be purged.
+    fn set_aside_and_remove(&self, member: &ObservedMember, peer: &Peer) -> Decision {
+        let could_be_purged = self.desired.purge_data && !self.is_wanted(member) && !member.has_diverged;
+        only(Step::SetDataAside(member.key.clone()))
+            .filter(|_| could_be_purged && Rule::DivergedDataIsSetAside.holds())
+            .unwrap_or_else(|| self.remove_safely(member, peer))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn hash(compact_revision: i64, hash: u32) -> Option<KeyHash> {
+        Some(KeyHash::Hash { revision: 9, compact_revision, hash })
+    }
+
+    /// The members are named 0, 1 and so on.
+    fn observed(hashes: &[Option<KeyHash>]) -> Observation {
+        let peer = |id: u64| Peer { id, name: id.to_string(), ..Peer::default() };
+        Observation {
+            member_list: Some((0..hashes.len() as u64).map(peer).collect()),
+            hashes: (0..).zip(hashes.iter().copied()).collect(),
+            ..Observation::default()
+        }
+    }
+
+    #[test]
+    fn a_compaction_between_two_answers_is_no_difference() {
+        assert!(!observed(&[hash(1, 7), hash(5, 8), Some(KeyHash::Compacted)]).has_divergence());
+    }
+
+    #[test]
+    fn a_member_that_lacks_the_revision_has_diverged() {
+        assert_eq!(observed(&[hash(1, 7), Some(KeyHash::FutureRevision), hash(1, 7)]).diverged_members(), ["1"]);
+    }
+
+    #[test]
+    fn a_member_that_gave_no_answer_counts_for_no_side() {
+        let observation = observed(&[hash(1, 7), hash(1, 7), hash(1, 8), None, None]);
+        assert!(observation.refusal_without_majority().is_some());
+        assert!(!observed(&[hash(1, 7), hash(1, 7), None]).all_voters_agree());
+    }
+}
