@@ -26,7 +26,7 @@ struct Arguments {
 enum Command {
     /// Copy this program into your local provider mirror
     Install,
-    /// Show members, leader, versions, sizes, alarms and certificates; exit 1 unless healthy
+    /// Show the members of every cluster, and why any is not healthy; exit 1 unless all are
     Status(status::Options),
     /// Write a client certificate for the user root, and print the variables for etcdctl
     Credentials(credentials::Options),

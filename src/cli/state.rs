@@ -192,15 +192,20 @@ impl Source {
         Ok(clusters)
     }
 
-    pub async fn one(&self) -> Result<Cluster> {
-        let mut clusters = self.clusters(&self.fetch().await?)?;
-        ensure!(
-            clusters.len() <= 1,
-            "the state has several clusters. Pick one with --cluster: {}",
-            join(clusters.keys(), ", ")
-        );
+    /// Fails if there is none.
+    pub async fn all(&self) -> Result<Vec<Cluster>> {
+        let clusters = self.clusters(&self.fetch().await?)?;
         self.ensure_chosen_cluster_exists(&clusters)?;
-        Ok(clusters.pop_first().context("the state has no flexkube_etcd_cluster with members")?.1)
+        ensure!(!clusters.is_empty(), "the state has no flexkube_etcd_cluster with members");
+        Ok(clusters.into_values().collect())
+    }
+
+    pub async fn one(&self) -> Result<Cluster> {
+        let [cluster] = self.all().await?.try_into().map_err(|several: Vec<Cluster>| {
+            let addresses = join(several.iter().map(|cluster| &cluster.address), ", ");
+            anyhow!("the state has several clusters. Pick one with --cluster: {addresses}")
+        })?;
+        Ok(cluster)
     }
 
     pub fn ensure_chosen_cluster_exists(&self, found: &BTreeMap<String, Cluster>) -> Result<()> {

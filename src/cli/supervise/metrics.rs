@@ -124,6 +124,9 @@ impl Metrics {
         gauge("cluster_healthy", "1 if every voter serves and there is no alarm", &|w| {
             whole(w.report.as_ref().map(|report| report.healthy.into()))
         });
+        gauge("cluster_has_quorum", "1 if a member serves a linearizable read", &|w| {
+            whole(w.report.as_ref().map(|report| report.has_quorum.into()))
+        });
         gauge("cluster_failures_tolerated", "How many more voters may fail", &|w| {
             whole(w.report.as_ref().map(|report| report.failures_tolerated))
         });

@@ -184,7 +184,11 @@ impl ClusterSupervisor {
         let (is_cluster, backoff) = (observer.actor.owner == Owner::Cluster, &mut status.repairs);
         let reason_not_to_repair = mode.reason_to_yield(&inventory, &observer.actor);
         if is_cluster {
-            self.metrics.observed(&self.address, &Report::new(&inventory), reason_not_to_repair.is_some());
+            self.metrics.observed(
+                &self.address,
+                &Report::in_detail(&observer.actor, &inventory, &[]),
+                reason_not_to_repair.is_some(),
+            );
         }
         let was_reported =
             std::mem::replace(&mut status.reason_not_to_repair, reason_not_to_repair) == reason_not_to_repair;

@@ -7,6 +7,7 @@ mod compare;
 mod connections;
 pub mod data_dir;
 mod inspect;
+mod peer_links;
 pub mod report;
 mod search;
 

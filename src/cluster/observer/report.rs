@@ -1,5 +1,7 @@
 //! How a cluster is, for people: the same facts in outputs, the data source, the `status` command and metrics.
 
+use crate::cluster::Actor;
+use crate::cluster::planner::health::{self, PeerLink};
 use crate::cluster::planner::inspection::Inspection;
 use crate::cluster::planner::inventory::Inventory;
 use crate::cluster::planner::observation::{ObservedMember, Ownership};
@@ -11,6 +13,8 @@ use std::collections::BTreeSet;
 #[derive(Clone, Serialize)]
 pub struct Report {
     pub healthy: bool,
+    /// False also if that could not be found out.
+    pub has_quorum: bool,
     pub cluster_id: Option<String>,
     pub leader: Option<String>,
     pub failures_tolerated: i64,
@@ -27,9 +31,14 @@ pub struct MemberReport {
     pub peer_url: String,
     pub version: Option<String>,
     pub status: &'static str,
+    /// Why it is not healthy.
+    pub reason: Option<String>,
     pub adopted: bool,
     pub db_size_bytes: Option<i64>,
     pub db_in_use_bytes: Option<i64>,
+    pub quota_bytes: Option<i64>,
+    /// How many entries of the log it has applied fewer than the member that is furthest ahead.
+    pub lag: Option<u64>,
     /// The earliest end among its certificates and the newest of its CAs.
     pub certificates_end: Option<Timestamp>,
 }
@@ -48,12 +57,27 @@ impl Report {
         Self {
             healthy: observation.is_healthy()
                 && members.iter().all(|member| matches!(member.status, "healthy" | "learner" | "unreachable")),
+            has_quorum: observation.member_list.is_some(),
             cluster_id: inventory.record.cluster_id.map(|id| format!("{id:x}")),
             leader: observation.leader().map(Peer::label),
             failures_tolerated: observation.failures_tolerated().max(0),
             alarms: observation.alarms().into_iter().collect(),
             members,
         }
+    }
+
+    /// Adds what only the state and further probes can tell.
+    pub fn in_detail(actor: &Actor, inventory: &Inventory, links: &[PeerLink]) -> Self {
+        let mut report = Self::new(inventory);
+        let observed_members = inventory.observation.observed_members.iter();
+        for observed in observed_members.filter(|observed| observed.ownership != Ownership::Unrecorded) {
+            let is_it = |member: &&mut MemberReport| member.peer_url == observed.key.peer_url;
+            let Some(member) = report.members.iter_mut().find(is_it) else { continue };
+            let configured = || Some(actor.member(&observed.key)?.quota(&actor.spec.defaults.pinned));
+            member.quota_bytes = observed.process().and_then(|process| process.quota).or_else(configured);
+            member.reason = health::reason(inventory, observed, links);
+        }
+        report
     }
 
     /// The client URLs of the members of every resource and of none, sorted. Learners serve no client.
@@ -79,13 +103,16 @@ fn of_peer(inventory: &Inventory, peer: &Peer) -> MemberReport {
         host: Url::parse(&peer.peer_url).map(|url| url.host).unwrap_or_default(),
         client_url: peer.client_url.clone(),
         status,
+        reason: (status != "healthy").then(|| "no resource manages it".into()),
         ..of_status(inventory, &peer.peer_url)
     }
 }
 
 fn of_status(inventory: &Inventory, peer_url: &str) -> MemberReport {
     let status = inventory.observation.statuses.get(peer_url);
+    let furthest = inventory.observation.statuses.values().map(|status| status.applied).max().unwrap_or(0);
     MemberReport {
+        lag: status.map(|status| furthest - status.applied),
         id: status.map(|status| format!("{:x}", status.id)),
         peer_url: peer_url.into(),
         version: status.map(|status| status.version.to_string()),

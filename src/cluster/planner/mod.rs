@@ -13,6 +13,7 @@ pub mod divergence;
 pub mod earlier_clusters;
 pub mod fencing;
 mod forecast;
+pub mod health;
 mod history;
 pub mod inspection;
 pub mod inventory;

@@ -55,7 +55,7 @@ fn reason(step: &Step, actor: &Actor, observation: &Observation) -> Option<Strin
 }
 
 /// What is wrong on the member's host, if anything is.
-fn fault_of(member: &ObservedMember) -> Option<String> {
+pub(super) fn fault_of(member: &ObservedMember) -> Option<String> {
     let Ok(HostState { process, has_data, .. }) = &member.host_state else {
         return Some("its host cannot be reached".into());
     };
