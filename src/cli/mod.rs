@@ -1,7 +1,9 @@
 //! Commands for people, on the same engine as the resources.
 
 mod credentials;
+mod drain;
 mod install;
+mod progress;
 mod snapshot;
 mod state;
 mod status;
@@ -28,6 +30,10 @@ enum Command {
     Install,
     /// Show the members of every cluster, and why any is not healthy; exit 1 unless all are
     Status(status::Options),
+    /// Stop a host's members if the quorum can spare them, and keep them stopped; exit 1 if it cannot
+    Drain(drain::DrainOptions),
+    /// Start the members of a drained host, and wait until they serve
+    Resume(drain::HostOptions),
     /// Write a client certificate for the user root, and print the variables for etcdctl
     Credentials(credentials::Options),
     /// Take one verified snapshot
@@ -50,6 +56,8 @@ pub async fn run() -> Result<ExitCode> {
         Command::Status(options) => {
             return stop.run_until_cancelled(status::run(options)).await.unwrap_or(Ok(ExitCode::FAILURE));
         }
+        Command::Drain(options) => drain::drain(options, &stop).await?,
+        Command::Resume(options) => drain::resume(options, &stop).await?,
         Command::Credentials(options) => credentials::run(options).await?,
         Command::Snapshot(options) => snapshot::run(options, &stop).await?,
         Command::Watch(options) => stop.run_until_cancelled(watch::run(options)).await.unwrap_or(Ok(()))?,

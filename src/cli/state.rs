@@ -2,7 +2,10 @@
 
 use crate::cluster::Actor;
 use crate::cluster::config::Spec;
+use crate::cluster::observer::Observer;
+use crate::cluster::planner::preconditions::Mode;
 use crate::cluster::private_state::PrivateState;
+use crate::cluster::reconciler::Reconciler;
 use crate::cluster::record::Record;
 use crate::env::{Env, SystemEnv};
 use crate::ssh::{Ssh, parse_private_key};
@@ -16,6 +19,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::io::AsyncReadExt;
+use tokio_util::sync::CancellationToken;
 
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -226,12 +230,25 @@ impl Instance {
 }
 
 impl Cluster {
-    /// The cluster's resource and then its member resources, each with the generation of its last apply.
-    pub fn actors(&self) -> Vec<(Actor, u64)> {
+    /// For the cluster's resource and then its member resources: what it takes to repair them as they were last applied.
+    pub fn repairers(&self, env: &Arc<dyn Env>) -> Vec<(Arc<Observer>, Mode)> {
         let member = |(spec, private_state): &(Spec, PrivateState)| {
             Some((private_state.member_actor(spec, private_state.member.as_ref())?, private_state.applied))
         };
-        [(self.actor(), self.applied)].into_iter().chain(self.members.iter().filter_map(member)).collect()
+        let repairer = |(actor, applied)| {
+            (Arc::new(Observer::new(env.clone(), actor)), Mode::Repair { applied, cluster_applied: self.applied })
+        };
+        [(self.actor(), self.applied)].into_iter().chain(self.members.iter().filter_map(member)).map(repairer).collect()
+    }
+
+    pub fn maintenance_actor(&self) -> Actor {
+        Actor { wanted: vec![], temporary_member: None, ..self.actor() }
+    }
+
+    /// A run that works on the members of every resource, as they are.
+    pub fn maintenance(&self, env: &Arc<dyn Env>, stop: &CancellationToken) -> Reconciler {
+        let observer = Observer::new(env.clone(), self.maintenance_actor());
+        Reconciler::with_observer(Arc::new(observer), Mode::Maintenance, stop)
     }
 
     pub fn actor(&self) -> Actor {

@@ -93,6 +93,10 @@ rules! {
     OnlyAMajorityOutvotesData,
     /// No data is purged that differed from that of other members.
     DivergedDataIsSetAside,
+    /// A host is drained only if the members elsewhere make a quorum.
+    DrainKeepsTheQuorum,
+    /// No apply and no supervisor starts a drained member.
+    DrainedMembersStayStopped,
 }
 
 #[cfg(not(test))]

@@ -2,6 +2,7 @@
 //! plan is empty. An apply may be refused only for a cause that the world shows, and the way out must then work.
 
 use super::checker;
+use super::commands::Chore;
 use super::config::VERSIONS;
 use super::config::{Config, Flags};
 use super::faults::{Fault, FaultKind};
@@ -47,6 +48,10 @@ pub async fn converge(player: &mut Player) {
         .collect();
     for host in broken {
         player.play(&Event::Suffer(Fault(FaultKind::Recovered, host))).await;
+    }
+    let drained = player.simulation.lock().checker.may_be_drained.clone();
+    for host in drained {
+        player.play(&Event::Run(Command::new(Action::Operate(Chore::Resume(host)), config.clone()))).await;
     }
     correct_mistakes(player, &mut config);
     let applies = if config.member_resources.is_empty() { 1 } else { APPLIES_WITH_MEMBER_RESOURCES };

@@ -1,6 +1,7 @@
 //! Runs the shipped observer, planner and reconciler on fakes, under a paused clock. `docs/testing.md` has the variables.
 
 mod checker;
+mod commands;
 mod config;
 mod contract;
 mod ending;

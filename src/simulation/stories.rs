@@ -1,6 +1,7 @@
 //! Stories that are written by hand. Each has its transcript in `tests/scenarios/`, and ends as `ending.rs` says.
 
 use super::checker::Restore;
+use super::commands::Chore::{self, *};
 use super::config::{Config, Flags, Placement};
 use super::faults::Fault;
 use super::faults::FaultKind::{self, *};
@@ -36,6 +37,7 @@ pub fn all() -> Vec<Written> {
         wal_dirs,
         revocations,
         divergences,
+        drains,
     ];
     groups.iter().flat_map(|group| group()).collect()
 }
@@ -98,6 +100,10 @@ fn command(config: Config) -> Command {
 
 fn apply(config: Config) -> Event {
     Event::Run(command(config))
+}
+
+fn operate(chore: Chore, config: Config) -> Event {
+    Event::Run(Command::new(Action::Operate(chore), config))
 }
 
 fn destroy(config: Config) -> Event {
@@ -448,5 +454,47 @@ fn divergences() -> Vec<Written> {
         .needs(OnlyAMajorityOutvotesData, "changed data was made the leader")
         .needs(DivergedDataIsSetAside, "changed data was purged"),
         story("restore-brings-an-alarm", three(), alarm_in_snapshot),
+    ]
+}
+
+fn drains() -> Vec<Written> {
+    let supervise = || Event::Supervise { commands_ago: 0 };
+    let patched = |name, config: Config| {
+        let drained = [operate(Drain(1), config.clone()), fault(Rebooted, 1), supervise(), apply(config.clone())];
+        story(name, config.clone(), drained.into_iter().chain([operate(Resume(1), config)]))
+    };
+    let five = |flags| Config { flags: Flags::Working(flags), ..on(&[1, 2, 3, 4, 5]) };
+    let mixed = || with_resources(&[3], on(&[1, 2]));
+    let drain = |host| Command::new(Action::Operate(Drain(host)), three());
+    let overtaken = Command { while_frozen: Some(Box::new(drain(3))), ..drain(2).with(Step("stop m2"), Freeze) };
+    let killed = || Event::Run(drain(2).with(Step("stop m2"), Kill));
+    let fails_meanwhile =
+        drain(2).with(After("grant the lease"), super::process::Disturbance::Fault(Fault(PoweredOff, 3)));
+    let drained =
+        |name, events: Vec<Event>| story(name, three(), [operate(Drain(2), three())].into_iter().chain(events));
+    vec![
+        patched("drain-under-docker", three()).needs(DrainedMembersStayStopped, "a drained member runs"),
+        patched("drain-under-podman", Config { runtime: RuntimeKind::Podman, ..three() }),
+        patched("drain-under-systemd", Config { runtime: RuntimeKind::Systemd, ..three() }),
+        story(
+            "drain-a-member-resource",
+            mixed(),
+            [operate(Drain(3), mixed()), apply(mixed()), operate(Resume(3), mixed())],
+        ),
+        story("two-drains-at-once", three(), [Event::Run(overtaken)]),
+        story("killed-drain-is-finished", three(), [killed(), supervise()]),
+        story("killed-drain-is-needed-for-the-quorum", three(), [killed(), fault(PoweredOff, 3), supervise()]),
+        story("drain-meets-a-failure", three(), [Event::Run(fails_meanwhile)]),
+        story("drain-leaves-diverged-data", three(), [fault(ValueChanged, 3), operate(Drain(2), three())])
+            .needs(DrainKeepsTheQuorum, "a drain left changed data"),
+        story("roll-of-five-while-drained", five(0), [operate(Drain(2), five(0)), apply(five(1))]),
+        drained("roll-of-three-while-drained", vec![apply(rolled())]),
+        drained("drained-host-is-reinstalled", vec![fault(Reinstalled, 2), fault(DataWiped, 2), apply(three())]),
+        drained("drained-member-is-replaced", vec![apply(on(&[1, 3, 4]))]),
+        drained(
+            "quorum-needs-a-drained-member",
+            vec![fault(PoweredOff, 3), apply(three()), operate(Resume(2), three())],
+        ),
+        drained("restore-while-drained", vec![Event::TakeSnapshot, apply(restoring(three()))]),
     ]
 }

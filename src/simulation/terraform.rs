@@ -2,6 +2,7 @@
 //! follows `src/resources`, without the conversion from and to Terraform's values.
 
 use super::checker::{Intent, Operation};
+use super::commands::Chore;
 use super::config::{Config, Placement};
 use super::fakes::FakeEnv;
 use super::process::Process;
@@ -13,12 +14,10 @@ use crate::cluster::config::placement::Hints;
 use crate::cluster::config::{ConfigError, Member, Spec};
 use crate::cluster::observer::Observer;
 use crate::cluster::planner::divergence::Compare;
-use crate::cluster::planner::preconditions::Mode;
 use crate::cluster::planner::{Forecast, Step, teardown};
 use crate::cluster::private_state::PrivateState;
 use crate::cluster::reconciler::revoke;
 use crate::cluster::reconciler::{Reconciler, create, destroy};
-use crate::env::Env;
 use crate::support::{UserError, all_ok, lock, random_id};
 use anyhow::{Result, bail};
 use std::cell::RefCell;
@@ -26,7 +25,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-const TIME_LIMIT: Duration = Duration::from_secs(1800);
+pub const TIME_LIMIT: Duration = Duration::from_secs(1800);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Action {
@@ -36,6 +35,8 @@ pub enum Action {
     Destroy,
     /// An apply that first destroys a `flexkube_etcd_certificate` with this serial number.
     RevokeAndApply(u8),
+    /// This one is no Terraform command, and changes no state.
+    Operate(Chore),
     ReplaceCluster,
     ReplaceMember {
         address: u8,
@@ -63,6 +64,9 @@ fn refuse_if_invalid(errors: Vec<ConfigError>) -> Result<()> {
 
 impl Terraform<'_> {
     pub async fn run(&self) -> Result<()> {
+        if let Action::Operate(chore) = self.action {
+            return self.operate(chore).await;
+        }
         self.refresh().await?;
         let leaving =
             self.state.borrow().members.clone().into_iter().filter(|(address, _)| self.destroys_first(*address));
@@ -109,7 +113,7 @@ impl Terraform<'_> {
         super::world::EPOCH + self.simulation.lock().world.now.as_secs() as i64
     }
 
-    fn begin(&self, operation: Operation, actor: &Actor) -> FakeEnv {
+    pub fn begin(&self, operation: Operation, actor: &Actor) -> FakeEnv {
         let is_restore = |restore: &super::checker::Restore| match operation {
             Operation::Create => true,
             Operation::Update => actor.earlier[0].restore_id != Some(restore.id().to_string()),
@@ -198,7 +202,7 @@ impl Terraform<'_> {
         shared.collect_steps(self.process);
         let warnings: BTreeSet<_> = reconciler.take_warnings().iter().map(|warning| warning.summary).collect();
         warnings.iter().for_each(|summary| shared.say(format_args!("  warning: {summary}")));
-        shared.checker.end_run(env.run, &outcome, &mut shared.world);
+        shared.checker.end_run(env.run, outcome.as_ref().err(), &mut shared.world);
         if let Some(forecast) = forecast.filter(|_| self.checks_forecast && outcome.is_ok()) {
             let without_reason = |line: &String| line.split(": ").next().unwrap_or_default().to_owned();
             let taken = lock(&self.process.progress).steps[earlier_steps..].iter().map(without_reason).collect();
@@ -335,16 +339,10 @@ impl Terraform<'_> {
     }
 
     async fn revoke(&self, serial: u8, spec: &Spec) -> Result<()> {
-        let actor = Actor::for_maintenance(spec);
-        let env = self.begin(Operation::Maintenance, &actor);
-        let observer = Arc::new(Observer::new(Arc::new(env.clone()), actor));
-        let mut run = Reconciler::with_observer(observer, Mode::Maintenance, &self.process.stop);
-        let outcome = revoke::revoke(&mut run, &[(hex::encode([serial]), i64::MAX / 2)].into(), TIME_LIMIT).await;
-        let shared = &mut *self.simulation.lock();
-        shared.collect_steps(self.process);
-        shared.checker.end_run(env.run, &outcome, &mut shared.world);
-        shared.checker.revoked.extend(outcome.is_ok().then(|| hex::encode([serial])));
-        outcome
+        let certificates = [(hex::encode([serial]), i64::MAX / 2)].into();
+        self.maintain(spec, async |run| revoke::revoke(run, &certificates, TIME_LIMIT).await).await?;
+        self.simulation.lock().checker.revoked.insert(hex::encode([serial]));
+        Ok(())
     }
 
     async fn destroy_deposed(&self) -> Result<()> {
@@ -354,25 +352,5 @@ impl Terraform<'_> {
             self.save(|state| drop(state.deposed.pop()));
         }
         Ok(())
-    }
-
-    /// One round of the supervisor over the resources of the state.
-    pub async fn supervise(&self) -> Result<()> {
-        let State { cluster: Some(cluster), members, saved, .. } = self.state.borrow().clone() else { return Ok(()) };
-        let own =
-            (Actor::as_applied(&cluster.spec).remembering(cluster.private.record.as_ref()), cluster.private.applied);
-        let others = members.values().map(|member| (member.member_actor(), member.private.applied));
-        let mut outcomes = vec![];
-        for (actor, applied) in [own].into_iter().chain(others) {
-            let env = self.begin(Operation::Repair(saved), &actor);
-            let observer = Arc::new(Observer::new(Arc::new(env.clone()) as Arc<dyn Env>, actor));
-            let mode = Mode::Repair { applied, cluster_applied: cluster.private.applied };
-            let outcome = Reconciler::with_observer(observer, mode, &self.process.stop).update(None, TIME_LIMIT).await;
-            let shared = &mut *self.simulation.lock();
-            shared.collect_steps(self.process);
-            shared.checker.end_run(env.run, &outcome, &mut shared.world);
-            outcomes.push(outcome);
-        }
-        outcomes.into_iter().collect()
     }
 }

@@ -140,6 +140,9 @@ impl Metrics {
         gauge("member_healthy", "1 if the member serves", &|w| {
             each(w, |member| Some((member.status == "healthy").into()))
         });
+        gauge("member_drained", "1 while the member is drained", &|w| {
+            each(w, |member| Some((member.status == "drained").into()))
+        });
         gauge("member_diverged", "1 if the member's data differs from that of other members", &|w| {
             each(w, |member| Some((member.status == "diverged").into()))
         });

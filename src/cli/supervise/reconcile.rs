@@ -104,16 +104,7 @@ impl ClusterSupervisor {
         metrics: Arc<Metrics>,
         stop: CancellationToken,
     ) -> Self {
-        let observers = cluster
-            .actors()
-            .into_iter()
-            .map(|(actor, applied)| {
-                (
-                    Arc::new(Observer::new(env.clone(), actor)),
-                    Mode::Repair { applied, cluster_applied: cluster.applied },
-                )
-            })
-            .collect();
+        let observers = cluster.repairers(env);
         Self { address: cluster.address, observers, settings, metrics, stop }
     }
 

@@ -237,6 +237,7 @@ pub fn first_record(
         record.entries.extend(of_other_resources.filter(|_| same_members).map(|old| Entry {
             trust: None,
             peer_certificate: None,
+            is_drained: false,
             ..old.clone()
         }));
         record.restored = histories.into_iter().flatten().collect();

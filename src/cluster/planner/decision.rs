@@ -28,6 +28,8 @@ pub enum Step {
     },
     WriteRevocationList(MemberKey),
     Start(MemberKey),
+    /// Stops a drained member, and removes its container.
+    Stop(MemberKey, Permit),
     /// Makes a new container for a member that is not serving, and does not wait for it.
     Recreate {
         member_key: MemberKey,
@@ -101,6 +103,7 @@ impl Step {
         match self {
             Self::RemoveLeftovers(_)
             | Self::Start(_)
+            | Self::Stop(..)
             | Self::Write { .. }
             | Self::WriteRevocationList(_)
             | Self::CleanUp(..) => false,
@@ -114,6 +117,7 @@ impl Step {
             Self::RemoveLeftovers(member_key)
             | Self::WriteRevocationList(member_key)
             | Self::Start(member_key)
+            | Self::Stop(member_key, _)
             | Self::AddLearner(member_key)
             | Self::CleanUp(member_key, _) => Some(member_key),
             Self::Write { member_key, .. }
@@ -137,6 +141,7 @@ impl fmt::Display for Step {
                 write!(f, "write the revocation list of {member_key}, with no restart")
             }
             Self::Start(member_key) => write!(f, "start {member_key}"),
+            Self::Stop(member_key, _) => write!(f, "stop {member_key}"),
             Self::Recreate { member_key, runtime, trust, .. } => {
                 write!(f, "start {member_key} in a new {}{}", runtime.noun(), trusting(trust))
             }

@@ -32,6 +32,8 @@ pub enum Goal {
     Members,
     /// Every member is to reject the revoked certificates, and nothing else is to change.
     Revocation,
+    /// The members that the record has as drained are to stop, and nothing else is to change.
+    Drain,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

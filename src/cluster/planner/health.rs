@@ -35,6 +35,7 @@ pub fn reason(inventory: &Inventory, member: &ObservedMember, links: &[PeerLink]
     let (peer, cause) = (observation.peer_at(member), inventory.causes.get(&member.key));
     let serves = peer.is_some_and(|peer| observation.serves(peer));
     let reason = match (&member.host_state, member.missing_mount()) {
+        _ if member.is_drained => format!("it is drained, until `resume {}`", member.location.address),
         (Err(cause), _) if serves => format!("it serves, but {cause}"),
         (Err(cause), _) => cause.clone(),
         (_, Some(mount_point)) => format!("nothing is mounted at {mount_point}"),

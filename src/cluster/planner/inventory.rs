@@ -139,6 +139,7 @@ impl Inventory {
             last_trust: entry.trust.map(|trust| trust.at(now)),
             last_peer_certificate: entry.peer_certificate,
             has_diverged: entry.has_diverged,
+            is_drained: entry.is_drained,
         });
         if let Ok(inspection) = inspection {
             self.fences

@@ -58,8 +58,12 @@ impl Situation<'_> {
 
     /// The wanted members that are not voters yet, a learner first.
     fn joiners(&self) -> Vec<&ObservedMember> {
-        let mut joiners: Vec<_> =
-            self.observation.observed_members.iter().filter(|member| self.is_wanted(member)).collect();
+        let mut joiners: Vec<_> = self
+            .observation
+            .observed_members
+            .iter()
+            .filter(|member| self.is_wanted(member) && !self.stays_drained(member))
+            .collect();
         joiners.retain(|member| {
             member.ownership == Ownership::OtherResource
                 || self.observation.peer_at(member).is_none_or(|peer| peer.learner)

@@ -10,6 +10,7 @@ mod decision;
 pub mod defragment;
 mod desired;
 pub mod divergence;
+pub mod drain;
 pub mod earlier_clusters;
 pub mod fencing;
 mod forecast;
@@ -52,12 +53,15 @@ use situation::Situation;
 /// The first rule that has something to say decides.
 pub fn plan(desired: &DesiredState, observation: &Observation, history: &History) -> Decision {
     let situation = Situation::new(desired, observation, history);
-    if desired.goal == Goal::Revocation {
-        return situation
-            .write_revocation_lists()
-            .or_else(|| situation.restart_to_check_revocations())
-            .unwrap_or(Decision::Done);
-    }
+    let decision = match desired.goal {
+        Goal::Members => return plan_members(&situation),
+        Goal::Revocation => situation.write_revocation_lists().or_else(|| situation.restart_to_check_revocations()),
+        Goal::Drain => situation.stop_drained_members(),
+    };
+    decision.unwrap_or(Decision::Done)
+}
+
+fn plan_members(situation: &Situation) -> Decision {
     let rules = [
         Situation::remove_leftovers,
         Situation::bootstrap,
@@ -67,6 +71,7 @@ pub fn plan(desired: &DesiredState, observation: &Observation, history: &History
         Situation::recreate_for_certificates,
         Situation::write_certificates_without_quorum,
         Situation::await_quorum,
+        Situation::stop_drained_members,
         Situation::refuse_a_changed_peer_url,
         Situation::remove_learners_and_clean_up,
         Situation::clean_up_removed_members_in_the_way,
@@ -82,7 +87,7 @@ pub fn plan(desired: &DesiredState, observation: &Observation, history: &History
         Situation::shrink,
         Situation::set_alarm_and_auth,
     ];
-    match rules.iter().find_map(|rule| rule(&situation)) {
+    match rules.iter().find_map(|rule| rule(situation)) {
         Some(Decision::Refuse(refusal)) if situation.is_left_to_others(&refusal) => Decision::Done,
         decision => decision.unwrap_or(Decision::Done),
     }

@@ -39,6 +39,10 @@ impl<'a> Model<'a> {
             Step::RemoveLeftovers(key) => self.change_host(key, |host| host.leftovers = false),
             Step::Write { member_key, trust, leaf_certificates } => self.write(member_key, trust, *leaf_certificates),
             Step::WriteRevocationList(key) => self.write_revocation_list(key),
+            Step::Stop(key, _) => {
+                self.change_host(key, |host| host.process = None);
+                self.observation.statuses.remove(&key.peer_url);
+            }
             Step::Start(key) => {
                 self.change_host(key, |host| {
                     host.process.iter_mut().for_each(|process| process.status = RunState::Running)
@@ -137,7 +141,7 @@ impl<'a> Model<'a> {
     /// The member's host holds nothing of it afterwards.
     fn reset(&mut self, key: &MemberKey, ownership: Ownership) {
         for member in self.observation.observed_members.iter_mut().filter(|member| member.key == *key) {
-            (member.ownership, member.has_diverged) = (ownership, false);
+            (member.ownership, member.has_diverged, member.is_drained) = (ownership, false, false);
         }
         self.change_host(key, |host| *host = HostState::default());
     }

@@ -19,6 +19,10 @@ pub enum Note {
         member_key: MemberKey,
         address: String,
     },
+    Drained {
+        member_key: MemberKey,
+        address: String,
+    },
     /// Another `flexkube_etcd_member` has a member of the same name.
     SameName {
         name: String,
@@ -43,6 +47,7 @@ impl Note {
             Self::Unreachable { address, .. } => format!("The host {address} cannot be reached"),
             Self::Foreign { name, .. } => format!("The member {name} is not managed here"),
             Self::DataMissing { member_key, .. } => format!("The data of {member_key} is missing"),
+            Self::Drained { member_key, .. } => format!("The member {member_key} is drained"),
             Self::SameName { name, .. } => format!("Two members are named {name}"),
             Self::Deferred { .. } => "The change of CA is not finished".into(),
             Self::OthersDown(_) => "The cluster has no quorum".into(),
@@ -65,6 +70,10 @@ impl fmt::Display for Note {
                 f,
                 "It is not, or only partly, in {} on {address}, so an apply has {member_key} join again with an empty directory there. If the data is on a disk that is not mounted, mount it first.",
                 join(member_key.directories(), " and ")
+            ),
+            Self::Drained { member_key, address } => write!(
+                f,
+                "No apply starts {member_key}, so the cluster tolerates one failure fewer. `terraform-provider-flexkube resume {address}` starts it, with the settings of the last apply."
             ),
             Self::SameName { name, address } => write!(
                 f,

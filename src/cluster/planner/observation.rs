@@ -52,6 +52,8 @@ pub struct ObservedMember {
     /// See `Entry::has_diverged`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_diverged: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_drained: bool,
 }
 
 /// The host and the ports that a member uses.
@@ -150,6 +152,7 @@ impl ObservedMember {
             last_trust: None,
             last_peer_certificate: None,
             has_diverged: false,
+            is_drained: false,
         }
     }
 
@@ -291,6 +294,7 @@ impl Observation {
     pub fn health_of(&self, member: &ObservedMember) -> &'static str {
         let peer = self.peer_at(member);
         match (&member.host_state, member.process()) {
+            _ if member.is_drained && !member.runs() => "drained",
             (Err(_), _) => "unreachable",
             (Ok(_), None) => "missing",
             (Ok(host_state), _) if !host_state.has_data => "no-data",

@@ -23,6 +23,7 @@ fn reason(step: &Step, actor: &Actor, observation: &Observation) -> Option<Strin
     let member = || observation.member(step.key()?);
     Some(match step {
         Step::WriteRevocationList(_) => "it lacks a certificate that was revoked".into(),
+        Step::Stop(..) => "it is drained".into(),
         Step::Start(_) => fault_of(member()?)?,
         Step::Write { leaf_certificates: LeafCertificates::Keep, .. } => "its CA file was changed".into(),
         Step::Write { .. } => certificate_change(member()?, actor).into(),

@@ -1,7 +1,7 @@
 //! Why the planner refuses to go on, in words that name the member, the cause and the way out.
 
 use crate::cluster::config::MemberKey;
-use crate::etcd::{ConnectionFailure, Peer};
+use crate::etcd::{ConnectionFailure, Peer, quorum};
 use crate::support::{ErrorKind, UserError, join};
 use std::fmt;
 
@@ -29,6 +29,18 @@ pub enum Refusal {
     WouldCostQuorum {
         member_key: MemberKey,
         down: Vec<String>,
+    },
+    /// `voters` is zero if there is no quorum.
+    DrainWouldCostQuorum {
+        names: Vec<String>,
+        remaining: usize,
+        voters: usize,
+        down: Vec<String>,
+    },
+    DrainUnderAlarm(String),
+    MustResume {
+        drained: Vec<String>,
+        because: &'static str,
     },
     /// The data of these members differs, and no quorum has the same.
     NoMajority(Vec<String>),
@@ -97,6 +109,8 @@ impl Refusal {
             Self::DiskNotMounted { .. } => "A data disk is not mounted",
             Self::NoHost => "No host of the cluster can be reached",
             Self::HostsReaddressed(_) => "The hosts have new addresses",
+            Self::DrainWouldCostQuorum { .. } | Self::DrainUnderAlarm(_) => "The host cannot be drained",
+            Self::MustResume { .. } => "A drained member is needed",
             Self::NoMajority(_) => "The members have different data",
             Self::LastCopy(_) => "The data is only in memory",
             Self::LastManagedMember(_) => "The last managed member cannot leave",
@@ -171,6 +185,30 @@ impl fmt::Display for Refusal {
                 f,
                 "Taking {member_key} down would cost the quorum, as these do not serve: {}. Bring them back, or first replace or remove them in an apply of its own.",
                 join(down, ", ")
+            ),
+            Self::DrainWouldCostQuorum { names, voters: 0, .. } => {
+                write!(f, "The cluster has no quorum, so it cannot spare {}. Run `status` to see why.", join(names, ", "))
+            }
+            Self::DrainWouldCostQuorum { names, remaining, voters, down } => {
+                write!(
+                    f,
+                    "Stopping {} would cost the quorum: {remaining} of {voters} voters would serve, and {} must. ",
+                    join(names, ", "),
+                    quorum(*voters)
+                )?;
+                match &down[..] {
+                    [] => f.write_str("Add members on other hosts first."),
+                    down => write!(f, "First resume or repair {}.", join(down, ", ")),
+                }
+            }
+            Self::DrainUnderAlarm(alarm) => write!(
+                f,
+                "etcd has raised the alarm {alarm}, and grants no lease that would keep two drains apart. Run `doctor` to see how to clear it."
+            ),
+            Self::MustResume { drained, because } => write!(
+                f,
+                "{because}, and these are drained: {}. Run `terraform-provider-flexkube resume` for their hosts first.",
+                join(drained, ", ")
             ),
             Self::NoMajority(names) => write!(
                 f,

@@ -83,6 +83,7 @@ impl Situation<'_> {
             self.observation.member_list.is_none()
                 && member.ownership == Ownership::OtherResource
                 && could_run
+                && !self.stays_drained(member)
                 && !takes_part(member)
         })
     }
@@ -106,7 +107,8 @@ impl Situation<'_> {
         let is_idle =
             self.desired.targets.iter().all(is_unedited) && self.own_members().all(|member| self.is_wanted(member));
         let is_down = |member: &&ObservedMember| {
-            let is_repairable = member.ownership == Ownership::OtherResource && member.host_state.is_ok();
+            let is_repairable =
+                member.ownership == Ownership::OtherResource && member.host_state.is_ok() && !member.is_drained;
             let rejects = |(key, target): (&MemberKey, &DesiredMember)| {
                 self.observation.member(key).is_none_or(|own| self.observation.peer_at(own).is_none())
                     && self.members_rejecting(key, target.peer_certificate.as_ref()).contains(&member.key.name)
@@ -247,7 +249,12 @@ impl Situation<'_> {
                 format!("{} on {} ({})", member.key, member.location.address, self.observation.health_of(member))
             })
             .collect();
-        let no_quorum = Refusal::NoQuorum { down, survivors: members().filter_map(survivor).collect() };
+        let no_quorum = match self.observation.drained_members() {
+            drained if drained.is_empty() => {
+                Refusal::NoQuorum { down, survivors: members().filter_map(survivor).collect() }
+            }
+            drained => Refusal::MustResume { drained, because: "The cluster has no quorum" },
+        };
         Some(match Refusal::of_lockout(self.observation) {
             Some(denied @ Refusal::LockedOut { failure: ConnectionFailure::PermissionDenied, .. }) => {
                 Decision::Refuse(denied)

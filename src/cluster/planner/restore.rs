@@ -35,6 +35,12 @@ pub fn check_members_can_stop(actor: &Actor, observation: &Observation, source: 
     let is_wanted = |member: &&ObservedMember| actor.wanted_member(&member.key).is_some();
     let members = || observation.observed_members.iter();
     members().filter(is_wanted).find_map(Refusal::of_missing_disk).map_or(Ok(()), Err)?;
+    if members().filter(is_wanted).any(|member| member.is_drained) {
+        return Err(Refusal::MustResume {
+            drained: observation.drained_members(),
+            because: "A restore starts every member",
+        });
+    }
     if !Rule::RestoreStopsEveryMember.holds() {
         return Ok(());
     }

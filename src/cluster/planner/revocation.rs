@@ -31,8 +31,10 @@ pub fn members_behind(observation: &Observation) -> Vec<String> {
         member.process().is_some_and(|process| process.trust.checks_revocations)
             && has_current_list(observation, member)
     };
-    let recorded =
-        observation.current_members().filter(|member| !rejects(member)).map(|member| member.key.name.clone());
+    let recorded = observation
+        .current_members()
+        .filter(|member| !rejects(member) && !member.is_drained)
+        .map(|member| member.key.name.clone());
     recorded.chain(observation.unmanaged_peers().map(|peer| peer.label())).collect()
 }
 

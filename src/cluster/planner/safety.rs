@@ -7,7 +7,7 @@ use super::{Decision, Disposal, Refusal, Step, Wait};
 use crate::cluster::rule::Rule;
 use crate::etcd::{Peer, quorum};
 
-/// Only this file can make one, so no other rule can plan a restart, a removal or a purge past its checks.
+/// Only this file can make one, so no other rule can plan a stop, a restart, a removal or a purge past its checks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Permit(());
 
@@ -30,7 +30,8 @@ impl Situation<'_> {
     /// members that it wants before it relies on them, and no others.
     pub fn can_rely_on(&self, peer: &Peer) -> bool {
         let is_broken = |member: &ObservedMember| !self.is_wanted(member) && has_broken_certificate(member);
-        self.observation.serves(peer) && !self.observation.member_of(peer).is_some_and(is_broken)
+        self.observation.serves(peer)
+            && !self.observation.member_of(peer).is_some_and(|member| is_broken(member) || member.is_drained)
     }
 
     fn others_serving(&self, peer: &Peer) -> usize {
@@ -38,7 +39,16 @@ impl Situation<'_> {
     }
 
     pub fn voters_down(&self) -> Vec<String> {
-        self.observation.voters().filter(|peer| !self.can_rely_on(peer)).map(Peer::label).collect()
+        self.observation
+            .voters()
+            .filter(|peer| !self.can_rely_on(peer))
+            .map(|peer| self.label_of_absent(peer))
+            .collect()
+    }
+
+    pub fn label_of_absent(&self, peer: &Peer) -> String {
+        let is_drained = self.observation.member_of(peer).is_some_and(|member| member.is_drained);
+        peer.label() + if is_drained { " (drained)" } else { "" }
     }
 
     pub fn can_spare(&self, peer: &Peer) -> bool {
@@ -57,6 +67,16 @@ impl Situation<'_> {
             return self.would_cost_quorum(member);
         }
         self.after_handover(peer, restart(Permit(())))
+    }
+
+    /// For a member that is to stay down. None if the quorum may need it.
+    pub fn stop_safely(&self, member: &ObservedMember) -> Option<Decision> {
+        let stop = Step::Stop(member.key.clone(), Permit(()));
+        match self.observation.peer_at(member) {
+            _ if !member.runs() => Some(Decision::Do(vec![stop])),
+            Some(peer) => self.can_spare(peer).then(|| self.after_handover(peer, stop)),
+            None => self.observation.member_list.is_some().then_some(Decision::Do(vec![stop])),
+        }
     }
 
     pub fn remove_safely(&self, member: &ObservedMember, peer: &Peer) -> Decision {
@@ -126,7 +146,11 @@ impl Situation<'_> {
         let is_chosen =
             |other: &Peer| observation.majority_hash().is_none() && is_leaving(leader) && !is_leaving(other);
         let may_lead = |other: &&Peer| {
-            other.id != leader.id && observation.serves(other) && (observation.may_be_copied(other) || is_chosen(other))
+            let is_drained = observation.member_of(other).is_some_and(|member| member.is_drained);
+            other.id != leader.id
+                && observation.serves(other)
+                && !is_drained
+                && (observation.may_be_copied(other) || is_chosen(other))
         };
         // The best successor is one that will not have to hand over again in this run.
         let drawbacks = |other: &&Peer| {

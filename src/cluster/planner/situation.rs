@@ -55,12 +55,14 @@ impl<'a> Situation<'a> {
         situation
     }
 
-    pub fn own_members(&self) -> impl Iterator<Item = &'a ObservedMember> + use<'a> {
-        self.observation.observed_members.iter().filter(|member| member.ownership == Ownership::Own)
+    /// Without those that stay drained, so that no rule starts, repairs or waits for them.
+    pub fn own_members(&self) -> impl Iterator<Item = &'a ObservedMember> {
+        let members = self.observation.observed_members.iter();
+        members.filter(|member| member.ownership == Ownership::Own && !self.stays_drained(member))
     }
 
     /// This resource's members that are in etcd's member list.
-    pub fn own_peers(&self) -> impl Iterator<Item = (&'a ObservedMember, &'a Peer)> + use<'a> {
+    pub fn own_peers(&self) -> impl Iterator<Item = (&'a ObservedMember, &'a Peer)> {
         let observation = self.observation;
         self.own_members().filter_map(move |member| Some((member, observation.peer_at(member)?)))
     }
@@ -197,6 +199,13 @@ impl<'a> Situation<'a> {
                 });
             }
         }
+        let own = self.observation.observed_members.iter().filter(|member| member.ownership == Ownership::Own);
+        notes.extend(
+            own.filter(|member| self.stays_drained(member)).map(|member| Note::Drained {
+                member_key: member.key.clone(),
+                address: member.location.address.clone(),
+            }),
+        );
         for (member, _) in self.own_peers().filter(|(member, peer)| self.is_wanted(member) && !peer.learner) {
             if member
                 .host_state

@@ -15,7 +15,8 @@ use std::collections::BTreeSet;
 /// The wanted members on reachable hosts that need a new container.
 pub fn changing_members<'a>(actor: &'a Actor, observation: &Observation) -> Vec<&'a Member> {
     let changes = |member: &&Member| {
-        let observed = observation.member(&member.key()).filter(|observed| observed.host_state.is_ok());
+        let observed =
+            observation.member(&member.key()).filter(|observed| observed.host_state.is_ok() && !observed.is_drained);
         observed.is_some_and(|observed| observed.process().is_none_or(|process| process.hash != member.hash()))
     };
     actor.wanted.iter().filter(changes).collect()

@@ -39,6 +39,7 @@ pub(super) async fn execute(run: &mut Reconciler, inventory: &Inventory, steps: 
         | Step::Write { .. }
         | Step::WriteRevocationList(_)
         | Step::Start(_)
+        | Step::Stop(..)
         | Step::Recreate { .. }
         | Step::Restart { .. } => {
             all_ok(steps.iter().map(|step| on_host(run, inventory, step))).await?;
@@ -64,6 +65,7 @@ async fn on_host(run: &Reconciler, inventory: &Inventory, step: &Step) -> Result
         Step::RemoveLeftovers(_) => host.remove_leftovers().await,
         Step::Write { trust, leaf_certificates, .. } => certificates::reload(&host, trust, *leaf_certificates).await,
         Step::WriteRevocationList(_) => host.write(&host.setup.revocation_list().into_iter().collect(), None).await,
+        Step::Stop(..) => host.stop().await,
         Step::Start(_) => {
             // The planner gives one that will not start a new container next.
             let started = host.runtime.resume(inspection.container.as_ref().context("the container has gone")?).await;

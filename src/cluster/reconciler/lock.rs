@@ -98,7 +98,7 @@ impl Lock {
         let observation = &inventory.observation;
         let can_grant = !observation.bootstrapping && observation.alarms().is_empty();
         if let Some(etcd) = self.observer.any_serving(observation).filter(|_| can_grant)
-            && !matches!(self.lease, LeaseState::Held(_))
+            && !self.has_lease()
         {
             // Once this run has raised the fence, whoever holds the lease must stop, and is not worth waiting for.
             let waits = self.claim.is_none() || matches!(self.lease, LeaseState::Lost);
@@ -135,6 +135,10 @@ impl Lock {
                 }
             }
         }
+    }
+
+    pub fn has_lease(&self) -> bool {
+        matches!(self.lease, LeaseState::Held(_))
     }
 
     /// For when the cluster that granted the lease has been replaced.
@@ -216,7 +220,7 @@ impl Lock {
     }
 
     fn claim(&mut self, inventory: &Inventory) -> &mut Claim {
-        let has_lease = matches!(self.lease, LeaseState::Held(_));
+        let has_lease = self.has_lease();
         self.claim.get_or_insert_with(|| {
             let record = Record { generation: inventory.generation() + 1, ..inventory.record.clone() };
             let applied_index = inventory.observation.statuses.values().map(|status| status.applied).max();

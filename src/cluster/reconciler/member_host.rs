@@ -66,6 +66,15 @@ impl<'a> MemberHost<'a> {
         Ok(())
     }
 
+    /// Stops the member, and removes its container. Its data and its files stay.
+    pub async fn stop(&self) -> Result<()> {
+        let container = self.setup.inspection.container.as_ref().context("its container has gone")?;
+        self.run.lock.confirm().await?;
+        self.run.observer.connections.close(&self.entry.key.peer_url);
+        self.runtime.stop(&container.id, GRACEFUL_STOP).await?;
+        self.runtime.remove(&container.id).await
+    }
+
     /// Makes a new container, and does not wait for the member to serve.
     #[boxed]
     pub async fn recreate(&self, trust: &TrustBundle, certificates: LeafCertificates) -> Result<()> {

@@ -5,6 +5,7 @@ mod clean_up;
 pub mod create;
 pub mod defragment;
 pub mod destroy;
+pub mod drain;
 mod execute;
 mod finish;
 mod force_new_cluster;

@@ -22,8 +22,8 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
-/// Format 2 has members outside of Docker, or with a `wal_dir`. A release that knows only format 1 would take those, or
-/// their data, for missing.
+/// Format 2 has members that are outside of Docker, have a `wal_dir` or are drained. A release that knows only format 1
+/// would take those, or their data, for missing.
 const NEWEST_FORMAT: u32 = 2;
 /// Written one after the other, so that a write which is cut off leaves one of them whole.
 const COPIES: [&str; 2] = [Record::FILE, "record.copy.json"];
@@ -117,6 +117,9 @@ pub struct Entry {
     /// Its data differed from that of other members when it was about to leave, so no purge deletes it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_diverged: bool,
+    /// The command `drain` has stopped it, and nothing starts it until `resume`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_drained: bool,
 }
 
 impl Entry {
@@ -139,6 +142,7 @@ impl Entry {
             runtimes: Runtimes::only(member.runtime),
             docker_socket: None,
             has_diverged: false,
+            is_drained: false,
         }
     }
 
@@ -204,11 +208,9 @@ impl Record {
     pub fn items(&self) -> Vec<(String, Item)> {
         let staged = self.restoring.iter().flat_map(|restoring| &restoring.entries);
         let mut entries = self.entries.iter().chain(&self.candidates).chain(staged);
-        let format = if entries.all(|entry| entry.runtimes.is_docker_only() && entry.key.wal_dir.is_none()) {
-            1
-        } else {
-            NEWEST_FORMAT
-        };
+        let fits_format_1 =
+            |entry: &Entry| entry.runtimes.is_docker_only() && entry.key.wal_dir.is_none() && !entry.is_drained;
+        let format = if entries.all(fits_format_1) { 1 } else { NEWEST_FORMAT };
         let file = File { modified: nonce().into(), ..File::private(json(&Self { format, ..self.clone() })) };
         COPIES.iter().map(|name| (name.to_string(), Item::File(file.clone()))).collect()
     }

@@ -5,7 +5,7 @@ use crate::plugin::Value;
 use crate::resources::model::object;
 
 /// The values of `status`, for descriptions.
-pub const STATUSES: &str = "`healthy`, `unhealthy`, `diverged`, `learner`, `stopped`, `crashing`, `missing`, `no-data`, `removed` or `unreachable`";
+pub const STATUSES: &str = "`healthy`, `unhealthy`, `diverged`, `learner`, `stopped`, `drained`, `crashing`, `missing`, `no-data`, `removed` or `unreachable`";
 
 object! {
     pub struct MemberStatus {

@@ -45,6 +45,7 @@ impl Checker {
     pub fn run_clients(&mut self, world: &mut World) {
         self.take_incidents(None, world);
         self.follow_restores(world);
+        self.check_drained_members(world);
         let Some(leader) = leader_of(world, self.clients.cluster) else { return };
         let (leader, store) = (leader.id, world.store_of(leader));
         self.has_voted.extend(store.state.voters().map(|peer| peer.id));

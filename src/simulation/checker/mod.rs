@@ -12,7 +12,7 @@ use super::faults::{Fault, FaultKind};
 use super::world::{ClusterState, EtcdProcess, HostNumber, StoreId, World};
 use clients::Clients;
 use runs::Run;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 /// An index into `Checker::runs`.
@@ -28,6 +28,10 @@ pub struct Checker {
     pub has_unfinished_restore: bool,
     /// The serial numbers of the certificates whose destroy has succeeded.
     pub revoked: BTreeSet<String>,
+    /// By host whose drain has succeeded, the members that had data there.
+    pub drained: BTreeMap<HostNumber, BTreeSet<u64>>,
+    /// Those, and the hosts whose drain or resume has failed or was killed.
+    pub may_be_drained: BTreeSet<HostNumber>,
     runs: Vec<Run>,
     last_fault: Option<Duration>,
     /// The hosts that came up without their disk during a create, which notes the mount points only at its end.
@@ -55,6 +59,25 @@ impl Checker {
         }
         if matches!(kind, FaultKind::Reinstalled | FaultKind::ConfigDirectoryDeleted) {
             self.last_recorded_apply = None;
+        }
+    }
+
+    pub fn note_drained(&mut self, host: HostNumber, world: &World) {
+        let stores = world.hosts[&host].disk.stores_below("/var");
+        self.drained.insert(host, stores.map(|(_, store)| world.stores[store].member).collect());
+        self.check_drained_members(world);
+        let has_true_data = |process: &EtcdProcess| world.store_of(process).changed_on.is_none();
+        if leader_of(world, self.clients.cluster).is_some_and(|leader| !world.has_majority(leader, has_true_data)) {
+            self.fail("a drain left changed data in the quorum");
+        }
+    }
+
+    fn check_drained_members(&mut self, world: &World) {
+        let is_drained = |process: &EtcdProcess| {
+            self.drained.get(&process.host).is_some_and(|members| members.contains(&world.store_of(process).member))
+        };
+        if world.processes.iter().any(is_drained) {
+            self.fail("a drained member runs");
         }
     }
 

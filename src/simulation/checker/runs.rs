@@ -4,7 +4,6 @@ use super::{Checker, Restore, RunId, leader_of, newest_state};
 use crate::simulation::process::Process;
 use crate::simulation::world::{Condition, EtcdProcess, HostNumber, Store, StoreId, World};
 use crate::support::{ErrorKind, UserError, lock};
-use anyhow::Result;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -185,23 +184,23 @@ impl Checker {
         }
     }
 
-    pub fn end_run(&mut self, id: RunId, outcome: &Result<()>, world: &mut World) {
+    pub fn end_run(&mut self, id: RunId, error: Option<&anyhow::Error>, world: &mut World) {
         self.run_clients(world);
         self.runs[id].has_ended = true;
-        if outcome.is_ok() {
+        if error.is_none() {
             self.runs[id].unfinished_joins.clear();
         }
         let run = &self.runs[id];
         let is_undisturbed =
             run.began_healthy && !self.has_had_fault_since(run.began) && run.overtaken == Overtaken::No;
-        match (outcome, run.intent.operation) {
-            (Ok(()), Operation::Create) => {
+        match (error, run.intent.operation) {
+            (None, Operation::Create) => {
                 self.check_create(id, world);
                 self.run_clients(world);
             }
-            (Ok(()), Operation::Update) => self.check_update(id, world),
-            (Ok(()), Operation::Destroy) => self.clients.cluster = None,
-            (Err(error), Operation::Update) if is_undisturbed => {
+            (None, Operation::Update) => self.check_update(id, world),
+            (None, Operation::Destroy) => self.clients.cluster = None,
+            (Some(error), Operation::Update) if is_undisturbed => {
                 let is_newest = self.runs[id + 1..].is_empty();
                 // A run puts a member back only while it knows how far the restart has got.
                 let has_lost_a_reply = lock(&run.process.progress).has_lost_a_reply;
