@@ -5,12 +5,13 @@ mod drain;
 mod install;
 mod progress;
 mod snapshot;
+mod space;
 mod state;
 mod status;
 mod supervise;
 mod watch;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
 use std::process::ExitCode;
 use tokio::signal::unix::{SignalKind, signal};
@@ -34,6 +35,10 @@ enum Command {
     Drain(drain::DrainOptions),
     /// Start the members of a drained host, and wait until they serve
     Resume(drain::HostOptions),
+    /// Drop the history of old revisions
+    Compact(space::CompactOptions),
+    /// Give free space back, one member at a time, and clear a space alarm if that makes room
+    Defragment(state::Source),
     /// Write a client certificate for the user root, and print the variables for etcdctl
     Credentials(credentials::Options),
     /// Take one verified snapshot
@@ -58,6 +63,10 @@ pub async fn run() -> Result<ExitCode> {
         }
         Command::Drain(options) => drain::drain(options, &stop).await?,
         Command::Resume(options) => drain::resume(options, &stop).await?,
+        Command::Compact(options) => {
+            stop.run_until_cancelled(space::compact(options)).await.context("interrupted")??
+        }
+        Command::Defragment(source) => space::defragment(source, &stop).await?,
         Command::Credentials(options) => credentials::run(options).await?,
         Command::Snapshot(options) => snapshot::run(options, &stop).await?,
         Command::Watch(options) => stop.run_until_cancelled(watch::run(options)).await.unwrap_or(Ok(()))?,

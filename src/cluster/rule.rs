@@ -97,6 +97,8 @@ rules! {
     DrainKeepsTheQuorum,
     /// No apply and no supervisor starts a drained member.
     DrainedMembersStayStopped,
+    /// A member is defragmented only while every voter serves.
+    DefragmentNeedsEveryVoter,
 }
 
 #[cfg(not(test))]

@@ -8,7 +8,9 @@ use crate::support::boxed;
 use crate::support::tls::{self, Pin};
 use anyhow::{Context, Result};
 use async_trait::async_trait;
-use etcd_client::{AlarmAction, AlarmOptions, AlarmType, Client, GetOptions, LeaseGrantOptions, MemberAddOptions};
+use etcd_client::{
+    AlarmAction, AlarmOptions, AlarmType, Client, CompactionOptions, GetOptions, LeaseGrantOptions, MemberAddOptions,
+};
 use hyper_util::rt::TokioIo;
 use rustls::pki_types::ServerName;
 use std::net::Ipv4Addr;
@@ -204,6 +206,14 @@ impl EtcdApi for GrpcClient {
 
     fn client(&self) -> Result<Client> {
         Ok(self.client.clone())
+    }
+}
+
+/// Drops the history before `revision` on all members, and returns once this one has freed its pages.
+pub async fn compact(client: &Client, revision: i64) -> Result<()> {
+    match client.clone().compact(revision, Some(CompactionOptions::new().with_physical())).await.map_err(explain) {
+        Err(error) if says(&error, "has been compacted") => Ok(()),
+        answer => answer.map(drop),
     }
 }
 

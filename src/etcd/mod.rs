@@ -9,7 +9,7 @@ mod status;
 mod url;
 mod version;
 
-pub use client::GrpcClient;
+pub use client::{GrpcClient, compact};
 pub use error::explain;
 pub use handshake::handshake;
 pub use status::{Alarm, ConnectionFailure, EndpointStatus, KeyHash, Peer, quorum};

@@ -8,7 +8,9 @@ use crate::cluster::Actor;
 use crate::cluster::config::Spec;
 use crate::cluster::observer::Observer;
 use crate::cluster::planner;
+use crate::cluster::planner::defragment::Defragment;
 use crate::cluster::planner::preconditions::Mode;
+use crate::cluster::reconciler::defragment::defragment;
 use crate::cluster::reconciler::{Reconciler, drain};
 use anyhow::{Context, Result};
 use std::sync::Arc;
@@ -20,6 +22,7 @@ const RESUME_TIME_LIMIT: Duration = Duration::from_secs(120);
 pub enum Chore {
     Drain(HostNumber),
     Resume(HostNumber),
+    Defragment,
 }
 
 impl Terraform<'_> {
@@ -28,6 +31,9 @@ impl Terraform<'_> {
         match chore {
             Chore::Drain(host) => self.drain(&spec, host).await,
             Chore::Resume(host) => self.resume(&spec, host).await,
+            Chore::Defragment => {
+                self.maintain(&spec, async |run| defragment(run, Defragment::EveryMember).await).await.map(drop)
+            }
         }
     }
 

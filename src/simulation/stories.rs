@@ -38,6 +38,7 @@ pub fn all() -> Vec<Written> {
         revocations,
         divergences,
         drains,
+        defragmentations,
     ];
     groups.iter().flat_map(|group| group()).collect()
 }
@@ -496,5 +497,13 @@ fn drains() -> Vec<Written> {
             vec![fault(PoweredOff, 3), apply(three()), operate(Resume(2), three())],
         ),
         drained("restore-while-drained", vec![Event::TakeSnapshot, apply(restoring(three()))]),
+    ]
+}
+
+fn defragmentations() -> Vec<Written> {
+    vec![
+        story("defragment-under-an-alarm", three(), [fault(SpaceAlarm, 1), operate(Defragment, three())]),
+        story("defragment-while-drained", three(), [operate(Drain(3), three()), operate(Defragment, three())])
+            .needs(DefragmentNeedsEveryVoter, "was defragmented"),
     ]
 }

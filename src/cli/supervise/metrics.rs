@@ -72,8 +72,8 @@ impl Metrics {
         self.update(address, |watched| watched.snapshot_time = time);
     }
 
-    pub fn defragmented(&self, address: &str) {
-        self.update(address, |watched| watched.defragmentations += 1);
+    pub fn defragmented(&self, address: &str, members: usize) {
+        self.update(address, |watched| watched.defragmentations += members as u64);
     }
 
     pub fn found_divergence(&self, address: &str) {

@@ -5,14 +5,16 @@ use crate::backup::{SnapshotSet, StorageLocation};
 use crate::cli::state::Cluster;
 use crate::cluster::observer::Observer;
 use crate::cluster::observer::report::Report;
+use crate::cluster::planner::defragment::Defragment;
 use crate::cluster::planner::divergence::{self, Compare};
 use crate::cluster::planner::inventory::Inventory;
 use crate::cluster::planner::preconditions::Mode;
-use crate::cluster::planner::{Decision, DesiredState, History, plan};
+use crate::cluster::planner::{Decision, DesiredState, Goal, History, Note, plan};
 use crate::cluster::reconciler::Reconciler;
 use crate::cluster::reconciler::defragment::defragment;
 use crate::cluster::record::Owner;
 use crate::env::Env;
+use crate::etcd::Alarm;
 use crate::support::{ErrorKind, Timestamp, UserError, now};
 use anyhow::Result;
 use std::collections::BTreeSet;
@@ -70,9 +72,10 @@ struct ResourceStatus {
     repairs: Backoff,
     defragmentations: Backoff,
     compared: Instant,
-    /// These two are what was last logged, so that it is not logged at every check.
+    /// These three are what was last logged, so that it is not logged at every check.
     reason_not_to_repair: Option<&'static str>,
     diverged: Vec<String>,
+    stays_full: bool,
 }
 
 impl ResourceStatus {
@@ -83,6 +86,7 @@ impl ResourceStatus {
             compared: Instant::now(),
             reason_not_to_repair: None,
             diverged: vec![],
+            stays_full: false,
         }
     }
 }
@@ -200,7 +204,7 @@ impl ClusterSupervisor {
             Decision::Done => {
                 *backoff = Backoff::default();
                 if is_cluster && status.defragmentations.is_over() {
-                    self.defragment(&mut reconciler, &inventory, &mut status.defragmentations).await;
+                    self.defragment(&mut reconciler, &inventory, status).await;
                 }
             }
             _ if backoff.is_over() => {
@@ -218,14 +222,30 @@ impl ClusterSupervisor {
     }
 
     /// It has a backoff of its own, so that its failures hold up no repair.
-    async fn defragment(&self, reconciler: &mut Reconciler, inventory: &Inventory, backoff: &mut Backoff) {
-        let due =
-            |least: &i64| crate::cluster::planner::defragment::next_member(&inventory.observation, *least).is_some();
-        let Some(least) = self.settings.defragment_above_bytes.filter(due) else { return };
-        match defragment(reconciler, least).await {
-            Ok(()) => {
+    async fn defragment(&self, reconciler: &mut Reconciler, inventory: &Inventory, status: &mut ResourceStatus) {
+        let is_due = |which: &Defragment| {
+            let desired =
+                DesiredState { goal: Goal::Defragment(*which), ..DesiredState::of(&reconciler.observer.actor, now()) };
+            matches!(plan(&desired, &inventory.observation, &History::default()), Decision::Do(_))
+        };
+        let due = self.settings.defragment_above_bytes.map(Defragment::IfFree).filter(is_due);
+        let stays_full = due.is_none() && inventory.observation.has_alarm(Alarm::NoSpace);
+        if !std::mem::replace(&mut status.stays_full, stays_full) && stays_full {
+            let cause = match self.settings.defragment_above_bytes {
+                Some(_) if inventory.observation.voters().all(|peer| inventory.observation.serves(peer)) => {
+                    "Defragmenting would not make room, because keys and their history fill the quota."
+                }
+                Some(_) => "No member is defragmented while a voter is down.",
+                None => "Without --defragment, no member is defragmented.",
+            };
+            let note = Note::Alarm(Alarm::NoSpace.name().into());
+            tracing::error!("{}: {}. {cause} {note}", self.address, note.summary());
+        }
+        let (Some(which), backoff) = (due, &mut status.defragmentations) else { return };
+        match defragment(reconciler, which).await {
+            Ok(members) => {
                 *backoff = Backoff::default();
-                self.metrics.defragmented(&self.address);
+                self.metrics.defragmented(&self.address, members);
             }
             Err(error) => {
                 let pause = backoff.fail(self.settings.interval);

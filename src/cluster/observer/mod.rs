@@ -127,6 +127,11 @@ impl Observer {
         observation.serving_voters().find_map(|peer| self.connections.get(&peer.peer_url))
     }
 
+    /// Like `any_serving`, with an error that says why no member does.
+    pub fn serving_member(&self, inventory: &Inventory) -> Result<Etcd> {
+        self.any_serving(&inventory.observation).ok_or_else(|| no_member_serves(inventory))
+    }
+
     /// `held` is the record of a run that has raised the fence, so that no host can have a newer version of it.
     #[boxed]
     pub async fn take_inventory(&self, held: Option<&Record>) -> Result<Inventory> {
@@ -232,8 +237,7 @@ pub async fn connect(env: Arc<dyn Env>, spec: &Spec) -> Result<Etcd> {
     {
         return Ok(etcd);
     }
-    let inventory = observer.take_steady_inventory().await?;
-    observer.any_serving(&inventory.observation).ok_or_else(|| no_member_serves(&inventory))
+    observer.serving_member(&observer.take_steady_inventory().await?)
 }
 
 fn no_member_serves(inventory: &Inventory) -> anyhow::Error {

@@ -60,6 +60,7 @@ pub enum Step {
     Remove(Peer, Permit),
     /// Cleans up after a member that is out of the cluster, and takes it off the record.
     CleanUp(MemberKey, Disposal),
+    Defragment(Peer),
     Disarm(Alarm),
     SetAuth(bool),
     /// The two steps of a restore, which come before the loop.
@@ -91,6 +92,7 @@ pub enum Wait {
         likely: bool,
     },
     Leader,
+    EveryVoter,
     Serving(MemberKey),
     CatchingUp(MemberKey),
     /// For the voters that must carry the cluster while this one changes.
@@ -104,6 +106,7 @@ impl Step {
             Self::RemoveLeftovers(_)
             | Self::Start(_)
             | Self::Stop(..)
+            | Self::Defragment(_)
             | Self::Write { .. }
             | Self::WriteRevocationList(_)
             | Self::CleanUp(..) => false,
@@ -160,6 +163,7 @@ impl fmt::Display for Step {
             Self::StageSnapshot => f.write_str("stage the snapshot on every host"),
             Self::SwitchToRestoredData => f.write_str("stop every member, and switch to the restored data"),
             Self::SetDataAside(member_key) => write!(f, "set the data of {member_key} aside"),
+            Self::Defragment(peer) => write!(f, "defragment {}", peer.label()),
             Self::Disarm(Alarm::NoSpace) => f.write_str("clear the space alarm"),
             Self::Disarm(Alarm::Corrupt) => f.write_str("clear the corruption alarm"),
             Self::SetAuth(on) => write!(f, "turn auth {}", if *on { "on" } else { "off" }),
@@ -172,6 +176,7 @@ impl fmt::Display for Wait {
         match self {
             Self::Quorum { .. } => f.write_str("a quorum"),
             Self::Leader => f.write_str("a leader"),
+            Self::EveryVoter => f.write_str("every voter to serve"),
             Self::Serving(member_key) => write!(f, "{member_key} to serve"),
             Self::CatchingUp(member_key) => write!(f, "{member_key} to catch up"),
             Self::Others(member_key) => write!(f, "the members besides {member_key} to serve"),

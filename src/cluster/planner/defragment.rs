@@ -1,25 +1,41 @@
 //! Decides which member to defragment: one at a time, the leader last, and only while all voters serve.
 
-use super::Step;
-use super::observation::Observation;
-use crate::etcd::Peer;
+use super::situation::Situation;
+use super::{Decision, Refusal, Step, Wait};
+use crate::cluster::rule::Rule;
+use crate::etcd::{Alarm, EndpointStatus};
 
-/// A member answers nobody meanwhile, so the others must make a quorum, unless there are too few for that ever.
-pub fn next_member(observation: &Observation, least_free_bytes: i64) -> Option<&Peer> {
-    let is_mostly_free = |peer: &&Peer| {
-        let status = observation.status_of(peer);
-        status.is_some_and(|status| status.db_size - status.db_in_use >= least_free_bytes.max(status.db_in_use))
-    };
-    let all_serve = observation.voters().all(|peer| observation.serves(peer));
-    observation
-        .voters()
-        .filter(|_| all_serve)
-        .filter(is_mostly_free)
-        .min_by_key(|peer| observation.leader() == Some(peer))
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Defragment {
+    EveryMember,
+    /// Those whose file is mostly free, by at least so many bytes, and those that hold up the end of a space alarm.
+    IfFree(i64),
 }
 
-/// The step that comes first if that member is the leader.
-pub fn handover(observation: &Observation, peer: &Peer) -> Option<Step> {
-    let successor = observation.voters().find(|other| other.id != peer.id)?;
-    (observation.leader() == Some(peer)).then(|| Step::MoveLeader { from: peer.clone(), to: successor.clone() })
+impl Situation<'_> {
+    pub fn defragment(&self, which: Defragment) -> Option<Decision> {
+        let observation = self.observation;
+        let due = observation.voters().filter(|peer| {
+            !self.history.defragmented.contains(&peer.id)
+                && observation
+                    .status_of(peer)
+                    .map_or(which == Defragment::EveryMember, |status| self.is_due(status, which))
+        });
+        let peer = due.min_by_key(|peer| self.leads(peer))?;
+        // A member answers nobody meanwhile, so the others must make a quorum, unless there are too few for that ever.
+        let down = self.voters_down();
+        if !down.is_empty() && Rule::DefragmentNeedsEveryVoter.holds() {
+            return Some(self.wait_or(Wait::EveryVoter, Refusal::NotAllServe { task: "Defragmenting", down }));
+        }
+        Some(self.after_handover(peer, Step::Defragment(peer.clone())))
+    }
+
+    fn is_due(&self, status: &EndpointStatus, which: Defragment) -> bool {
+        let Defragment::IfFree(least_bytes) = which else { return true };
+        let free = status.db_size - status.db_in_use;
+        // Without a least share, a file that a defragmentation leaves just too large would be done again and again.
+        let makes_room =
+            !self.fits_quota(status.db_size) && self.fits_quota(status.db_in_use) && free > status.db_size / 20;
+        free >= least_bytes.max(status.db_in_use) || makes_room && self.observation.has_alarm(Alarm::NoSpace)
+    }
 }

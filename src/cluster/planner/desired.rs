@@ -1,5 +1,6 @@
 //! What is wanted, reduced to what the planner needs.
 
+use super::defragment::Defragment;
 use super::observation::Location;
 use crate::cluster::Actor;
 use crate::cluster::config::trust::{PeerCertificate, TrustBundle};
@@ -34,6 +35,8 @@ pub enum Goal {
     Revocation,
     /// The members that the record has as drained are to stop, and nothing else is to change.
     Drain,
+    /// Members are to give their free pages back, and a space alarm is to be cleared if that makes room.
+    Defragment(Defragment),
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

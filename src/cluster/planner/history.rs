@@ -15,6 +15,8 @@ pub struct History {
     pub(super) written: BTreeSet<MemberKey>,
     /// By peer URL.
     pub(super) removed_learners: BTreeSet<String>,
+    /// By member ID.
+    pub(super) defragmented: BTreeSet<u64>,
     pub(super) overdue: BTreeSet<Wait>,
 }
 
@@ -36,6 +38,7 @@ impl History {
             }
             Step::Write { member_key, .. } | Step::WriteRevocationList(member_key) => (&mut self.written, member_key),
             Step::Remove(peer, _) => return self.removed_learners.extend(peer.learner.then(|| peer.peer_url.clone())),
+            Step::Defragment(peer) => return self.defragmented.extend([peer.id]),
             _ => return,
         };
         done.insert(member_key.clone());
@@ -46,6 +49,10 @@ impl History {
     /// Whether this run has done anything that may bring a quorum back.
     pub(super) fn has_repaired(&self) -> bool {
         [&self.started, &self.recreated, &self.written].iter().any(|members| !members.is_empty())
+    }
+
+    pub fn defragmented_count(&self) -> usize {
+        self.defragmented.len()
     }
 
     /// Notes that the wait has timed out.

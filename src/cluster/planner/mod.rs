@@ -2,6 +2,7 @@
 //!
 //! `plan` chooses the next step for the members. The public modules decide what lies around that loop.
 
+mod alarms;
 pub mod bootstrap;
 mod certificates;
 pub mod clocks;
@@ -57,6 +58,9 @@ pub fn plan(desired: &DesiredState, observation: &Observation, history: &History
         Goal::Members => return plan_members(&situation),
         Goal::Revocation => situation.write_revocation_lists().or_else(|| situation.restart_to_check_revocations()),
         Goal::Drain => situation.stop_drained_members(),
+        Goal::Defragment(which) => {
+            situation.await_quorum().or_else(|| situation.defragment(which)).or_else(|| situation.clear_alarms())
+        }
     };
     decision.unwrap_or(Decision::Done)
 }
@@ -85,7 +89,8 @@ fn plan_members(situation: &Situation) -> Decision {
         Situation::join,
         Situation::roll,
         Situation::shrink,
-        Situation::set_alarm_and_auth,
+        Situation::clear_alarms,
+        Situation::set_auth,
     ];
     match rules.iter().find_map(|rule| rule(situation)) {
         Some(Decision::Refuse(refusal)) if situation.is_left_to_others(&refusal) => Decision::Done,

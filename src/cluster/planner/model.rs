@@ -78,7 +78,7 @@ impl<'a> Model<'a> {
                 }
             }
             Step::SetAuth(on) => self.observation.auth_enabled = Some(*on),
-            Step::StageSnapshot => {}
+            Step::StageSnapshot | Step::Defragment(_) => {}
             Step::SwitchToRestoredData => self.switch_to_restored_data(),
         }
     }

@@ -83,7 +83,7 @@ impl fmt::Display for Note {
             Self::OthersDown(names) => write!(f, "It comes back with {}, which their own resources start.", join(names, ", ")),
             Self::RepairWaits(names) => write!(f, "The repair may first need a change to {}, which their own resources make. The next plan shows what is left.", join(names, ", ")),
             Self::Alarm(alarm) if alarm == "NOSPACE" => f.write_str(
-                "The cluster takes no writes. Raise quota-backend-bytes in extra_args, or compact and defragment; an apply then clears the alarm.",
+                "The cluster takes no writes. Run `terraform-provider-flexkube compact` and then `terraform-provider-flexkube defragment`, or raise quota-backend-bytes in extra_args. Either clears the alarm once there is room.",
             ),
             Self::Alarm(_) => f.write_str("The cluster takes no writes. An apply replaces any member whose data differs, and clears the alarm once all members serve and agree."),
             Self::Diverged(name) => write!(f, "Its clients may read wrong values. An apply of the resource that manages {name} has it join anew, and leaves its old data on its host."),

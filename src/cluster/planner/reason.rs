@@ -51,7 +51,7 @@ fn reason(step: &Step, actor: &Actor, observation: &Observation) -> Option<Strin
         Step::Disarm(Alarm::Corrupt) => "all members have the same data".into(),
         Step::SetAuth(on) => format!("auth_enabled is {on}"),
         Step::StageSnapshot | Step::SwitchToRestoredData => "the restore has a new id".into(),
-        Step::RemoveLeftovers(_) | Step::AllocateDataDir { .. } => return None,
+        Step::RemoveLeftovers(_) | Step::AllocateDataDir { .. } | Step::Defragment(_) => return None,
     })
 }
 

@@ -38,6 +38,10 @@ pub enum Refusal {
         down: Vec<String>,
     },
     DrainUnderAlarm(String),
+    NotAllServe {
+        task: &'static str,
+        down: Vec<String>,
+    },
     MustResume {
         drained: Vec<String>,
         because: &'static str,
@@ -110,6 +114,7 @@ impl Refusal {
             Self::NoHost => "No host of the cluster can be reached",
             Self::HostsReaddressed(_) => "The hosts have new addresses",
             Self::DrainWouldCostQuorum { .. } | Self::DrainUnderAlarm(_) => "The host cannot be drained",
+            Self::NotAllServe { .. } => "Every member must serve first",
             Self::MustResume { .. } => "A drained member is needed",
             Self::NoMajority(_) => "The members have different data",
             Self::LastCopy(_) => "The data is only in memory",
@@ -204,6 +209,11 @@ impl fmt::Display for Refusal {
             Self::DrainUnderAlarm(alarm) => write!(
                 f,
                 "etcd has raised the alarm {alarm}, and grants no lease that would keep two drains apart. Run `doctor` to see how to clear it."
+            ),
+            Self::NotAllServe { task, down } => write!(
+                f,
+                "{task} needs every voter, and these do not serve: {}. Resume them, or repair them with an apply of the last configuration that worked.",
+                join(down, ", ")
             ),
             Self::MustResume { drained, because } => write!(
                 f,

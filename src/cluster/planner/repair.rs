@@ -7,7 +7,7 @@ use super::situation::{Situation, all};
 use super::{Decision, DesiredMember, LeafCertificates, Refusal, Step, Wait};
 use crate::cluster::config::MemberKey;
 use crate::cluster::rule::Rule;
-use crate::etcd::{Alarm, ConnectionFailure, quorum};
+use crate::etcd::{ConnectionFailure, quorum};
 use crate::runtime::RunState;
 
 impl Situation<'_> {
@@ -283,19 +283,9 @@ impl Situation<'_> {
         Some(Refusal::Unreachable { member_key: member.key.clone(), address: member.location.address.clone(), cause })
     }
 
-    /// Clears an alarm whose cause is gone, as after a restore that brought it along, and turns auth on or off.
-    pub fn set_alarm_and_auth(&self) -> Option<Decision> {
-        // Some room must be left, or the alarm would be back with the next write.
-        let fits = |quota: i64| {
-            self.observation.statuses.values().all(|status| status.db_size + (quota / 2).min(2 << 20) <= quota)
-        };
-        // Members of other resources may not have their new quota yet. The last to get it clears the alarm.
-        let running = self.observation.observed_members.iter().filter_map(|member| member.process()?.quota);
-        let has_room = self.desired.quota.into_iter().chain(running).min().is_some_and(fits);
-        let causes_gone = [(Alarm::NoSpace, has_room), (Alarm::Corrupt, self.observation.all_voters_agree())];
-        let disarm = causes_gone.into_iter().find(|(alarm, is_gone)| *is_gone && self.observation.has_alarm(*alarm));
-        let auth = self.desired.auth_enabled.filter(|wanted| self.observation.auth_enabled != Some(*wanted));
-        all(disarm.map(|(alarm, _)| Step::Disarm(alarm)).or(auth.map(Step::SetAuth)).into_iter())
+    pub fn set_auth(&self) -> Option<Decision> {
+        let wanted = self.desired.auth_enabled.filter(|wanted| self.observation.auth_enabled != Some(*wanted));
+        all(wanted.map(Step::SetAuth).into_iter())
     }
 }
 

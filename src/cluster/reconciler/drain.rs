@@ -27,7 +27,7 @@ pub async fn drain(run: &mut Reconciler, members: &BTreeSet<MemberKey>, limit: D
         drain::check(&inventory.observation, members).map_err(UserError::from)?;
         ensure!(run.lock.has_lease(), "etcd granted no lease in time, which keeps two drains apart. Try again.");
         set_drained(run, &inventory, members, true).await?;
-        let outcome = run.converge(Goal::Drain).await;
+        let outcome = run.converge(Goal::Drain).await.map(drop);
         // Another member has failed since the check, so the cluster needs those that still run.
         if let (Err(error), Some(last)) = (&outcome, run.last.clone())
             && UserError::kind_of(error) == ErrorKind::Quorum

@@ -20,6 +20,11 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 pub(super) async fn execute(run: &mut Reconciler, inventory: &Inventory, steps: &[Step]) -> Result<Attempt> {
     match &steps[0] {
         Step::AllocateDataDir { member_key, .. } => allocate_data_dir(run, inventory, member_key).await?,
+        // This takes as long as the database is large, so only the run's own time limit applies.
+        Step::Defragment(peer) => {
+            let etcd = run.observer.connections.get(&peer.peer_url).context("the member has stopped serving")?;
+            etcd.defragment().await.with_context(|| format!("Cannot defragment {}", peer.label()))?;
+        }
         Step::SetDataAside(key) => {
             run.lock
                 .update_record(inventory, |record| record.change_entry(key, |entry| entry.has_diverged = true))

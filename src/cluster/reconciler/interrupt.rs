@@ -56,11 +56,11 @@ impl Interruption {
 }
 
 /// Ends `work` at its next step after Ctrl-C or the time limit, and soon after that wherever it is.
-pub(super) async fn within(
+pub(super) async fn within<T>(
     run: &mut Reconciler,
     limit: Duration,
-    work: impl AsyncFnOnce(&mut Reconciler) -> Result<()>,
-) -> Result<()> {
+    work: impl AsyncFnOnce(&mut Reconciler) -> Result<T>,
+) -> Result<T> {
     let (stop, downtimes) = (run.interruption.stop.clone(), run.interruption.downtimes.clone());
     let deadline = Instant::now() + limit;
     let cut_off = async {

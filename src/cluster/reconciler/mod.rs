@@ -162,7 +162,7 @@ impl Reconciler {
     }
 
     #[boxed]
-    async fn converge(&mut self, goal: Goal) -> Result<()> {
+    async fn converge(&mut self, goal: Goal) -> Result<History> {
         let desired = DesiredState { goal, ..DesiredState::of(&self.observer.actor, self.observer.env.now()) };
         let (mut history, mut poller, mut done) = (History::default(), Poller::default(), Vec::new());
         let mut has_waited_for_a_host = false;
@@ -181,7 +181,7 @@ impl Reconciler {
                 continue;
             }
             match decision {
-                Decision::Done => return Ok(()),
+                Decision::Done => return Ok(history),
                 Decision::Refuse(refusal) => {
                     if std::mem::replace(&mut has_waited_for_a_host, true)
                         || !self.host_came_up(&inventory, &refusal).await
@@ -294,7 +294,7 @@ fn time_limit(wait: &Wait, observation: &Observation) -> Duration {
     let transfer = (observation.db_size() / SLOWEST_BYTES_A_SECOND).unsigned_abs();
     Duration::from_secs(match wait {
         Wait::Quorum { likely: false } => 2,
-        Wait::Others(_) => 8,
+        Wait::Others(_) | Wait::EveryVoter => 8,
         Wait::Leader => 15,
         Wait::Quorum { likely: true } | Wait::Serving(_) | Wait::CatchingUp(_) => 30 + transfer,
     })

@@ -123,6 +123,9 @@ impl Checker {
                 }
                 (Incident::ChangedDataCopied, _) => self.fail("changed data was copied"),
                 (Incident::ChangedDataLeads, _) => self.fail("a member with changed data was made the leader"),
+                (Incident::QuorumWaitsForDefragmentation, _) => {
+                    self.fail("a member that the quorum needs was defragmented")
+                }
                 (Incident::CertificateCutOff, _) => self.fail("a certificate or key file was cut off"),
                 _ => {}
             }

@@ -3,7 +3,7 @@
 use super::{Effect, FakeEnv};
 use crate::etcd::{Alarm, ConnectionFailure, EndpointStatus, EtcdApi, KeyHash, LeaseGrant, Peer, Url};
 use crate::pki::{Certificate, Chain, Identity};
-use crate::simulation::world::{ClusterState, EtcdProcess, HostNumber, World, host_at};
+use crate::simulation::world::{ClusterState, EtcdProcess, HostNumber, Incident, World, host_at};
 use crate::ssh::HostError;
 use crate::support::lock;
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -225,7 +225,14 @@ impl EtcdApi for FakeEtcd {
     }
 
     async fn defragment(&self) -> Result<()> {
-        self.request((Effect::Minor, "defragment"), |_, _| Ok(Some(()))).await
+        self.request((Effect::Minor, "defragment"), |world, id| {
+            let process = world.process(id).context("the connection failed")?;
+            let voters = world.store_of(process).state.voters().count();
+            let is_needed = voters > 2 && !world.has_majority(process, |other| other.id != id && world.serves(other));
+            world.incidents.extend(is_needed.then_some(Incident::QuorumWaitsForDefragmentation));
+            Ok(Some(()))
+        })
+        .await
     }
 
     /// The provider uses one lease ID only.

@@ -80,6 +80,7 @@ pub enum Incident {
     CertificateCutOff,
     ChangedDataCopied,
     ChangedDataLeads,
+    QuorumWaitsForDefragmentation,
 }
 
 pub struct World {
