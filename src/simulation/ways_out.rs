@@ -66,7 +66,7 @@ impl WaysOut {
             || self.change_the_ca_before_adding_members(player, config).await
             || self.remove_members_that_overlapping_runs_left(player, config)
             || self.restart_members_with_other_cas_than_labelled(player)
-            || self.remove_containers_of_rejected_member_resources(player)
+            || self.remove_containers_of_rejected_member_resources(player).await
     }
 
     fn takes(&mut self, player: &Player, way_out: &'static str, has_cause: bool) -> bool {
@@ -232,7 +232,7 @@ impl WaysOut {
     }
 
     /// Only the peers know that they reject such a member, so the cluster's resource waits for its vote in vain.
-    fn remove_containers_of_rejected_member_resources(&mut self, player: &Player) -> bool {
+    async fn remove_containers_of_rejected_member_resources(&mut self, player: &mut Player) -> bool {
         let rejected: Vec<_> = {
             let world = &player.simulation.lock().world;
             let is_rejected = |process: &&EtcdProcess| {
@@ -249,6 +249,9 @@ impl WaysOut {
         };
         self.takes(player, "the containers of rejected member resources are removed", !rejected.is_empty()) && {
             change_world(player, |world| rejected.iter().for_each(|(host, id)| world.remove_container(*host, id)));
+            if let Some(applied) = player.state(0).applied_config() {
+                apply_until_settled(player, Config { names_nat_addresses: true, ..applied }).await;
+            }
             true
         }
     }
