@@ -3,6 +3,7 @@
 mod credentials;
 mod drain;
 mod install;
+mod logs;
 mod progress;
 mod snapshot;
 mod space;
@@ -39,6 +40,8 @@ enum Command {
     Compact(space::CompactOptions),
     /// Give free space back, one member at a time, and clear a space alarm if that makes room
     Defragment(state::Source),
+    /// Print a member's log
+    Logs(logs::Options),
     /// Write a client certificate for the user root, and print the variables for etcdctl
     Credentials(credentials::Options),
     /// Take one verified snapshot
@@ -67,6 +70,7 @@ pub async fn run() -> Result<ExitCode> {
             stop.run_until_cancelled(space::compact(options)).await.context("interrupted")??
         }
         Command::Defragment(source) => space::defragment(source, &stop).await?,
+        Command::Logs(options) => stop.run_until_cancelled(logs::run(options)).await.unwrap_or(Ok(()))?,
         Command::Credentials(options) => credentials::run(options).await?,
         Command::Snapshot(options) => snapshot::run(options, &stop).await?,
         Command::Watch(options) => stop.run_until_cancelled(watch::run(options)).await.unwrap_or(Ok(()))?,

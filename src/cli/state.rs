@@ -241,6 +241,12 @@ impl Cluster {
         [(self.actor(), self.applied)].into_iter().chain(self.members.iter().filter_map(member)).map(repairer).collect()
     }
 
+    /// Those of its member resources included.
+    pub fn member_names(&self) -> impl Iterator<Item = &String> {
+        let of_resources = self.members.iter().filter_map(|(_, private_state)| private_state.member.as_ref());
+        self.spec.members.values().chain(of_resources).map(|member| &member.name)
+    }
+
     pub fn maintenance_actor(&self) -> Actor {
         Actor { wanted: vec![], temporary_member: None, ..self.actor() }
     }

@@ -1,7 +1,7 @@
 //! Several runtimes of one host as one, for a member whose `runtime` is changing. A change of runtime is then a restart
 //! like any other: the old container is in one runtime, and the new one is made in another.
 
-use super::Runtimes;
+use super::{ByteStream, LogStart, Runtimes};
 use super::{
     Container, Finished, Helper, HostFiles, ImageSource, InspectedContainer, LineReader, ListedContainer, Runtime,
     RuntimeKind,
@@ -127,6 +127,10 @@ impl Runtime for Mixed {
 
     async fn logs_of_last_run(&self, container: &InspectedContainer, lines: usize) -> Result<String> {
         self.of(container.config.runtime)?.logs_of_last_run(container, lines).await
+    }
+
+    async fn stream_logs(&self, container: &InspectedContainer, start: LogStart, follow: bool) -> Result<ByteStream> {
+        self.of(container.config.runtime)?.stream_logs(container, start, follow).await
     }
 
     async fn find_in_log(&self, container: &InspectedContainer, read: LineReader) -> Option<u64> {

@@ -113,6 +113,9 @@ pub trait Runtime: Send + Sync {
     /// The last `lines` that the container has printed since it was last started.
     async fn logs_of_last_run(&self, container: &InspectedContainer, lines: usize) -> Result<String>;
 
+    /// With `follow`, the stream goes on at least until the container stops.
+    async fn stream_logs(&self, container: &InspectedContainer, start: LogStart, follow: bool) -> Result<ByteStream>;
+
     /// The first number that `read` finds in a line of the container's current run.
     async fn find_in_log(&self, container: &InspectedContainer, read: LineReader) -> Option<u64>;
 
@@ -126,3 +129,10 @@ pub trait Runtime: Send + Sync {
 }
 
 pub type LineReader = fn(&str) -> Option<u64>;
+
+#[derive(Clone, Copy)]
+pub enum LogStart {
+    LastLines(usize),
+    /// Where the container was last started. Under systemd, where its host was booted.
+    CurrentRun,
+}

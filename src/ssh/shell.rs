@@ -86,7 +86,9 @@ impl Host {
         let mut shell = self.take_shell(&*self.any_session().await?).await?;
         shell.send(format!("{{ echo {}; exec {command} 2>/dev/null; }}\n", shell.marker).as_bytes()).await?;
         shell.read_to_marker().await.map_err(|_| shell.lost())?;
-        Ok(shell.stream)
+        // The program's first output may have come together with the marker.
+        let (output, input) = tokio::io::split(shell.stream);
+        Ok(Box::new(tokio::io::join(std::io::Cursor::new(shell.received).chain(output), input)))
     }
 
     async fn take_shell(&self, session: &dyn Session) -> Result<Shell, HostError> {

@@ -17,8 +17,8 @@ mod transport;
 pub use socket::Socket;
 
 use super::{
-    Container, Finished, Helper, HostFiles, ImageSource, InspectedContainer, LineReader, ListedContainer, RunState,
-    Runtime, RuntimeKind,
+    ByteStream, Container, Finished, Helper, HostFiles, ImageSource, InspectedContainer, LineReader, ListedContainer,
+    LogStart, RunState, Runtime, RuntimeKind,
 };
 use crate::ssh::{Host, HostError, Route};
 use crate::support::image::ImageReference;
@@ -226,6 +226,11 @@ impl Docker {
     }
 }
 
+/// In seconds since 1970, or zero if the container has never run.
+fn start_time(found: &InspectedContainer) -> i32 {
+    crate::support::parse_rfc3339(&found.started_at).and_then(|since| since.try_into().ok()).unwrap_or(0).max(0)
+}
+
 #[async_trait]
 impl Runtime for Docker {
     fn route(&self) -> &Route {
@@ -350,8 +355,18 @@ impl Runtime for Docker {
     }
 
     async fn logs_of_last_run(&self, found: &InspectedContainer, lines: usize) -> Result<String> {
-        let since = crate::support::parse_rfc3339(&found.started_at).and_then(|since| since.try_into().ok());
-        self.logs_since(&found.id, since.unwrap_or(0).max(0), lines).await
+        self.logs_since(&found.id, start_time(found), lines).await
+    }
+
+    async fn stream_logs(&self, found: &InspectedContainer, start: LogStart, follow: bool) -> Result<ByteStream> {
+        let (since, tail) = match start {
+            LogStart::LastLines(lines) => (0, lines.to_string()),
+            LogStart::CurrentRun => (start_time(found), "all".into()),
+        };
+        let options = query::LogsOptions { stdout: true, stderr: true, since, tail, follow, ..Default::default() };
+        let (chunks, docker) = (self.api.logs(&found.id, Some(options)), self.clone());
+        let chunks = chunks.map_ok(|output| output.into_bytes());
+        Ok(chunks.map_err(move |error| std::io::Error::other(docker.explain(error))).boxed())
     }
 
     async fn find_in_log(&self, found: &InspectedContainer, read: LineReader) -> Option<u64> {

@@ -19,8 +19,8 @@ pub use unit_file::is_read_by_etcd;
 use super::clock::HostClock;
 use super::shell::{RootShell, ShellFiles, ensure_service_user, print, quote};
 use super::{
-    Container, FileOwner, Finished, Helper, HostFiles, ImageSource, InspectedContainer, LineReader, ListedContainer,
-    RunState, Runtime,
+    ByteStream, Container, FileOwner, Finished, Helper, HostFiles, ImageSource, InspectedContainer, LineReader,
+    ListedContainer, LogStart, RunState, Runtime,
 };
 use crate::ssh::{Host, HostError, Route};
 use crate::support::{Timestamp, join};
@@ -264,6 +264,18 @@ systemctl daemon-reload"#,
 
     async fn logs_of_last_run(&self, container: &InspectedContainer, lines: usize) -> Result<String> {
         self.journal(&last_run_of(container), &format!("--lines={lines}")).await
+    }
+
+    /// The lines are picked by the unit's name, so they include those of its predecessors and successors.
+    async fn stream_logs(&self, container: &InspectedContainer, start: LogStart, follow: bool) -> Result<ByteStream> {
+        let unit = quote(&Unit::parse(&container.id).context("no such unit")?.name);
+        let start = match start {
+            LogStart::LastLines(lines) => format!("--lines={lines}"),
+            LogStart::CurrentRun => "--boot --lines=all".into(),
+        };
+        let follow = if follow { "--follow" } else { "" };
+        let command = format!("journalctl --quiet --no-pager --all --output=cat --unit={unit} {start} {follow}");
+        Ok(Box::pin(tokio_util::io::ReaderStream::new(self.shell.host.pipe(&command).await?)))
     }
 
     async fn find_in_log(&self, container: &InspectedContainer, read: LineReader) -> Option<u64> {

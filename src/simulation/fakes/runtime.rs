@@ -2,10 +2,10 @@
 
 use super::host_files::FakeFiles;
 use super::{Effect, FakeEnv};
+use crate::runtime::{ByteStream, ImageSource, LogStart, RuntimeKind};
 use crate::runtime::{
     Container, Finished, Helper, HostFiles, InspectedContainer, LineReader, ListedContainer, RunState, Runtime,
 };
-use crate::runtime::{ImageSource, RuntimeKind};
 use crate::simulation::world::{FakeContainer, HostNumber, World, host_at};
 use crate::ssh::Route;
 use crate::support::{Timestamp, lock};
@@ -171,6 +171,10 @@ impl Runtime for FakeRuntime {
 
     async fn logs_of_last_run(&self, container: &InspectedContainer, lines: usize) -> Result<String> {
         self.logs(&container.id, lines).await
+    }
+
+    async fn stream_logs(&self, _: &InspectedContainer, _: LogStart, _: bool) -> Result<ByteStream> {
+        anyhow::bail!("only the command `logs` streams, and the simulation leaves it out")
     }
 
     async fn find_in_log(&self, container: &InspectedContainer, read: LineReader) -> Option<u64> {
