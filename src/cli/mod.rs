@@ -1,6 +1,7 @@
 //! Commands for people, on the same engine as the resources.
 
 mod credentials;
+mod doctor;
 mod drain;
 mod install;
 mod logs;
@@ -32,6 +33,8 @@ enum Command {
     Install,
     /// Show the members of every cluster, and why any is not healthy; exit 1 unless all are
     Status(status::Options),
+    /// Measure every cluster, and say what is wrong, why, and what to do; exit 1 if anything is
+    Doctor(doctor::Options),
     /// Stop a host's members if the quorum can spare them, and keep them stopped; exit 1 if it cannot
     Drain(drain::DrainOptions),
     /// Start the members of a drained host, and wait until they serve
@@ -63,6 +66,9 @@ pub async fn run() -> Result<ExitCode> {
         Command::Install => install::run()?,
         Command::Status(options) => {
             return stop.run_until_cancelled(status::run(options)).await.unwrap_or(Ok(ExitCode::FAILURE));
+        }
+        Command::Doctor(options) => {
+            return stop.run_until_cancelled(doctor::run(options)).await.unwrap_or(Ok(ExitCode::FAILURE));
         }
         Command::Drain(options) => drain::drain(options, &stop).await?,
         Command::Resume(options) => drain::resume(options, &stop).await?,

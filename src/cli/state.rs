@@ -8,8 +8,9 @@ use crate::cluster::private_state::PrivateState;
 use crate::cluster::reconciler::Reconciler;
 use crate::cluster::record::Record;
 use crate::env::{Env, SystemEnv};
+use crate::pki::Chain;
 use crate::ssh::{Ssh, parse_private_key};
-use crate::support::{Secret, decode_text, join};
+use crate::support::{Secret, Timestamp, decode_text, join};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -60,6 +61,10 @@ pub struct Cluster {
     pub applied: u64,
     record: Option<Record>,
     pub members: Vec<(Spec, PrivateState)>,
+    /// By the address of a host.
+    pub zones: BTreeMap<String, String>,
+    /// When each expires, by its name in `client_cns` or by the address of its resource.
+    pub client_certificates: BTreeMap<String, Timestamp>,
 }
 
 #[derive(Deserialize)]
@@ -91,6 +96,9 @@ struct Instance {
 struct Attributes {
     access: serde_json::Value,
     cluster: serde_json::Value,
+    zones: serde_json::Value,
+    client_certificates: serde_json::Value,
+    certificate: serde_json::Value,
 }
 
 impl Source {
@@ -100,6 +108,10 @@ impl Source {
     }
 
     pub fn env(&self) -> Result<Arc<dyn Env>> {
+        Ok(self.system_env()?)
+    }
+
+    pub fn system_env(&self) -> Result<Arc<SystemEnv>> {
         let read = |path: &PathBuf| {
             let text = decode_text(&std::fs::read(path)?);
             parse_private_key(&text, None).map(|_| Secret(text)).map_err(anyhow::Error::msg)
@@ -162,9 +174,7 @@ impl Source {
         };
         let (mut clusters, mut unreadable) = (BTreeMap::new(), vec![]);
         for (resource, instance) in of_type("flexkube_etcd_cluster") {
-            let module = resource.module.as_ref().map(|module| format!("{module}.")).unwrap_or_default();
-            let index = instance.index_key.as_ref().map(|key| format!("[{key}]")).unwrap_or_default();
-            let address = format!("{module}{}.{}{index}", resource.r#type, resource.name);
+            let (address, index) = (resource.address_of(instance), instance.index());
             let access = instance.attributes.access.as_str();
             let spec = access
                 .ok_or("its state is still the Go provider's. Run `terraform apply` with this provider once".into())
@@ -178,19 +188,25 @@ impl Source {
                 Ok(spec) if spec.members.is_empty() => {}
                 Ok(spec) => {
                     let PrivateState { applied, record, .. } = instance.private_state();
-                    clusters.insert(address.clone(), Cluster { address, spec, applied, record, members: vec![] });
+                    let (zones, client_certificates) = (instance.zones(), instance.client_certificates(&spec));
+                    let cluster =
+                        Cluster { address, spec, applied, record, members: vec![], zones, client_certificates };
+                    clusters.insert(cluster.address.clone(), cluster);
                 }
             }
         }
         ensure!(unreadable.is_empty() || !clusters.is_empty(), "{}", unreadable.join("\n"));
         unreadable.iter().for_each(|cause| eprintln!("Skipping {cause}"));
         for (_, instance) in of_type("flexkube_etcd_member") {
-            let Some(spec) = instance.attributes.cluster.as_str().and_then(|access| Spec::from_access(access).ok())
-            else {
-                continue;
-            };
-            if let Some(cluster) = clusters.values_mut().find(|cluster| cluster.spec.incarnation == spec.incarnation) {
+            if let Some((cluster, spec)) = instance.cluster_among(&mut clusters) {
                 cluster.members.push((spec, instance.private_state()));
+            }
+        }
+        for (resource, instance) in of_type("flexkube_etcd_certificate") {
+            if let Some(((cluster, _), expiry)) =
+                instance.cluster_among(&mut clusters).zip(expiry_of(&instance.attributes.certificate))
+            {
+                cluster.client_certificates.insert(resource.address_of(instance), expiry);
             }
         }
         Ok(clusters)
@@ -222,7 +238,40 @@ impl Source {
     }
 }
 
+impl Resource {
+    fn address_of(&self, instance: &Instance) -> String {
+        let module = self.module.as_ref().map(|module| format!("{module}.")).unwrap_or_default();
+        format!("{module}{}.{}{}", self.r#type, self.name, instance.index())
+    }
+}
+
+fn expiry_of(certificate: &serde_json::Value) -> Option<Timestamp> {
+    Some(Chain::parse(certificate.as_str()?).ok()?.first().not_after)
+}
+
 impl Instance {
+    fn index(&self) -> String {
+        self.index_key.as_ref().map(|key| format!("[{key}]")).unwrap_or_default()
+    }
+
+    /// For a resource that has the argument `cluster`: that cluster, and the argument.
+    fn cluster_among<'a>(&self, clusters: &'a mut BTreeMap<String, Cluster>) -> Option<(&'a mut Cluster, Spec)> {
+        let spec = Spec::from_access(self.attributes.cluster.as_str()?).ok()?;
+        Some((clusters.values_mut().find(|cluster| cluster.spec.incarnation == spec.incarnation)?, spec))
+    }
+
+    fn zones(&self) -> BTreeMap<String, String> {
+        let zones = self.attributes.zones.as_object().into_iter().flatten();
+        let address = |host: &String| host.trim().trim_matches(['[', ']']).to_lowercase();
+        zones.filter_map(|(host, zone)| Some((address(host), zone.as_str()?.trim().into()))).collect()
+    }
+
+    fn client_certificates(&self, spec: &Spec) -> BTreeMap<String, Timestamp> {
+        let listed = self.attributes.client_certificates.as_object().into_iter().flatten();
+        let listed = listed.filter_map(|(name, pair)| Some((name.clone(), expiry_of(&pair["certificate"])?)));
+        spec.authority.root.iter().map(|root| ("root".into(), root.certificate().not_after)).chain(listed).collect()
+    }
+
     fn private_state(&self) -> PrivateState {
         let bytes = self.private.as_ref().and_then(|text| BASE64_STANDARD.decode(text).ok());
         bytes.and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default()
@@ -270,6 +319,6 @@ impl Cluster {
             .iter()
             .map(|(spec, private_state)| (spec, &private_state.member, private_state.applied))
             .collect();
-        crate::support::stamp(crate::support::json(&(&self.spec, self.applied, members)))
+        crate::support::stamp(crate::support::json(&(&self.spec, self.applied, members, &self.client_certificates)))
     }
 }

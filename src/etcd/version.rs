@@ -38,6 +38,19 @@ impl Version {
         self >= if self.minor() == (3, 4) { Self(3, 4, 31) } else { Self(3, 5, 13) }
     }
 
+    /// The worst bug that can lose or corrupt data in this version, and the first patch release that has none of these.
+    pub fn known_data_bug(self) -> Option<(&'static str, Self)> {
+        let fixes = [
+            ("A crash under load can leave a member without committed writes", Self(3, 5, 3)),
+            ("A cluster of one member can lose an acknowledged write in a crash", Self(3, 4, 21)),
+            ("A crash during a defragmentation can make a member's revision differ", Self(3, 5, 6)),
+            ("A crash during a compaction can make a member's revision go back", Self(3, 4, 32)),
+            ("A crash during a compaction can make a member's revision go back", Self(3, 5, 14)),
+        ];
+        let missing = || fixes.iter().filter(|(_, fixed)| fixed.minor() == self.minor() && self < *fixed);
+        Some((missing().next()?.0, missing().map(|(_, fixed)| *fixed).max()?))
+    }
+
     pub fn takes_several_allowed_cns(self) -> bool {
         self >= Self(3, 5, 15)
     }

@@ -127,10 +127,6 @@ fn of_observed(inventory: &Inventory, observed: &ObservedMember) -> MemberReport
         .observation
         .peer_at(observed)
         .map_or_else(|| of_status(inventory, &observed.key.peer_url), |peer| of_peer(inventory, peer));
-    let ends = inventory.inspections.get(&observed.key).and_then(|Inspection { files, .. }| {
-        let leaf_certificates = files.identities().map(|identity| identity.certificate().not_after);
-        leaf_certificates.chain(files.ca_file.iter().map(|ca| ca.not_after).max()).min()
-    });
     MemberReport {
         name: observed.key.name.clone(),
         host: observed.location.address.clone(),
@@ -140,7 +136,7 @@ fn of_observed(inventory: &Inventory, observed: &ObservedMember) -> MemberReport
             .or(inventory.record.entry(&observed.key).map(|entry| entry.client_url.clone())),
         status: inventory.observation.health_of(observed),
         adopted: observed.process().is_some_and(|process| process.adopted),
-        certificates_end: ends,
+        certificates_end: inventory.inspections.get(&observed.key).and_then(Inspection::certificates_end),
         ..known
     }
 }

@@ -161,6 +161,12 @@ impl Inspection {
         revocation::read(&self.files.by_path.get(&self.entry.key.revocation_list())?.content)
     }
 
+    /// The earliest end among its certificates and the newest of its CAs.
+    pub fn certificates_end(&self) -> Option<Timestamp> {
+        let leaf_certificates = self.files.identities().map(|identity| identity.certificate().not_after);
+        leaf_certificates.chain(self.files.ca_file.iter().map(|ca| ca.not_after).max()).min()
+    }
+
     pub fn has_divergence_note(&self) -> bool {
         self.files.by_path.get(&self.entry.key.divergence_note()).is_some_and(|file| !file.content.is_empty())
     }

@@ -14,6 +14,7 @@ pub mod divergence;
 pub mod drain;
 pub mod earlier_clusters;
 pub mod fencing;
+pub mod findings;
 mod forecast;
 pub mod health;
 mod history;
