@@ -55,7 +55,7 @@ rules! {
     RebuildNeedsLostQuorum,
     /// Members that reject the provider's login do not count as a lost quorum.
     LockoutIsNotLostQuorum,
-    /// etcd goes up one minor version at a time, and never down.
+    /// etcd goes up one minor version at a time, and down only by its downgrade protocol.
     VersionsMoveOneStepUp,
     /// A member gets a peer certificate only once all others admit it.
     AdmitBeforeShowing,
@@ -99,6 +99,12 @@ rules! {
     DrainedMembersStayStopped,
     /// A member is defragmented only while every voter serves.
     DefragmentNeedsEveryVoter,
+    /// No member starts on an older minor version before every member has converted its files.
+    DowngradeWaitsForStorage,
+    /// A downgrade that the configuration no longer asks for is cancelled.
+    RevertCancelsTheDowngrade,
+    /// No member starts on etcd 3.6 while the data holds anything of the v2 API.
+    V2DataBlocksTheUpgrade,
 }
 
 #[cfg(not(test))]

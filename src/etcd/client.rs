@@ -9,7 +9,8 @@ use crate::support::tls::{self, Pin};
 use anyhow::{Context, Result};
 use async_trait::async_trait;
 use etcd_client::{
-    AlarmAction, AlarmOptions, AlarmType, Client, CompactionOptions, GetOptions, LeaseGrantOptions, MemberAddOptions,
+    AlarmAction, AlarmOptions, AlarmType, Client, CompactionOptions, DowngradeOptions, GetOptions, LeaseGrantOptions,
+    MemberAddOptions,
 };
 use hyper_util::rt::TokioIo;
 use rustls::pki_types::ServerName;
@@ -113,6 +114,9 @@ impl EtcdApi for GrpcClient {
             applied: status.raft_applied_index(),
             revision: header.revision(),
             version: Version::parse(status.version()).unwrap_or_default(),
+            storage_version: Version::parse(status.storage_version()),
+            downgrade_target: (status.downgrade_info().filter(|downgrade| downgrade.enabled()))
+                .and_then(|downgrade| Version::parse(downgrade.target_version())),
             db_size: status.db_size(),
             db_in_use: status.raft_used_db_size(),
             alarms: status
@@ -182,6 +186,16 @@ impl EtcdApi for GrpcClient {
 
     async fn set_auth(&self, on: bool) -> Result<()> {
         auth::set_enabled(&self.client, on).await
+    }
+
+    async fn enable_downgrade(&self, to: Version) -> Result<()> {
+        let (mut client, target) = (self.client.maintenance_client(), to.minor_text());
+        client.downgrade(DowngradeOptions::Validate(target.clone())).await.map_err(explain)?;
+        client.downgrade(DowngradeOptions::Enable(target)).await.map(drop).map_err(explain)
+    }
+
+    async fn cancel_downgrade(&self) -> Result<()> {
+        self.client.maintenance_client().downgrade(DowngradeOptions::Cancel).await.map(drop).map_err(explain)
     }
 
     async fn defragment(&self) -> Result<()> {

@@ -55,6 +55,11 @@ pub trait EtcdApi: Send + Sync {
 
     async fn set_auth(&self, on: bool) -> Result<()>;
 
+    /// Has every member convert its files for the minor version of `to`. It fails if a downgrade is enabled already.
+    async fn enable_downgrade(&self, to: Version) -> Result<()>;
+
+    async fn cancel_downgrade(&self) -> Result<()>;
+
     async fn defragment(&self) -> Result<()>;
 
     async fn grant_lease(&self, id: i64, time_to_live: Duration) -> Result<LeaseGrant>;

@@ -41,6 +41,12 @@ pub struct EndpointStatus {
     pub db_size: i64,
     pub db_in_use: i64,
     pub alarms: BTreeSet<String>,
+    /// The version of its files. Only etcd 3.6 and later report this and the next.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub storage_version: Option<Version>,
+    /// Set while a downgrade is enabled.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub downgrade_target: Option<Version>,
 }
 
 /// While either is raised, the cluster takes no writes.

@@ -23,6 +23,16 @@ impl Version {
         (self.0, self.1)
     }
 
+    /// As in `3.5`.
+    pub fn minor_text(self) -> String {
+        format!("{}.{}", self.0, self.1)
+    }
+
+    /// Whether etcd's downgrade protocol leads from this version to the minor version before it.
+    pub fn can_be_downgraded(self) -> bool {
+        self.minor() >= (3, 6)
+    }
+
     /// Older versions add a member only while every voter is up.
     pub fn adds_despite_failures(self) -> bool {
         self >= if self.minor() == (3, 5) { Self(3, 5, 30) } else { Self(3, 6, 11) }
@@ -55,7 +65,8 @@ impl Version {
         self >= Self(3, 5, 15)
     }
 
-    /// Whether this version can serve in a cluster whose oldest member is `oldest`, and if not, why.
+    /// Whether this version can serve in a cluster whose oldest member is `oldest`, and if not, why. It must not be of an
+    /// older minor version, which is a downgrade.
     pub fn may_follow(self, oldest: Option<Self>, auth_on: bool) -> Result<(), String> {
         if self.minor() < (3, 4) {
             return Err(format!("etcd {self} has no learners, so members cannot join safely. Use 3.4 or later."));
@@ -66,12 +77,7 @@ impl Version {
             (3, 6) => Self(3, 6, 11),
             _ => from,
         };
-        if self.minor() < from.minor() {
-            Err(format!(
-                "etcd cannot go back from {from} to {self}. Stay on {}.{}, or restore a snapshot from before the upgrade.",
-                from.0, from.1
-            ))
-        } else if self.minor() != (from.0, from.1 + 1) {
+        if self.minor() != (from.0, from.1 + 1) {
             Err(format!(
                 "etcd cannot skip a minor version from {from} to {self}. Go to {}.{} first.",
                 from.0,
@@ -110,7 +116,6 @@ mod tests {
             assert_eq!(check(from, to, false), "");
         }
         assert!(check("3.4.23", "3.6.14", false).contains("Go to 3.5 first"));
-        assert!(check("3.5.16", "3.4.23", false).contains("cannot go back"));
         assert!(check("3.5.30", "3.6.14", false).contains("3.5.32"));
         assert!(check("3.6.10", "3.7.1", false).contains("3.6.11"));
         assert!(check("3.4.23", "3.5.16", true).contains("auth"));

@@ -13,8 +13,8 @@ use crate::support::join;
 use std::fmt;
 use std::sync::LazyLock;
 
-/// The oldest cannot add a member while another is down, and the newest can.
-pub const VERSIONS: [&str; 3] = ["3.4.23", "3.5.16", "3.5.30"];
+/// From 3.5.30 on, etcd adds a member while another is down. Only written stories use the last two.
+pub const VERSIONS: [&str; 5] = ["3.4.23", "3.5.16", "3.5.30", "3.5.32", "3.6.13"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
@@ -32,6 +32,7 @@ pub struct Config {
     /// Whether `extra_sans` has the addresses that peers see of hosts behind NAT.
     pub names_nat_addresses: bool,
     pub has_wal_dir: bool,
+    pub allow_downgrade: bool,
     pub purge_data: bool,
     pub auth_enabled: Option<bool>,
     pub restore: Option<Restore>,
@@ -97,6 +98,7 @@ impl Config {
             ca: None,
             names_nat_addresses: true,
             has_wal_dir: false,
+            allow_downgrade: false,
             purge_data: false,
             auth_enabled: None,
             restore: None,
@@ -113,6 +115,7 @@ impl Config {
             version: Some(VERSIONS[self.version].into()),
             members: self.members.iter().map(|member| self.member_config(*member, 'm')).collect(),
             wal_dir: self.has_wal_dir.then(|| WAL_MOUNT.into()),
+            allow_downgrade: self.allow_downgrade,
             purge_data: self.purge_data,
             auth_enabled: self.auth_enabled,
             restore: self.restore.map(|restore| input::Restore {
@@ -175,6 +178,7 @@ impl fmt::Display for Config {
             self.ca.map(|ca| format!("CA {ca}")),
             (!self.names_nat_addresses).then(|| "no extra_sans".into()),
             self.has_wal_dir.then(|| "wal_dir".into()),
+            self.allow_downgrade.then(|| "allow_downgrade".into()),
             self.purge_data.then(|| "purge_data".into()),
             self.auth_enabled.map(|on| format!("auth_enabled {on}")),
             self.restore.map(|restore| format!("restore {restore:?}")),

@@ -132,8 +132,11 @@ fn check_hosts(shared: &Shared, config: &Config) -> Result<(), String> {
     {
         return Err(format!("{} is still a member", extra.label()));
     }
-    if state.has_alarm() || config.auth_enabled.is_some_and(|wanted| wanted != state.auth_enabled) {
-        return Err("an alarm or auth is not as it should be".into());
+    if state.has_alarm()
+        || state.downgrade.is_some()
+        || config.auth_enabled.is_some_and(|wanted| wanted != state.auth_enabled)
+    {
+        return Err("an alarm, a downgrade or auth is not as it should be".into());
     }
     let mut containers = world.hosts.values().flat_map(|host| &host.containers);
     if shared.checker.can_find_all_helpers() && containers.any(|container| !container.inspected.restarts_itself) {

@@ -37,6 +37,8 @@ pub enum FaultKind {
     RemovedWithEtcdctl,
     SpaceAlarm,
     CorruptionAlarm,
+    V2DataWritten,
+    V2DataRemoved,
     /// With auth on, etcd then denies the provider everything.
     RootRoleRevoked,
     RootRoleGranted,
@@ -87,6 +89,7 @@ impl Fault {
             RemovedWithEtcdctl => remove_member(world, host),
             SpaceAlarm => commit(world, |state| state.has_space_alarm = true),
             CorruptionAlarm => commit(world, |state| state.has_corruption_alarm = true),
+            V2DataWritten | V2DataRemoved => commit(world, |state| state.has_v2_data = kind == V2DataWritten),
             ValueChanged => {
                 for process in world.processes.iter().filter(|process| process.host == host) {
                     world.stores[process.store].changed_on = Some(host);

@@ -39,6 +39,7 @@ pub fn all() -> Vec<Written> {
         divergences,
         drains,
         defragmentations,
+        downgrades,
     ];
     groups.iter().flat_map(|group| group()).collect()
 }
@@ -505,5 +506,34 @@ fn defragmentations() -> Vec<Written> {
         story("defragment-under-an-alarm", three(), [fault(SpaceAlarm, 1), operate(Defragment, three())]),
         story("defragment-while-drained", three(), [operate(Drain(3), three()), operate(Defragment, three())])
             .needs(DefragmentNeedsEveryVoter, "was defragmented"),
+    ]
+}
+
+fn downgrades() -> Vec<Written> {
+    let newer = |config| Config { version: 4, ..config };
+    let older = |config| Config { version: 2, allow_downgrade: true, ..config };
+    let killed = |when| Event::Run(command(older(three())).with(when, Kill));
+    let mixed = || Config { runtime: RuntimeKind::Systemd, ..with_resources(&[3], on(&[1, 2])) };
+    let v2_data = [fault(V2DataWritten, 1), apply(newer(three())), fault(V2DataRemoved, 1)];
+    vec![
+        story("downgrade-is-allowed", newer(three()), [apply(older(three()))])
+            .needs(DowngradeWaitsForStorage, "a version that it cannot use"),
+        story("downgrade-of-one-member", newer(on(&[1])), [apply(older(on(&[1])))]),
+        story("downgrade-with-a-member-resource", newer(mixed()), [apply(older(mixed()))]),
+        story(
+            "downgrade-is-not-allowed",
+            newer(three()),
+            [apply(Config { version: 2, ..three() }), apply(newer(three()))],
+        ),
+        story(
+            "downgrade-starts-a-stopped-member-first",
+            newer(three()),
+            [fault(ContainerStopped, 2), apply(older(three()))],
+        ),
+        story("downgrade-is-reverted", newer(three()), [killed(After("enable the downgrade")), apply(newer(three()))])
+            .needs(RevertCancelsTheDowngrade, "a downgrade or auth is not"),
+        story("downgrade-is-reverted-halfway", newer(three()), [killed(Step("restart m3")), apply(newer(three()))]),
+        story("upgrade-meets-v2-data", Config { version: 3, ..three() }, v2_data)
+            .needs(V2DataBlocksTheUpgrade, "a version that it cannot use"),
     ]
 }

@@ -25,6 +25,7 @@ pub struct ClusterConfig {
     pub sizing: Option<Sizing>,
     pub certificates: Certificates,
     pub registry_auth: Vec<RegistryAuth>,
+    pub allow_downgrade: bool,
     pub purge_data: bool,
     pub auth_enabled: Option<bool>,
     pub restore: Option<Restore>,

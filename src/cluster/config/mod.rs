@@ -48,6 +48,8 @@ pub struct Spec {
     pub authority: Authority,
     pub host_keys: HostKeys,
     pub registry_auth: Vec<RegistryAuth>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub allow_downgrade: bool,
     pub purge_data: bool,
     pub auth_enabled: Option<bool>,
     pub restore_id: Option<String>,

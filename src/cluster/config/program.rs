@@ -104,6 +104,11 @@ impl ProgramSources<'_> {
 }
 
 impl Spec {
+    /// The version that the configuration claims for a member. A `binary` with a `path` has only `version` to go by.
+    pub fn version_of(&self, member: &Member) -> Option<Version> {
+        member.stated_version().or_else(|| Version::parse(self.defaults.version.as_ref()?))
+    }
+
     /// Validation cannot tell, because a cluster without `runtime` may have been imported from systemd.
     pub(super) fn unused_binary_error(&self) -> Option<ConfigError> {
         let default = self.defaults.runtime.unwrap_or(self.defaults.pinned.runtime);

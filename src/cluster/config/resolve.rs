@@ -42,6 +42,7 @@ impl Spec {
             members: BTreeMap::new(),
             host_keys: prior.map(|prior| prior.host_keys.clone()).unwrap_or_default(),
             registry_auth: config.registry_auth.clone(),
+            allow_downgrade: config.allow_downgrade,
             purge_data: config.purge_data,
             auth_enabled: config.auth_enabled,
             restore_id: configured_restore.or_else(|| prior?.restore_id.clone()),

@@ -14,6 +14,7 @@ mod search;
 pub use connections::{ConnectOptions, Connections, ETCD_TIMEOUT};
 
 use super::Actor;
+use super::config::trust::TrustBundle;
 use super::config::{Member, MemberKey, Spec};
 use super::planner::divergence::{Compare, Hashes};
 use super::planner::inspection::Inspection;
@@ -23,7 +24,7 @@ use super::planner::ownership;
 use super::record::{Entry, Owner, Phase, Record};
 use crate::env::{Env, Network};
 use crate::etcd::{Etcd, Peer, Url, log, quorum};
-use crate::runtime::{Helper, HostFiles, InspectedContainer, Runtime};
+use crate::runtime::{Container, Helper, HostFiles, InspectedContainer, Runtime};
 use crate::runtime::{RuntimeKind, mixed};
 use crate::support::{UserError, boxed, lock};
 use anyhow::{Result, ensure};
@@ -102,6 +103,15 @@ impl Observer {
     /// For running a program of the member's own image.
     pub fn helper_of(&self, member: &Member) -> Helper {
         Helper { image: member.image.clone(), runtime: member.runtime, ..self.helper(&member.key()) }
+    }
+
+    /// A container for the program of that name that lies beside the member's etcd. It runs as the member's user.
+    pub fn tool_of(&self, member: &Member, name: &str) -> Container {
+        let Container { entrypoint, user, group, .. } =
+            member.outline(&self.actor.spec.defaults.pinned, &TrustBundle::default());
+        let program =
+            entrypoint.concat().rsplit_once('/').map_or(name.into(), |(directory, _)| format!("{directory}/{name}"));
+        Container { entrypoint: vec![program], user, group, ..self.helper_of(member).container() }
     }
 
     /// The files of the member's host. Its container, where there is one, is the faster way to them.

@@ -36,6 +36,7 @@ pub fn complete(
 ) {
     (record.phase, record.staging, record.cluster_id) = (Phase::Live, None, inventory.record.cluster_id);
     record.candidates.clear();
+    record.ready_for.take_if(|_| inventory.observation.downgrade_target().is_none());
     runtimes::forget_unused(record, actor, inventory);
     // Only the one that this apply added is still needed, in case its state is never saved.
     if mode == Mode::Apply && actor.owner == Owner::Cluster {

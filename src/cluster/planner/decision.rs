@@ -4,7 +4,7 @@ use super::Refusal;
 use super::safety::Permit;
 use crate::cluster::config::MemberKey;
 use crate::cluster::config::trust::TrustBundle;
-use crate::etcd::{Alarm, Peer};
+use crate::etcd::{Alarm, Peer, Version};
 use crate::runtime::RuntimeKind;
 use std::fmt;
 
@@ -63,6 +63,10 @@ pub enum Step {
     Defragment(Peer),
     Disarm(Alarm),
     SetAuth(bool),
+    EnableDowngrade(Version),
+    /// Notes in the record that members may now start on that older version.
+    ConfirmDowngrade(Version),
+    CancelDowngrade,
     /// The two steps of a restore, which come before the loop.
     StageSnapshot,
     SwitchToRestoredData,
@@ -93,6 +97,7 @@ pub enum Wait {
     },
     Leader,
     EveryVoter,
+    Downgrade,
     Serving(MemberKey),
     CatchingUp(MemberKey),
     /// For the voters that must carry the cluster while this one changes.
@@ -107,6 +112,7 @@ impl Step {
             | Self::Start(_)
             | Self::Stop(..)
             | Self::Defragment(_)
+            | Self::CancelDowngrade
             | Self::Write { .. }
             | Self::WriteRevocationList(_)
             | Self::CleanUp(..) => false,
@@ -166,6 +172,9 @@ impl fmt::Display for Step {
             Self::Defragment(peer) => write!(f, "defragment {}", peer.label()),
             Self::Disarm(Alarm::NoSpace) => f.write_str("clear the space alarm"),
             Self::Disarm(Alarm::Corrupt) => f.write_str("clear the corruption alarm"),
+            Self::EnableDowngrade(to) => write!(f, "enable etcd's downgrade to {}", to.minor_text()),
+            Self::ConfirmDowngrade(to) => write!(f, "note that all data is ready for etcd {}", to.minor_text()),
+            Self::CancelDowngrade => f.write_str("cancel etcd's downgrade"),
             Self::SetAuth(on) => write!(f, "turn auth {}", if *on { "on" } else { "off" }),
         }
     }
@@ -176,6 +185,7 @@ impl fmt::Display for Wait {
         match self {
             Self::Quorum { .. } => f.write_str("a quorum"),
             Self::Leader => f.write_str("a leader"),
+            Self::Downgrade => f.write_str("every member to convert its files"),
             Self::EveryVoter => f.write_str("every voter to serve"),
             Self::Serving(member_key) => write!(f, "{member_key} to serve"),
             Self::CatchingUp(member_key) => write!(f, "{member_key} to catch up"),

@@ -6,6 +6,7 @@ use crate::cluster::Actor;
 use crate::cluster::config::trust::{PeerCertificate, TrustBundle};
 use crate::cluster::config::{Member, MemberKey};
 use crate::cluster::record::Owner;
+use crate::etcd::Version;
 use crate::runtime::RuntimeKind;
 use crate::support::{Timestamp, authority, json, stamp};
 use std::collections::BTreeMap;
@@ -24,6 +25,9 @@ pub struct DesiredState {
     /// False for a member resource.
     pub is_cluster_resource: bool,
     pub purge_data: bool,
+    /// The oldest that the configuration states for a wanted member.
+    pub version: Option<Version>,
+    pub allow_downgrade: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -95,6 +99,8 @@ impl DesiredState {
                 .min(),
             is_cluster_resource,
             purge_data: spec.purge_data,
+            version: actor.wanted.iter().filter_map(|member| spec.version_of(member)).min(),
+            allow_downgrade: spec.allow_downgrade,
         }
     }
 }

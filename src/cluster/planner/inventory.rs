@@ -81,6 +81,7 @@ impl Inventory {
             observation: Observation {
                 member_list,
                 bootstrapping,
+                ready_for: record.ready_for,
                 revoked: record.revoked.keys().cloned().collect(),
                 ..Observation::default()
             },

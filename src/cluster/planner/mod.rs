@@ -11,6 +11,7 @@ mod decision;
 pub mod defragment;
 mod desired;
 pub mod divergence;
+mod downgrade;
 pub mod drain;
 pub mod earlier_clusters;
 pub mod fencing;
@@ -71,12 +72,14 @@ fn plan_members(situation: &Situation) -> Decision {
         Situation::remove_leftovers,
         Situation::bootstrap,
         Situation::write_revocation_lists,
+        Situation::prepare_downgrade,
         Situation::start_stopped_members,
         Situation::refuse_a_missing_disk,
         Situation::recreate_for_certificates,
         Situation::write_certificates_without_quorum,
         Situation::await_quorum,
         Situation::stop_drained_members,
+        Situation::cancel_downgrade,
         Situation::refuse_a_changed_peer_url,
         Situation::remove_learners_and_clean_up,
         Situation::clean_up_removed_members_in_the_way,

@@ -77,6 +77,9 @@ impl<'a> Model<'a> {
                     status.alarms.remove(alarm.name());
                 }
             }
+            Step::EnableDowngrade(to) => self.change_statuses(|status| status.downgrade_target = Some(*to)),
+            Step::ConfirmDowngrade(to) => self.observation.ready_for = Some(*to),
+            Step::CancelDowngrade => self.change_statuses(|status| status.downgrade_target = None),
             Step::SetAuth(on) => self.observation.auth_enabled = Some(*on),
             Step::StageSnapshot | Step::Defragment(_) => {}
             Step::SwitchToRestoredData => self.switch_to_restored_data(),
@@ -92,6 +95,12 @@ impl<'a> Model<'a> {
                 let first = self.observation.serving_voters().next().map(|peer| peer.id);
                 self.set_leader(first.unwrap_or(0));
                 first.is_some()
+            }
+            Wait::Downgrade => {
+                let has_answers = self.observation.peers().all(|peer| self.observation.status_of(peer).is_some());
+                let target = self.observation.downgrade_target();
+                self.change_statuses(|status| status.storage_version = target);
+                has_answers
             }
             Wait::CatchingUp(key) => {
                 self.serve(key);
@@ -203,7 +212,11 @@ impl<'a> Model<'a> {
     }
 
     fn set_leader(&mut self, id: u64) {
-        self.observation.statuses.values_mut().for_each(|status| status.leader = id);
+        self.change_statuses(|status| status.leader = id);
+    }
+
+    fn change_statuses(&mut self, change: impl FnMut(&mut EndpointStatus)) {
+        self.observation.statuses.values_mut().for_each(change);
     }
 
     /// The member is level with the others afterwards, or leads if it is the first to serve.

@@ -3,7 +3,7 @@
 use super::divergence::Hashes;
 use crate::cluster::config::MemberKey;
 use crate::cluster::config::trust::{Ca, PeerCertificate, TrustBundle};
-use crate::etcd::{Alarm, ConnectionFailure, EndpointStatus, Peer, quorum};
+use crate::etcd::{Alarm, ConnectionFailure, EndpointStatus, Peer, Version, quorum};
 use crate::pki::revocation::Serials;
 use crate::runtime::RunState;
 use anyhow::Result;
@@ -32,6 +32,9 @@ pub struct Observation {
     /// Of the voters that serve. Empty if their data was not compared.
     #[serde(skip_serializing_if = "Hashes::is_empty")]
     pub hashes: Hashes,
+    /// See `Record::ready_for`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ready_for: Option<Version>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

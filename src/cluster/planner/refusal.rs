@@ -38,6 +38,7 @@ pub enum Refusal {
         down: Vec<String>,
     },
     DrainUnderAlarm(String),
+    StorageNotDowngraded(Vec<String>),
     NotAllServe {
         task: &'static str,
         down: Vec<String>,
@@ -115,6 +116,7 @@ impl Refusal {
             Self::HostsReaddressed(_) => "The hosts have new addresses",
             Self::DrainWouldCostQuorum { .. } | Self::DrainUnderAlarm(_) => "The host cannot be drained",
             Self::NotAllServe { .. } => "Every member must serve first",
+            Self::StorageNotDowngraded(_) => "The downgrade cannot go on",
             Self::MustResume { .. } => "A drained member is needed",
             Self::NoMajority(_) => "The members have different data",
             Self::LastCopy(_) => "The data is only in memory",
@@ -214,6 +216,11 @@ impl fmt::Display for Refusal {
                 f,
                 "{task} needs every voter, and these do not serve: {}. Resume them, or repair them with an apply of the last configuration that worked.",
                 join(down, ", ")
+            ),
+            Self::StorageNotDowngraded(names) => write!(
+                f,
+                "These have not converted their files for the older etcd, so no member was restarted: {}. Their logs say why. Apply again to go on, or revert the version to cancel the downgrade.",
+                join(names, ", ")
             ),
             Self::MustResume { drained, because } => write!(
                 f,

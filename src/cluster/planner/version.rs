@@ -1,5 +1,6 @@
 //! Decides whether members may get their new images and flags, from what the images say of themselves.
 
+use super::downgrade;
 use super::inspection::Inspection;
 use super::inventory::Inventory;
 use super::observation::Observation;
@@ -8,6 +9,7 @@ use crate::cluster::config::{Member, flags};
 use crate::cluster::record::Record;
 use crate::cluster::rule::Rule;
 use crate::etcd::{Version, log};
+use crate::runtime::Finished;
 use crate::support::{Timestamp, UserError, join};
 use anyhow::Result;
 use std::collections::BTreeSet;
@@ -75,14 +77,30 @@ pub fn depends_on_auth(oldest: Option<Version>, new: Version) -> bool {
     oldest.is_some_and(|oldest| oldest.minor() == (3, 4)) && new.minor() > (3, 4)
 }
 
+fn runs_minor(observation: &Observation, version: Version) -> bool {
+    observation.statuses.values().any(|status| status.version.minor() == version.minor())
+}
+
 /// Gives a warning for a version that works, but should not be used.
 pub fn check_change(
+    (actor, observation): (&Actor, &Observation),
     member: &Member,
-    oldest: Option<Version>,
-    new: Version,
+    (oldest, new): (Option<Version>, Version),
     auth_is_on: bool,
 ) -> Result<Option<UserError>, UserError> {
-    if let Err(cause) = new.may_follow(oldest, auth_is_on)
+    let drained = observation.drained_members();
+    let outcome = match oldest.filter(|oldest| oldest.minor() != new.minor()) {
+        // etcd raises or lowers the cluster's version only while every member answers.
+        Some(_) if !drained.is_empty() && !runs_minor(observation, new) => Err(format!(
+            "the minor version cannot change while a member is drained. Resume {} first.",
+            join(drained, ", ")
+        )),
+        Some(from) if new.minor() < from.minor() => downgrade::check(actor, observation, member, (from, new)),
+        // A downgrade that is reverted halfway may have gone to any patch release.
+        Some(_) if new.can_be_downgraded() && runs_minor(observation, new) => Ok(()),
+        _ => new.may_follow(oldest, auth_is_on),
+    };
+    if let Err(cause) = outcome
         && Rule::VersionsMoveOneStepUp.holds()
     {
         let detail = format!("{} with {}: {cause}", member.name, member.image);
@@ -118,7 +136,7 @@ pub fn check_stated_changes(actor: &Actor, observation: &Observation) -> Result<
         // The tag of an image that is in use already may be wrong, and the members say what it is.
         let is_in_use = actor.settled.iter().any(|old| old.image == member.image);
         if let Some(new) = member.stated_version().filter(|_| !is_in_use) {
-            check_change(member, oldest, new, observation.auth_enabled == Some(true))?;
+            check_change((actor, observation), member, (oldest, new), observation.auth_enabled == Some(true))?;
         }
     }
     Ok(())
@@ -158,6 +176,37 @@ pub fn check_quota(actor: &Actor, observation: &Observation, member: &Member) ->
         return Err(UserError::new("The database is over a member's quota", detail));
     }
     Ok(())
+}
+
+/// Whether the members' data must be searched for what the v2 API has written, on which etcd 3.6 does not start.
+pub fn needs_v2_check(observation: &Observation, new: &[Version]) -> bool {
+    let is_first_3_6 = |new: &Version| new.minor() == (3, 6) && !runs_minor(observation, *new);
+    new.iter().any(is_first_3_6) && Rule::V2DataBlocksTheUpgrade.holds()
+}
+
+/// Reads the result of `etcdutl check v2store`. Gives a warning if the tool could not tell.
+pub fn read_v2_check(member: &Member, finished: &Finished) -> Result<Option<UserError>, UserError> {
+    let name = &member.name;
+    if let Some(found) = finished.output.lines().find(|line| line.contains("detected custom")) {
+        let detail = format!(
+            "{name}: etcdutl says: {}. etcd 3.6 would not start on that, so no member was restarted. Stay on 3.5, and:\n\
+             1. Apply enable-v2 = true in extra_args, and delete all v2 keys, users and roles.\n\
+             2. Apply again without enable-v2, and with snapshot-count = 1. The deletions themselves stay in the WAL until a \
+             snapshot, which takes a few writes. That apply makes enough.\n\
+             3. Take snapshot-count out, and upgrade.",
+            found.trim().trim_start_matches("Error: ")
+        );
+        return Err(UserError::new("The cluster has data of etcd's v2 API", detail));
+    }
+    let detail =
+        format!("If {name} has any, it will not start on 3.6, and is put back.\n{}", log::excerpt(&finished.output));
+    Ok((!finished.succeeded).then(|| UserError::new("A member could not be checked for v2 data", detail)))
+}
+
+/// The same as `upgrade_needing_snapshot`, for a downgrade that is not enabled yet.
+pub fn downgrade_needing_snapshot(observation: &Observation, new: &[Version]) -> Option<Version> {
+    let from = observation.statuses.values().map(|status| status.version).min()?;
+    new.iter().copied().min().filter(|to| to.minor() < from.minor() && observation.downgrade_target().is_none())
 }
 
 /// The version before whose first start a snapshot must be saved, since a minor upgrade cannot be undone otherwise.

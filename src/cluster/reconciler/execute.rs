@@ -25,6 +25,7 @@ pub(super) async fn execute(run: &mut Reconciler, inventory: &Inventory, steps: 
             let etcd = run.observer.connections.get(&peer.peer_url).context("the member has stopped serving")?;
             etcd.defragment().await.with_context(|| format!("Cannot defragment {}", peer.label()))?;
         }
+        Step::ConfirmDowngrade(to) => run.lock.update_record(inventory, |record| record.ready_for = Some(*to)).await?,
         Step::SetDataAside(key) => {
             run.lock
                 .update_record(inventory, |record| record.change_entry(key, |entry| entry.has_diverged = true))
@@ -50,6 +51,10 @@ pub(super) async fn execute(run: &mut Reconciler, inventory: &Inventory, steps: 
             all_ok(steps.iter().map(|step| on_host(run, inventory, step))).await?;
         }
         step => {
+            // The members convert their files from the moment of either step on.
+            if matches!(step, Step::EnableDowngrade(_) | Step::CancelDowngrade) {
+                run.lock.update_record(inventory, |record| record.ready_for = None).await?;
+            }
             let outcome = timeout(CALL_TIMEOUT, in_etcd(run, inventory, step)).await;
             if let Err(error) = outcome.unwrap_or_else(|_| Err(anyhow!("etcd does not answer"))) {
                 return Ok(Attempt::Failed(error));
@@ -101,6 +106,8 @@ async fn in_etcd(run: &Reconciler, inventory: &Inventory, step: &Step) -> Result
         Step::MoveLeader { to, .. } => leader?.move_leader(to.id).await,
         Step::Remove(peer, _) => remove(run, inventory, peer).await,
         Step::Disarm(alarm) => leader?.disarm(*alarm).await,
+        Step::EnableDowngrade(to) => leader?.enable_downgrade(*to).await,
+        Step::CancelDowngrade => leader?.cancel_downgrade().await,
         Step::SetAuth(on) => leader?.set_auth(*on).await,
         _ => Ok(()),
     }

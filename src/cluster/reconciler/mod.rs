@@ -294,8 +294,9 @@ fn time_limit(wait: &Wait, observation: &Observation) -> Duration {
     let transfer = (observation.db_size() / SLOWEST_BYTES_A_SECOND).unsigned_abs();
     Duration::from_secs(match wait {
         Wait::Quorum { likely: false } => 2,
-        Wait::Others(_) | Wait::EveryVoter => 8,
-        Wait::Leader => 15,
+        Wait::Others(_) => 8,
+        Wait::Leader | Wait::EveryVoter => 15,
+        Wait::Downgrade => 60 + transfer,
         Wait::Quorum { likely: true } | Wait::Serving(_) | Wait::CatchingUp(_) => 30 + transfer,
     })
 }

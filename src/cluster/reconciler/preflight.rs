@@ -5,7 +5,7 @@ use super::Reconciler;
 use crate::backup::Verified;
 use crate::cluster::config::CONFIG_ROOT;
 use crate::cluster::config::Member;
-use crate::cluster::config::MemberKey;
+use crate::cluster::config::{MemberKey, flags};
 use crate::cluster::observer::Observer;
 use crate::cluster::planner::inspection::Inspection;
 use crate::cluster::planner::inventory::Inventory;
@@ -15,9 +15,9 @@ use crate::cluster::planner::{Step, clocks, ownership, version};
 use crate::cluster::record::Entry;
 use crate::cluster::record::PROVIDER_DIR;
 use crate::etcd::Version;
-use crate::runtime::Container;
 use crate::runtime::FileOwner;
 use crate::runtime::ImageSource;
+use crate::runtime::{Container, Mount};
 use crate::support::{UserError, all_ok, authority, boxed, is_unspecified};
 use anyhow::{Context, Result, bail};
 use std::collections::BTreeMap;
@@ -204,16 +204,45 @@ async fn check_versions(
             Some(etcd) => etcd.auth_is_on().await?,
             None => false,
         };
-        if let Some(warning) = version::check_change(member, oldest, new, auth_is_on)? {
+        if let Some(warning) = version::check_change((&observer.actor, observation), member, (oldest, new), auth_is_on)?
+        {
             run.warn(warning.summary, warning.detail);
         }
     }
     version::check_allowed_names(&observer.actor, observation, versions.iter().copied().min().or(oldest))?;
+    if version::needs_v2_check(observation, &versions) {
+        check_for_v2_data(run, inventory).await?;
+    }
     let was_begun_blind = run.preflight.members == MemberChecks::DoneWithoutAnswers;
     if let Some(to) = version::upgrade_needing_snapshot(observation, &versions, was_begun_blind) {
-        save_snapshot(run, inventory, to).await.context("Cannot leave a snapshot before the upgrade")?;
+        let saved = save_snapshot(run, inventory, to).await.context("Cannot leave a snapshot before the upgrade")?;
+        saved.into_iter().for_each(|detail| run.warn("A snapshot was taken before the upgrade", detail));
+    } else if let Some(to) = version::downgrade_needing_snapshot(observation, &versions) {
+        let saved = save_snapshot(run, inventory, to).await.context("Cannot leave a snapshot before the downgrade")?;
+        saved.into_iter().for_each(|detail| run.warn("A snapshot was taken before the downgrade", detail));
     }
     Ok(versions)
+}
+
+/// Each member has snapshots and a WAL of its own, so each is checked, with the tool of the version that it runs.
+#[boxed]
+async fn check_for_v2_data(run: &Reconciler, inventory: &Inventory) -> Result<()> {
+    let observer = &run.observer;
+    for Inspection { entry, .. } in inventory.serving_inspections() {
+        let Some(member) = observer.actor.former_member(&entry.key) else { continue };
+        let directories = [("data-dir", Some(entry.data())), (flags::WAL_DIR, entry.separate_wal())];
+        let (mut args, mut mounts) = (vec!["check".to_owned(), "v2store".into()], vec![]);
+        for (flag, directory) in directories.iter().filter_map(|(flag, path)| Some((flag, path.as_ref()?))) {
+            args.push(format!("--{flag}=/{flag}"));
+            mounts.push(Mount { read_only: true, ..Mount::bind(directory, &format!("/{flag}")) });
+        }
+        let tool = Container { args, mounts, ..observer.tool_of(member, "etcdutl") };
+        let finished = observer.runtime_of(member).run(&tool).await.with_context(|| member.name.clone())?;
+        if let Some(warning) = version::read_v2_check(member, &finished)? {
+            run.warn(warning.summary, warning.detail);
+        }
+    }
+    Ok(())
 }
 
 async fn version_of_the_data(
@@ -258,10 +287,11 @@ pub(super) async fn version_of(
     Ok(version::read_trial_run(member, &finished.output)?)
 }
 
-async fn save_snapshot(run: &Reconciler, inventory: &Inventory, to: Version) -> Result<()> {
+/// Says where the snapshot is. None if no member serves.
+async fn save_snapshot(run: &Reconciler, inventory: &Inventory, to: Version) -> Result<Option<String>> {
     let observer = &run.observer;
     let source = inventory.observation.snapshot_source().and_then(|peer| observer.connections.get(&peer.peer_url));
-    let Some(source) = source else { return Ok(()) };
+    let Some(source) = source else { return Ok(None) };
     let stays = |inspection: &&Inspection| observer.actor.wanted_member(&inspection.entry.key).is_some();
     let entry = &inventory.serving_inspections().max_by_key(stays).context("no host can be reached")?.entry;
     let snapshot = observer.env.take_snapshot(&source).await?;
@@ -269,8 +299,5 @@ async fn save_snapshot(run: &Reconciler, inventory: &Inventory, to: Version) -> 
     let path = format!("{}/{PROVIDER_DIR}/before-{}.{}-revision-{revision}.db", entry.key.data_dir, to.0, to.1);
     let content = snapshot.read().await?;
     observer.files(entry, None).write_stream(&path, *size, FileOwner::ROOT, content).await?;
-    let detail =
-        format!("It is {path} on {}, with SHA-256 {sha256}. Delete it once you trust the upgrade.", entry.route);
-    run.warn("A snapshot was taken before the upgrade", detail);
-    Ok(())
+    Ok(Some(format!("It is {path} on {}, with SHA-256 {sha256}. Delete it once you trust etcd {to}.", entry.route)))
 }

@@ -6,7 +6,6 @@ use super::member_host::MemberHost;
 use super::{Reconciler, clean_up, force_new_cluster, preflight};
 use crate::cluster::config::Member;
 use crate::cluster::config::input::{Restore, Source};
-use crate::cluster::config::trust::TrustBundle;
 use crate::cluster::observer::{Observer, data_dir};
 use crate::cluster::planner::inspection::Inspection;
 use crate::cluster::planner::inventory::Inventory;
@@ -190,21 +189,10 @@ impl Staging<'_> {
         if version.bumps_revisions() {
             args.extend([format!("--bump-revision={}", self.revision_bump), "--mark-compacted".into()]);
         }
-        let Container { entrypoint, user, group, .. } =
-            member.outline(&self.observer.actor.spec.defaults.pinned, &TrustBundle::default());
-        let tool = if version.minor() == (3, 4) { "etcdctl" } else { "etcdutl" };
-        let program =
-            entrypoint.concat().rsplit_once('/').map_or(tool.into(), |(directory, _)| format!("{directory}/{tool}"));
+        let program = if version.minor() == (3, 4) { "etcdctl" } else { "etcdutl" };
         let for_wal = member.wal_dir.iter().map(|wal_dir| Mount::bind(wal_dir, "/wal"));
         let mounts = for_wal.chain([Mount::bind(&member.data_dir, "/data")]).collect();
-        Container {
-            entrypoint: vec![program],
-            args,
-            user,
-            group,
-            mounts,
-            ..self.observer.helper_of(member).container()
-        }
+        Container { args, mounts, ..self.observer.tool_of(member, program) }
     }
 }
 

@@ -13,6 +13,7 @@ pub use phase::Phase;
 
 use super::config::trust::{PeerCertificate, TrustBundle};
 use super::config::{Member, MemberKey, Paths};
+use crate::etcd::Version;
 use crate::pki::Chain;
 use crate::runtime::Runtimes;
 use crate::runtime::{File, Item};
@@ -66,6 +67,9 @@ pub struct Record {
     /// The client certificates that members must reject: by serial number, when each expires.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub revoked: BTreeMap<String, Timestamp>,
+    /// During a downgrade, once the data of every member is ready for this older version.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ready_for: Option<Version>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -118,6 +118,7 @@ fn read_cluster(cluster: &ConfigReader<ClusterArguments>) -> ClusterConfig {
         data_dir: cluster.data_dir().parse(parse_data_dir),
         wal_dir: cluster.wal_dir().parse(parse_data_dir),
         listen_address: cluster.listen_address().parse(parse_listen_address),
+        allow_downgrade: cluster.allow_downgrade().get().unwrap_or(false),
         purge_data: cluster.purge_data().get().unwrap_or(false),
         auth_enabled: cluster.auth_enabled().get(),
         restore: cluster.restore().first().and_then(|block| read_restore(&block)),

@@ -65,6 +65,9 @@ model! {
         registry_auth: List<RegistryAuthBlock> = RegistryAuthBlock::schema().any_number("A login for pulling images."),
         auth_enabled: Value<bool> =
             optional("Turns etcd's own users and roles on or off. Left out, they are left alone."),
+        allow_downgrade: Value<bool> = optional(
+            "Lets `version` go back one minor version, from 3.6 or later, through etcd's own downgrade protocol. Default `false`."
+        ),
         purge_data: Value<bool> =
             optional("Deletes a member's data when it leaves, or the cluster is destroyed. Default `false`."),
         deletion_protection: Value<bool> =

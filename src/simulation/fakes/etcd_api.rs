@@ -1,7 +1,7 @@
 //! A connection to one member. Like gRPC's, it connects again by itself after the member has restarted.
 
 use super::{Effect, FakeEnv};
-use crate::etcd::{Alarm, ConnectionFailure, EndpointStatus, EtcdApi, KeyHash, LeaseGrant, Peer, Url};
+use crate::etcd::{Alarm, ConnectionFailure, EndpointStatus, EtcdApi, KeyHash, LeaseGrant, Peer, Url, Version};
 use crate::pki::{Certificate, Chain, Identity};
 use crate::simulation::world::{ClusterState, EtcdProcess, HostNumber, Incident, World, host_at};
 use crate::ssh::HostError;
@@ -137,6 +137,7 @@ impl FakeEtcd {
 fn status_of(world: &World, process: &EtcdProcess) -> EndpointStatus {
     let store = world.store_of(process);
     let alarms = [(Alarm::NoSpace, store.state.has_space_alarm), (Alarm::Corrupt, store.state.has_corruption_alarm)];
+    let reported = |minor_version| Some(Version(3, minor_version, 0)).filter(|_| process.version.1 >= 6);
     EndpointStatus {
         id: store.member,
         cluster_id: store.cluster,
@@ -145,6 +146,8 @@ fn status_of(world: &World, process: &EtcdProcess) -> EndpointStatus {
         applied: store.state.index,
         revision: store.state.revision,
         version: process.version,
+        storage_version: reported(store.state.minor_version),
+        downgrade_target: store.state.downgrade.and_then(|downgrade| reported(downgrade.minor_version)),
         db_size: 1 << 20,
         db_in_use: 1 << 20,
         alarms: alarms.iter().filter(|(_, is_raised)| *is_raised).map(|(alarm, _)| alarm.name().into()).collect(),
@@ -222,6 +225,20 @@ impl EtcdApi for FakeEtcd {
 
     async fn set_auth(&self, on: bool) -> Result<()> {
         self.change((Effect::Minor, "set auth"), |state| state.auth_enabled = on).await
+    }
+
+    async fn enable_downgrade(&self, to: Version) -> Result<()> {
+        self.through_quorum((Effect::Minor, "enable the downgrade"), |world, leader, state| {
+            ensure!(state.downgrade.is_none(), "etcdserver: cluster has a downgrade job in progress");
+            ensure!(state.minor_version == to.1 + 1, "etcdserver: invalid downgrade target version");
+            world.enable_downgrade(leader, to.1);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn cancel_downgrade(&self) -> Result<()> {
+        self.change((Effect::Members, "cancel the downgrade"), |state| state.downgrade = None).await
     }
 
     async fn defragment(&self) -> Result<()> {

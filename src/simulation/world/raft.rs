@@ -12,6 +12,9 @@ use std::time::Duration;
 /// etcd adds a member only after its peers have been connected for a while.
 const STEADY_CONNECTION: Duration = Duration::from_millis(500);
 
+/// etcd checks every four seconds whether its files must be converted.
+const DOWNGRADE_DELAY: Duration = Duration::from_secs(8);
+
 #[derive(Clone)]
 pub struct ClusterState {
     /// Zero for a new member that has not caught up.
@@ -25,6 +28,8 @@ pub struct ClusterState {
     pub has_space_alarm: bool,
     pub has_corruption_alarm: bool,
     pub minor_version: u32,
+    pub downgrade: Option<Downgrade>,
+    pub has_v2_data: bool,
     /// An index into `World::snapshots`.
     pub restored_from: Option<usize>,
 }
@@ -33,6 +38,13 @@ pub struct ClusterState {
 pub struct Lease {
     pub time_to_live: Duration,
     pub renewed: Duration,
+}
+
+#[derive(Clone, Copy)]
+pub struct Downgrade {
+    pub minor_version: u32,
+    /// When the members will have converted their files.
+    ready_at: Duration,
 }
 
 impl ClusterState {
@@ -50,6 +62,8 @@ impl ClusterState {
             has_space_alarm: false,
             has_corruption_alarm: false,
             minor_version: version.1,
+            downgrade: None,
+            has_v2_data: false,
             restored_from: None,
         }
     }
@@ -172,6 +186,9 @@ impl World {
         let mut state = self.stores[store].state.clone();
         change(&mut state);
         state.index += 1;
+        if let Some(downgrade) = state.downgrade.filter(|downgrade| downgrade.ready_at > self.now) {
+            self.settle_again_at(downgrade.ready_at);
+        }
         if let Some(lease) = state.lease {
             self.settle_again_at(lease.renewed + lease.time_to_live);
         }
@@ -278,7 +295,13 @@ impl World {
         let now = self.now;
         self.commit(leader, |state| {
             state.members = Arc::new(members);
-            state.minor_version = state.minor_version.max(common_version.unwrap_or(0));
+            state.minor_version = match state.downgrade {
+                Some(downgrade) if downgrade.ready_at <= now && common_version.is_some() => downgrade.minor_version,
+                Some(_) => state.minor_version,
+                None => state.minor_version.max(common_version.unwrap_or(0)),
+            };
+            let newest_version = minor_versions.iter().max().filter(|_| common_version.is_some());
+            state.downgrade.take_if(|downgrade| newest_version == Some(&downgrade.minor_version));
             state.lease.take_if(|lease| lease.renewed + lease.time_to_live <= now);
         });
     }
@@ -286,6 +309,11 @@ impl World {
     pub fn grant_lease(&mut self, leader: u64, time_to_live: Duration) {
         let renewed = self.now;
         self.commit(leader, |state| state.lease = Some(Lease { time_to_live, renewed }));
+    }
+
+    pub fn enable_downgrade(&mut self, leader: u64, minor_version: u32) {
+        let ready_at = self.now + DOWNGRADE_DELAY;
+        self.commit(leader, |state| state.downgrade = Some(Downgrade { minor_version, ready_at }));
     }
 
     pub fn move_leader(&mut self, leader: u64, to_member: u64) -> Result<()> {

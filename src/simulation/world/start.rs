@@ -137,7 +137,8 @@ impl World {
         if store.is_damaged {
             return Err("invalid database".into());
         }
-        if !(store.state.minor_version..=store.state.minor_version + 1).contains(&etcd.version.1) {
+        let fits_v2_data = !store.state.has_v2_data || etcd.version.1 < 6;
+        if !(store.state.minor_version..=store.state.minor_version + 1).contains(&etcd.version.1) || !fits_v2_data {
             self.incidents.push(Incident::VersionDoesNotFitData);
             return Err("the cluster version does not fit this etcd".into());
         }
@@ -219,14 +220,23 @@ impl World {
         id
     }
 
-    /// Runs `etcd --version` or `snapshot restore`.
+    /// Runs `etcd --version`, `check v2store` or `snapshot restore`.
     pub fn run_tool(&mut self, host: HostNumber, container: &Container) -> Finished {
         let tool = Invocation::new(host, container);
         let outcome = match tool.flags.contains_key("version") {
             true => tool.check_flags().map(|()| format!("etcd Version: {}\n", tool.version)),
+            false if container.args[0] == "check" => self.check_v2_store(&tool).map(|()| String::new()),
             false => self.restore_snapshot(&tool).map(|()| String::new()),
         };
         Finished { succeeded: outcome.is_ok(), output: outcome.unwrap_or_else(|last_words| last_words) }
+    }
+
+    fn check_v2_store(&self, tool: &Invocation) -> Exit<()> {
+        let store = self.hosts[&tool.host].disk.store_in(&tool.path("data-dir")?, tool.wal_dir()?.as_deref());
+        match store.is_some_and(|store| self.stores[store].state.has_v2_data) {
+            true => Err("Error: detected custom content in v2store".into()),
+            false => Ok(()),
+        }
     }
 
     /// A snapshot file holds its index in `World::snapshots`.
