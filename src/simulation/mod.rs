@@ -50,6 +50,7 @@ const SEEDS_THAT_FOUND_FAULTS: &[(u64, &str)] = &[
     (45994, "a leaving member that the quorum needed had no image on its reinstalled host"),
     (59681, "a suspended apply started an old version on data that another apply had upgraded meanwhile"),
     (66252, "a restarted member waited for member resources whose certificates only the cluster's success would renew"),
+    (92023, "a restart relied on a member whose host's clock had gone back behind the start of its certificate"),
 ];
 
 fn setting(name: &str) -> Option<u64> {

@@ -3,7 +3,7 @@
 use super::certificates::has_broken_certificate;
 use super::observation::{ObservedMember, Ownership};
 use super::situation::Situation;
-use super::{Decision, Disposal, Refusal, Step, Wait};
+use super::{Decision, Disposal, LeafCertificates, Refusal, Step, Wait};
 use crate::cluster::rule::Rule;
 use crate::etcd::{Peer, quorum};
 
@@ -27,9 +27,14 @@ pub fn disposal_at_destroy(purge_data: bool, member: &ObservedMember) -> Disposa
 
 impl Situation<'_> {
     /// A member whose certificate is broken serves only for as long as its connections last. This resource repairs the
-    /// members that it wants before it relies on them, and no others.
+    /// members that it wants before it relies on them, and no others. No new certificate helps a host whose clock is wrong.
     pub fn can_rely_on(&self, peer: &Peer) -> bool {
-        let is_broken = |member: &ObservedMember| !self.is_wanted(member) && has_broken_certificate(member);
+        let gets_new_certificate = |member: &ObservedMember| {
+            let host_state = member.host_state.as_ref().ok().filter(|_| self.is_wanted(member));
+            host_state
+                .is_some_and(|host_state| self.leaf_certificates_for(member, host_state) != LeafCertificates::Keep)
+        };
+        let is_broken = |member: &ObservedMember| has_broken_certificate(member) && !gets_new_certificate(member);
         self.observation.serves(peer)
             && !self.observation.member_of(peer).is_some_and(|member| is_broken(member) || member.is_drained)
     }
