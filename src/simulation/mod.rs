@@ -51,6 +51,7 @@ const SEEDS_THAT_FOUND_FAULTS: &[(u64, &str)] = &[
     (59681, "a suspended apply started an old version on data that another apply had upgraded meanwhile"),
     (66252, "a restarted member waited for member resources whose certificates only the cluster's success would renew"),
     (92023, "a restart relied on a member whose host's clock had gone back behind the start of its certificate"),
+    (95016, "a member that a supervisor had started during a restore went on running on its old data"),
 ];
 
 fn setting(name: &str) -> Option<u64> {

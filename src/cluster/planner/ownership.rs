@@ -100,7 +100,13 @@ pub fn enter_unrecorded_members(actor: &Actor, record: &mut Record, collected: &
         let mut all_imported = actor.known().filter_map(|member| member.as_imported.as_ref());
         let is_ours = container.config.labels.contains_key(labels::MEMBER_KEY)
             || all_imported.any(|old| old.container_id == container.id);
-        if !is_ours || record.entry(&entry.key).is_some() {
+        // A supervisor may have started a member on its old data just as the restore switched over.
+        let has_replaced_data = |recorded: &Entry| {
+            let mounted = inspection.mounted_data_path().filter(|_| record.is_just_restored());
+            mounted
+                .is_some_and(|path| Record::generation_of_path(&path) < Record::generation_of_path(&recorded.data_path))
+        };
+        if !is_ours || record.entry(&entry.key).is_some_and(|recorded| !has_replaced_data(recorded)) {
             continue;
         }
         if !record.restored.is_empty() && !is_in_cluster {

@@ -253,6 +253,11 @@ impl Record {
         }
     }
 
+    /// The generation in which `fresh_path` gave that path. None, which is the lowest, for `data_dir` itself.
+    pub fn generation_of_path(data_path: &str) -> Option<u64> {
+        data_path.rsplit_once('/')?.1.split_once('-')?.0.parse().ok()
+    }
+
     /// A data path that no member of this cluster or of an earlier one has used.
     pub fn fresh_path(&self) -> String {
         format!("/{PROVIDER_DIR}/{}-{}", self.generation, hex::encode(random_bytes::<3>()))
