@@ -67,6 +67,7 @@ impl WaysOut {
             || self.remove_members_that_overlapping_runs_left(player, config)
             || self.restart_members_with_other_cas_than_labelled(player)
             || self.remove_containers_of_rejected_member_resources(player).await
+            || self.start_member_resources_by_hand(player)
     }
 
     fn takes(&mut self, player: &Player, way_out: &'static str, has_cause: bool) -> bool {
@@ -227,6 +228,27 @@ impl WaysOut {
         };
         self.takes(player, "the members that have lost their certificates are stopped", !blind.is_empty()) && {
             change_world(player, |world| blind.iter().for_each(|(host, id)| world.stop_container(*host, id)));
+            true
+        }
+    }
+
+    /// The cluster's resource refuses a change that needs them, and says to bring them back.
+    fn start_member_resources_by_hand(&mut self, player: &Player) -> bool {
+        let mut stopped = vec![];
+        for (number, host) in &player.simulation.lock().world.hosts {
+            let containers = host.containers.iter().map(|container| &container.inspected);
+            let is_resting = |found: &&InspectedContainer| {
+                found.config.name.starts_with("etcd-r") && found.restarts_itself && !found.is_running()
+            };
+            stopped.extend(containers.filter(is_resting).map(|found| (*number, found.id.clone())));
+        }
+        self.takes(player, "stopped member resources are started by hand", !stopped.is_empty()) && {
+            change_world(player, |world| {
+                for (host, id) in &stopped {
+                    world.set_paused(*host, id, false);
+                    world.start_container(*host, id).ok();
+                }
+            });
             true
         }
     }
