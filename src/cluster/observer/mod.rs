@@ -26,12 +26,13 @@ use crate::env::{Env, Network};
 use crate::etcd::{Etcd, Peer, Url, log, quorum};
 use crate::runtime::{Container, Helper, HostFiles, InspectedContainer, Runtime};
 use crate::runtime::{RuntimeKind, mixed};
-use crate::support::{UserError, boxed, lock};
+use crate::support::{UserError, boxed, join, lock};
 use anyhow::{Result, ensure};
 use cache::InspectionCache;
 use collect::SUSPECT_TIMEOUT;
 use futures::future::{join_all, select_ok};
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use tokio::time::timeout;
 
@@ -41,6 +42,8 @@ pub struct Observer {
     pub network: Arc<dyn Network>,
     pub connections: Connections,
     pub cache: InspectionCache,
+    /// A request for the lease, or for its end, got no answer. So a lease that exists may be an earlier run's of this observer.
+    pub may_have_left_a_lease: AtomicBool,
     /// The hosts that did not answer, and why. They are tried again in the background.
     unreachable: Mutex<BTreeMap<String, String>>,
     /// The hosts that are likely to be down, and get a shorter time limit.
@@ -60,6 +63,7 @@ impl Observer {
             env,
             network,
             cache: InspectionCache::default(),
+            may_have_left_a_lease: AtomicBool::default(),
             unreachable: Mutex::default(),
             suspects: Mutex::default(),
             extra_entries: vec![],
@@ -251,7 +255,17 @@ pub async fn connect(env: Arc<dyn Env>, spec: &Spec) -> Result<Etcd> {
 }
 
 fn no_member_serves(inventory: &Inventory) -> anyhow::Error {
-    let detail =
-        format!("No member serves. Bring the cluster back with an apply first.{}", inventory.connection_errors());
-    UserError::new("The cluster cannot be reached", detail).into()
+    let observation = &inventory.observation;
+    let running: Vec<_> =
+        observation.current_members().filter(|member| member.runs()).map(|member| &member.key).collect();
+    let cause = if running.len() >= quorum(observation.current_members().count()) {
+        format!(
+            "None of {} answered a read within {ETCD_TIMEOUT:?}, although they run. They may be slow or cut off from each \
+             other, and `doctor` says which.",
+            join(running, ", ")
+        )
+    } else {
+        "No member serves. Bring the cluster back with an apply first.".into()
+    };
+    UserError::new("The cluster cannot be reached", cause + &inventory.connection_errors()).into()
 }

@@ -6,6 +6,7 @@ use crate::env::Env;
 use crate::etcd::{Etcd, LeaseGrant};
 use crate::support::lock;
 use futures::future::{join_all, select_ok};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 use tokio::time::{Instant, sleep, timeout};
@@ -51,7 +52,11 @@ pub(super) enum Grant {
 impl Lease {
     pub async fn request(etcd: &Etcd, observer: &Arc<Observer>) -> Grant {
         let renewed = Arc::new(Mutex::new(Moment::now(&*observer.env)));
-        match timeout(ETCD_TIMEOUT, etcd.grant_lease(LEASE_ID, TIME_TO_LIVE)).await {
+        let answer = timeout(ETCD_TIMEOUT, etcd.grant_lease(LEASE_ID, TIME_TO_LIVE)).await;
+        observer
+            .may_have_left_a_lease
+            .fetch_or(!matches!(answer, Ok(Ok(LeaseGrant::AlreadyExists))), Ordering::Relaxed);
+        match answer {
             Ok(Ok(LeaseGrant::Granted)) => {
                 let renewal = observer.env.spawn(Box::pin(keep_alive(observer.clone(), renewed.clone())));
                 Grant::Granted(Self { observer: observer.clone(), renewed, renewal: AbortOnDropHandle::new(renewal) })
@@ -70,7 +75,9 @@ impl Lease {
         let (is_held, members) = (self.is_held(), self.observer.connections.all_open());
         drop(self.renewal);
         if is_held && !members.is_empty() {
-            timeout(CALL_TIMEOUT, select_ok(members.iter().map(|etcd| etcd.revoke_lease(LEASE_ID)))).await.ok();
+            let revoked =
+                timeout(CALL_TIMEOUT, select_ok(members.iter().map(|etcd| etcd.revoke_lease(LEASE_ID)))).await;
+            self.observer.may_have_left_a_lease.store(!matches!(revoked, Ok(Ok(_))), Ordering::Relaxed);
         }
     }
 }

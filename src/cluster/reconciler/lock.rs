@@ -21,6 +21,7 @@ use anyhow::{Result, bail};
 use futures::future::join_all;
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 use tokio::sync::OwnedMutexGuard;
 use tokio::time::timeout;
@@ -123,7 +124,13 @@ impl Lock {
                 Grant::HeldByAnother
                     if matches!(self.mode, Mode::Repair { .. }) && !matches!(self.lease, LeaseState::Lost) =>
                 {
-                    bail!(preconditions::superseded("another run holds the lease"));
+                    bail!(preconditions::superseded(
+                        match self.observer.may_have_left_a_lease.load(Ordering::Relaxed) {
+                            true =>
+                                "etcd answered a request for the lease too late, and that lease may not have expired yet",
+                            false => "another run holds the lease",
+                        }
+                    ));
                 }
                 Grant::HeldByAnother if !waits => return Ok(false),
                 Grant::HeldByAnother => drop(poller.wait(REASON, stop).await?),
