@@ -154,6 +154,14 @@ recent_docker() {
   "$dir/bin/dockerd" --version >"$dir/version"
 }
 
+# conda-forge's Prometheus lacks promtool, and installing Debian's would start a service.
+promtool() {
+  [ -x "$tools/bin/promtool" ] && return 0
+  unpack "$tools/promtool" bookworm prometheus
+  mv "$tools/promtool/files/usr/bin/promtool" "$tools/bin/"
+  rm -rf "$tools/promtool"
+}
+
 build() {
   have cargo || give_up "Rust 1.95 or later"
   packages cc=build-essential make=make protoc=protobuf-compiler
@@ -182,13 +190,14 @@ case ${1:-} in
     packages sshd=openssh-server ssh=openssh-client ip=iproute2 nft=nftables openssl=openssl git=git zip=zip curl=curl \
       shellcheck=shellcheck docker-registry=docker-registry htpasswd=apache2-utils faketime=faketime \
       /lib/systemd/systemd=systemd podman=podman crun=crun sudo=sudo tcsh=tcsh rootlesskit=rootlesskit \
-      slirp4netns=slirp4netns newuidmap=uidmap iptables=iptables
+      slirp4netns=slirp4netns newuidmap=uidmap iptables=iptables strace=strace
     program terraform terraform
     program tofu opentofu
     program weed seaweedfs
     program actionlint actionlint
     program prometheus prometheus
     program kube-apiserver kubernetes-server
+    promtool
     patroni
     tls_provider
     recent_docker

@@ -1,13 +1,15 @@
 //! The real clients, on the configurations in `examples/`.
 
-use crate::lab::systemd::program;
-use crate::lab::terraform::{SSH, Said, Terraform, addresses};
-use crate::lab::{Daemon, Lab, PROJECT, VERSIONS, eventually, read, shell, write};
+use crate::lab::systemd::{preinstalled, program};
+use crate::lab::terraform::{SSH, Said, Terraform, addresses, members};
+use crate::lab::{Daemon, Lab, PROJECT, VERSIONS, eventually, provider, read, shell, write};
 use std::process::Command;
 
 crate::tests![
     patroni_logs_in_with_a_password_and_is_kept_to_its_keys,
-    prometheus_scrapes_every_member,
+    prometheus_has_every_metric_that_the_alerts_and_the_dashboard_use,
+    the_alerts_fire_for_their_causes_only,
+    the_supervisors_unit_runs_as_its_own_user,
     the_kubernetes_api_server_serves_through_an_upgrade_and_a_restore,
 ];
 
@@ -61,19 +63,69 @@ fn patroni_logs_in_with_a_password_and_is_kept_to_its_keys() {
     patronictl("/other/").says(&["permission denied"]);
 }
 
-fn prometheus_scrapes_every_member() {
+fn prometheus_has_every_metric_that_the_alerts_and_the_dashboard_use() {
     let lab = Lab::with_systemd(3);
     let tf = example(&lab, "prometheus", 2);
     tf.apply();
     write(tf.directory.join("etcd-targets.json"), output(&tf, "targets"));
-    write(tf.directory.join("prometheus.yml"), read(format!("{PROJECT}/examples/prometheus/prometheus.yml")));
+    shell(&format!("cp '{PROJECT}'/examples/prometheus/*.yml '{}'", tf.directory.display()));
+    let _supervisor = Daemon::start(&tf.cli("supervise --snapshot-to backups"), &lab.file("supervisor.log"));
     let _prometheus =
         Daemon::start(tf.tool("prometheus").arg("--web.listen-address=127.0.0.1:9090"), &lab.file("prometheus.log"));
-    eventually("three members with a leader", || {
-        curl(&["http://127.0.0.1:9090/api/v1/query", "-d", "query=sum(etcd_server_has_leader)"])
-            .text
-            .contains(r#","3"]"#)
-    });
+    let query =
+        |query: &str| curl(&["http://127.0.0.1:9090/api/v1/query", "--data-urlencode", &format!("query={query}")]);
+    eventually("three members with a leader", || query("sum(etcd_server_has_leader)").text.contains(r#","3"]"#));
+
+    let dashboard = read(format!("{PROJECT}/examples/prometheus/dashboard.json"));
+    let texts = read(tf.directory.join("alerts.yml")) + &dashboard;
+    let words = texts.split(|c: char| !c.is_ascii_lowercase() && c != '_');
+    for metric in words.filter(|word| ["etcd_", "flexkube_", "process_"].iter().any(|prefix| word.starts_with(prefix)))
+    {
+        eventually(metric, || query(metric).text.contains("__name__"));
+    }
+    let dashboard: serde_json::Value = serde_json::from_str(&dashboard).unwrap();
+    for target in dashboard["panels"].as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap())
+    {
+        let expression = target["expr"].as_str().unwrap().replace("$cluster", "main");
+        eventually(&expression, || query(&expression).text.contains(r#""value""#));
+    }
+}
+
+fn the_alerts_fire_for_their_causes_only() {
+    shell(&format!(
+        "cd '{PROJECT}'; promtool check config examples/prometheus/prometheus.yml; promtool test rules tests/fixtures/alerts_test.yml"
+    ));
+}
+
+/// The provider is installed into root's home directory, which that user cannot enter.
+fn the_supervisors_unit_runs_as_its_own_user() {
+    let lab = Lab::with_systemd(1);
+    let tf = lab.terraform();
+    tf.set(&crate::lab::systemd::cluster(&(preinstalled(2) + &members(&[1])))).apply_only();
+    let unit = read(format!("{PROJECT}/examples/supervisor/flexkube-supervisor.service"));
+    shell(&format!(
+        "cd '{}'; mkdir files; cp -r '{}' files/etcd; cp -L '{}' \"$(command -v terraform)\" files/",
+        lab.home(1).display(),
+        tf.directory.display(),
+        provider()
+    ));
+    write(lab.home(1).join("files/flexkube-supervisor.service"), &unit);
+    let steps: String = unit.lines().filter_map(|line| Some(format!("{}\n", line.strip_prefix("#   ")?))).collect();
+    let steps = steps.replace("<the SSH key>", "etcd/id").replace("<the provider>", "terraform-provider-flexkube");
+    lab.on(
+        1,
+        &format!(
+            "cd /run/lab/files; chmod 700 /root; mount -t tmpfs -o mode=755 tmpfs /usr/local/bin; mount -t tmpfs -o mode=755 tmpfs /srv
+             export HOME=/root CHECKPOINT_DISABLE=1; install terraform /usr/local/bin/; ./terraform-provider-flexkube install
+             mkdir /srv/terraform; cp -r etcd /srv/terraform/; /usr/local/bin/terraform -chdir=/srv/terraform/etcd init
+             chmod go+r /srv/terraform/etcd/terraform.tfstate
+             {steps}"
+        ),
+    );
+    let log = || lab.on(1, "journalctl --quiet --all --output=cat --unit=flexkube-supervisor");
+    eventually("a snapshot or an error", || ["saved", "Error", "Failed"].iter().any(|word| log().contains(word)));
+    assert!(!log().contains('\u{1b}') && log().contains("saved"), "{}", log());
+    assert_eq!(lab.on(1, "stat -c %U /var/lib/flexkube/snapshots/*.db"), "flexkube");
 }
 
 fn the_kubernetes_api_server_serves_through_an_upgrade_and_a_restore() {

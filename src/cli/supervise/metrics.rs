@@ -15,6 +15,7 @@ type Labels = Vec<(&'static str, String)>;
 #[derive(Default)]
 struct Watched {
     report: Option<Report>,
+    client_certificates: BTreeMap<String, Timestamp>,
     standing_down: bool,
     failing: bool,
     snapshot_time: Option<Timestamp>,
@@ -37,8 +38,8 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn watch(&self, address: &str, changed: bool) {
-        lock(&self.clusters).entry(address.into()).or_default();
+    pub fn watch(&self, address: &str, client_certificates: BTreeMap<String, Timestamp>, changed: bool) {
+        lock(&self.clusters).entry(address.into()).or_default().client_certificates = client_certificates;
         if changed { &self.changed } else { &self.added }.inc();
     }
 
@@ -150,6 +151,9 @@ impl Metrics {
         gauge("certificate_expiry_timestamp_seconds", "When the first of the member's certificates expires", &|w| {
             each(w, |member| member.certificates_end)
         });
+        gauge("client_certificate_expiry_timestamp_seconds", "When a client certificate in the state expires", &|w| {
+            w.client_certificates.iter().map(|(client, expiry)| (vec![("client", client.clone())], *expiry)).collect()
+        });
 
         let mut counter = |name: &str, help: &str, series: &dyn Fn(&Watched) -> Vec<(Labels, i64)>| {
             let family = Family::<Labels, Counter>::default();
@@ -199,7 +203,7 @@ mod tests {
     #[test]
     fn an_address_stays_text_in_a_label() {
         let metrics = super::Metrics::default();
-        metrics.watch("c[\"a\\b\"]", false);
+        metrics.watch("c[\"a\\b\"]", Default::default(), false);
         assert!(
             metrics.text().contains(r#"flexkube_cluster_standing_down{cluster="c[\"a\\b\"]"} 0"#),
             "{}",

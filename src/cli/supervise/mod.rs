@@ -155,7 +155,7 @@ impl Supervisors {
                 continue;
             }
             tracing::info!("{address}: watching");
-            self.metrics.watch(&address, changed.contains(&address));
+            self.metrics.watch(&address, cluster.client_certificates.clone(), changed.contains(&address));
             let (digest, stop) = (cluster.digest(), stop.child_token());
             let supervisor =
                 ClusterSupervisor::new(&self.env, cluster, self.settings.clone(), self.metrics.clone(), stop.clone());
