@@ -13,12 +13,13 @@ use std::time::{Duration, Instant};
 
 fn main() {
     lab::wrapper::run_if_started_as_provider();
-    let parts: [(&str, fn()); 8] = [
+    let parts: [(&str, fn()); 9] = [
         ("speed", speed::against_the_floor),
         ("systemd", systemd::against_systemctl),
         ("latency", speed::with_latency),
         ("scale", scale::many_resources),
         ("snapshot", scale::a_large_database),
+        ("compare", scale::comparing_data),
         ("supervisor", endurance::supervisor),
         ("soak", endurance::killed_applies_under_docker),
         ("soak-systemd", endurance::killed_applies_under_systemd),

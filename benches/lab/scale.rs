@@ -1,10 +1,11 @@
 //! Many resources in one state, and a large database.
 
-use crate::lab::load::{Credentials, block_on};
-use crate::lab::terraform::{cluster, members};
+use crate::lab::load::{Credentials, Load, block_on};
+use crate::lab::terraform::{Said, cluster, members};
 use crate::lab::{Daemon, Lab, eventually, ip};
 use crate::{median, median_of_five, peak_memory, quiet, timed};
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 pub fn many_resources() {
     let lab = Lab::new(3);
@@ -72,4 +73,33 @@ pub fn a_large_database() {
     let mut restoring = 0.0;
     let time = timed(|| restoring = peak_memory(&tf, "apply -auto-approve"));
     println!("Restoring it: {time:.1} s with {restoring:.0} MiB");
+}
+
+/// What it costs to compare three members: at the largest size that every plan hashes, and at 1 GiB.
+pub fn comparing_data() {
+    let lab = Lab::new(3);
+    let tf = quiet(lab.terraform());
+    tf.set(&cluster(&members(&[1, 2, 3]))).apply_only();
+    let login = tf.credentials();
+    println!(
+        "| Database (MiB) | Plan (s) | doctor (s) | Longest pause of writes during doctor (ms) |\n|---|---|---|---|"
+    );
+    let mut keys = 0;
+    for mebibytes in [0, 50, 1000] {
+        block_on(async {
+            let mut client = login.connect(&login.url(1)).await.unwrap();
+            while keys < mebibytes * 256 {
+                let puts = (keys..keys + 128)
+                    .map(|key| etcd_client::TxnOp::put(format!("bulk/{key:07}"), vec![key as u8; 3900], None));
+                client.txn(etcd_client::Txn::new().and_then(puts.collect::<Vec<_>>())).await.unwrap();
+                keys += 128;
+            }
+        });
+        let plan = median_of_five(|| timed(|| tf.has_no_changes()));
+        let (load, began) =
+            (Load::every(Duration::from_millis(40), std::slice::from_ref(&login), &[1, 2, 3]), Instant::now());
+        let doctor = median_of_five(|| timed(|| Said::of(&mut tf.cli("doctor"))));
+        let size = lab.path(1, "/var/lib/etcd/m1.etcd/member/snap/db").metadata().unwrap().len() >> 20;
+        println!("| {size} | {plan:.2} | {doctor:.2} | {} |", load.longest_pause(began).as_millis());
+    }
 }

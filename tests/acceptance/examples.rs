@@ -97,7 +97,8 @@ fn the_alerts_fire_for_their_causes_only() {
     ));
 }
 
-/// The provider is installed into root's home directory, which that user cannot enter.
+/// The provider is installed into root's home directory, which that user cannot enter. systemd passes credentials only
+/// through shared mounts, which it makes by itself except in a container.
 fn the_supervisors_unit_runs_as_its_own_user() {
     let lab = Lab::with_systemd(1);
     let tf = lab.terraform();
@@ -116,7 +117,7 @@ fn the_supervisors_unit_runs_as_its_own_user() {
         1,
         &format!(
             "cd /run/lab/files; chmod 700 /root; mount -t tmpfs -o mode=755 tmpfs /usr/local/bin; mount -t tmpfs -o mode=755 tmpfs /srv
-             export HOME=/root CHECKPOINT_DISABLE=1; install terraform /usr/local/bin/; ./terraform-provider-flexkube install
+             mount --make-rshared /run; export HOME=/root CHECKPOINT_DISABLE=1; install terraform /usr/local/bin/; ./terraform-provider-flexkube install
              mkdir /srv/terraform; cp -r etcd /srv/terraform/; /usr/local/bin/terraform -chdir=/srv/terraform/etcd init
              chmod go+r /srv/terraform/etcd/terraform.tfstate
              {steps}"

@@ -14,7 +14,10 @@ mod configuration;
 mod consistent_results;
 mod container_failures;
 mod destroying;
+mod divergence;
 mod docker_setups;
+mod doctor;
+mod draining;
 mod examples;
 mod go_state;
 mod imported_containers;
@@ -43,6 +46,7 @@ mod secrets;
 mod short_form;
 mod sized_clusters;
 mod snapshot_uploads;
+mod space;
 mod ssh_config;
 mod stale_data;
 mod supervision;
@@ -83,6 +87,10 @@ fn main() -> std::process::ExitCode {
         install::TESTS,
         survival::TESTS,
         examples::TESTS,
+        doctor::TESTS,
+        draining::TESTS,
+        divergence::TESTS,
+        space::TESTS,
         short_form::TESTS,
         clients::TESTS,
         plans::TESTS,

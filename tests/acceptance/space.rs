@@ -1,0 +1,69 @@
+//! A database that has reached its quota: `compact`, `defragment` and the supervisor.
+
+use crate::lab::load::block_on;
+use crate::lab::terraform::{Said, Terraform, cluster, members};
+use crate::lab::{Daemon, Lab, eventually, provider, read};
+
+crate::tests![
+    compact_and_defragment_end_a_space_alarm,
+    the_supervisor_defragments_under_a_space_alarm_or_says_why_not,
+    a_long_command_shows_progress_on_a_terminal_only,
+];
+
+const THREE: [usize; 3] = [1, 2, 3];
+
+/// The history of one key fills the quota.
+fn full_cluster(lab: &Lab) -> Terraform {
+    let tf = lab.terraform();
+    tf.set(&cluster(&(members(&THREE) + "extra_args = { quota-backend-bytes = \"12MiB\" }"))).apply_only();
+    let login = tf.credentials();
+    block_on(async {
+        let mut client = login.connect(&login.url(1)).await.unwrap();
+        client.put("kept", "yes", None).await.unwrap();
+        while client.put("bulk", vec![0; 32 << 10], None).await.is_ok() {}
+    });
+    eventually("the alarm", || tf.etcdctl(1, "alarm list").contains("NOSPACE"));
+    tf
+}
+
+fn compact_and_defragment_end_a_space_alarm() {
+    let lab = Lab::new(3);
+    let tf = full_cluster(&lab);
+    let mark = lab.mark();
+    Said::of(&mut tf.cli("doctor")).exits(1).says(&["[alarm]", "m1 [quota]"]).never_says("[fragmentation]");
+    Said::of(&mut tf.cli("defragment")).exits(1).says(&["the alarm NOSPACE stays"]);
+    Said::of(&mut tf.cli("compact")).exits(0);
+    Said::of(&mut tf.cli("doctor")).exits(1).says(&["m2 [fragmentation]"]);
+    Said::of(&mut tf.cli("defragment")).exits(0);
+    for host in THREE {
+        let size = lab.path(host, &format!("/var/lib/etcd/m{host}.etcd/member/snap/db")).metadata().unwrap().len();
+        assert!(size < 4 << 20, "{size}");
+    }
+    assert_eq!((tf.etcdctl(2, "put new value"), tf.value(3, "kept")), ("OK".into(), "yes".into()));
+    assert!(lab.stopped_since(mark).is_empty());
+}
+
+fn the_supervisor_defragments_under_a_space_alarm_or_says_why_not() {
+    let lab = Lab::new(3);
+    let (tf, log) = (full_cluster(&lab), lab.file("supervisor.log"));
+    let _supervisor = Daemon::start(&tf.cli("supervise --interval 1s --defragment"), &log);
+    eventually("its reason", || read(&log).contains("Defragmenting has made no room"));
+    Said::of(&mut tf.cli("compact --keep 2")).exits(0);
+    eventually("the end of the alarm", || tf.etcdctl(1, "alarm list").is_empty());
+    assert_eq!(tf.etcdctl(2, "put new value"), "OK");
+    assert!(!read(&log).contains('\u{1b}'));
+}
+
+fn a_long_command_shows_progress_on_a_terminal_only() {
+    let lab = Lab::new(1);
+    let tf = lab.terraform();
+    tf.set(&cluster(&members(&[1]))).apply_only();
+    Said::of(&mut tf.cli("doctor")).exits(0).never_says("Measuring");
+    let mut terminal = tf.tool("script");
+    terminal.env("TERM", "xterm").args([
+        "-qec",
+        &format!("stty cols 80 rows 24; '{}' doctor", provider()),
+        "/dev/null",
+    ]);
+    Said::of(&mut terminal).exits(0).says(&["Measuring", "no findings"]);
+}
