@@ -24,11 +24,13 @@ pub async fn compact(options: CompactOptions) -> Result<()> {
     let observer = Observer::new(options.source.env()?, cluster.actor());
     let inventory = observer.take_steady_inventory().await?;
     let observation = &inventory.observation;
-    observer.serving_member(&inventory)?;
+    let first = observer.serving_member(&inventory)?;
     let revision = observation.revision().unwrap_or(0) - i64::from(options.keep);
     if revision < 1 {
         return Ok(progress.print("The history is no longer than --keep, so nothing was compacted.")?);
     }
+    // etcd counts freed pages only at its next commit, and under a space alarm only a compaction makes one.
+    etcd::compact(&first.client()?, (revision - 1).max(1)).await.context("cannot compact")?;
     // One request compacts every member. The others only wait until their member has freed its pages.
     for peer in observation.voters().filter(|peer| observation.serves(peer)) {
         let Some(member) = observer.connections.get(&peer.peer_url) else { continue };

@@ -44,7 +44,7 @@ pub struct Options {
     snapshot_keep: Option<NonZeroUsize>,
     #[command(flatten)]
     s3: S3Options,
-    /// Defragment a member whose database file is more than half unused, or whose free space would end a space alarm
+    /// Defragment a member whose database file is more than half unused, or that is too large during a space alarm
     #[arg(long)]
     defragment: bool,
     /// Defragment only if at least this much of the database file is unused

@@ -8,6 +8,7 @@ use crate::cluster::observer::report::Report;
 use crate::cluster::planner::defragment::Defragment;
 use crate::cluster::planner::divergence::{self, Compare};
 use crate::cluster::planner::inventory::Inventory;
+use crate::cluster::planner::observation::Observation;
 use crate::cluster::planner::preconditions::Mode;
 use crate::cluster::planner::{Decision, DesiredState, Goal, History, Note, plan};
 use crate::cluster::reconciler::Reconciler;
@@ -72,10 +73,11 @@ struct ResourceStatus {
     repairs: Backoff,
     defragmentations: Backoff,
     compared: Instant,
-    /// These three are what was last logged, so that it is not logged at every check.
+    /// These two are what was last logged, so that it is not logged at every check.
     reason_not_to_repair: Option<&'static str>,
     diverged: Vec<String>,
-    stays_full: bool,
+    /// Each member's file size and bytes in use, when a space alarm was last dealt with. Until they change, nothing new can be done.
+    sizes_under_alarm: Option<Vec<(i64, i64)>>,
 }
 
 impl ResourceStatus {
@@ -86,7 +88,7 @@ impl ResourceStatus {
             compared: Instant::now(),
             reason_not_to_repair: None,
             diverged: vec![],
-            stays_full: false,
+            sizes_under_alarm: None,
         }
     }
 }
@@ -223,35 +225,40 @@ impl ClusterSupervisor {
 
     /// It has a backoff of its own, so that its failures hold up no repair.
     async fn defragment(&self, reconciler: &mut Reconciler, inventory: &Inventory, status: &mut ResourceStatus) {
+        let sizes_under_alarm = |observation: &Observation| {
+            let sizes = observation.statuses.values().map(|member| (member.db_size, member.db_in_use));
+            observation.has_alarm(Alarm::NoSpace).then(|| sizes.collect::<Vec<_>>())
+        };
+        let sizes = sizes_under_alarm(&inventory.observation);
+        if sizes.is_some() && sizes == status.sizes_under_alarm {
+            return;
+        }
         let is_due = |which: &Defragment| {
             let desired =
                 DesiredState { goal: Goal::Defragment(*which), ..DesiredState::of(&reconciler.observer.actor, now()) };
             matches!(plan(&desired, &inventory.observation, &History::default()), Decision::Do(_))
         };
-        let due = self.settings.defragment_above_bytes.map(Defragment::IfFree).filter(is_due);
-        let stays_full = due.is_none() && inventory.observation.has_alarm(Alarm::NoSpace);
-        if !std::mem::replace(&mut status.stays_full, stays_full) && stays_full {
-            let cause = match self.settings.defragment_above_bytes {
-                Some(_) if inventory.observation.voters().all(|peer| inventory.observation.serves(peer)) => {
-                    "Defragmenting would not make room, because keys and their history fill the quota."
+        let cause = match self.settings.defragment_above_bytes.map(Defragment::IfFree) {
+            None => "Without --defragment, no member is defragmented.",
+            Some(which) if !is_due(&which) => "No member is defragmented while a voter is down.",
+            Some(which) => match defragment(reconciler, which).await {
+                Ok(members) => {
+                    self.metrics.defragmented(&self.address, members);
+                    "Defragmenting has made no room, because keys and their history fill the quota."
                 }
-                Some(_) => "No member is defragmented while a voter is down.",
-                None => "Without --defragment, no member is defragmented.",
-            };
-            let note = Note::Alarm(Alarm::NoSpace.name().into());
-            tracing::error!("{}: {}. {cause} {note}", self.address, note.summary());
+                Err(error) => {
+                    let pause = status.defragmentations.fail(self.settings.interval);
+                    return tracing::error!("{}: defragmenting failed, next try in {pause:?}: {error:#}", self.address);
+                }
+            },
+        };
+        status.sizes_under_alarm = sizes_under_alarm(&reconciler.last.as_ref().unwrap_or(inventory).observation);
+        if status.sizes_under_alarm.is_none() {
+            return status.defragmentations = Backoff::default();
         }
-        let (Some(which), backoff) = (due, &mut status.defragmentations) else { return };
-        match defragment(reconciler, which).await {
-            Ok(members) => {
-                *backoff = Backoff::default();
-                self.metrics.defragmented(&self.address, members);
-            }
-            Err(error) => {
-                let pause = backoff.fail(self.settings.interval);
-                tracing::error!("{}: defragmenting failed, next try in {pause:?}: {error:#}", self.address);
-            }
-        }
+        status.defragmentations.fail(self.settings.interval);
+        let note = Note::Alarm(Alarm::NoSpace.name().into());
+        tracing::error!("{}: {}. {cause} {note}", self.address, note.summary());
     }
 
     /// The age counts from the newest snapshot that is there, so that restarting the supervisor does not cause an extra

@@ -32,10 +32,8 @@ impl Situation<'_> {
 
     fn is_due(&self, status: &EndpointStatus, which: Defragment) -> bool {
         let Defragment::IfFree(least_bytes) = which else { return true };
-        let free = status.db_size - status.db_in_use;
-        // Without a least share, a file that a defragmentation leaves just too large would be done again and again.
-        let makes_room =
-            !self.fits_quota(status.db_size) && self.fits_quota(status.db_in_use) && free > status.db_size / 20;
-        free >= least_bytes.max(status.db_in_use) || makes_room && self.observation.has_alarm(Alarm::NoSpace)
+        // etcd counts freed pages only at its next commit, and under the alarm there may be none.
+        let holds_up_the_alarm = self.observation.has_alarm(Alarm::NoSpace) && !self.fits_quota(status.db_size);
+        holds_up_the_alarm || status.db_size - status.db_in_use >= least_bytes.max(status.db_in_use)
     }
 }
