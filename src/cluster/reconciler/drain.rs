@@ -83,6 +83,9 @@ pub async fn start(
     if !members.iter().all(|key| resources.iter().any(|(observer, _)| is_wanted_by(observer, key))) {
         bail!(not_started("this state does not describe them. Run terraform apply.".into()));
     }
+    if members.is_empty() {
+        return Ok(());
+    }
     loop {
         for (observer, mode) in resources.iter().filter(|(own, _)| members.iter().any(|key| is_wanted_by(own, key))) {
             let mut run = Reconciler::with_observer(observer.clone(), *mode, stop);
