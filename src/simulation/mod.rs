@@ -93,6 +93,13 @@ fn random_stories_keep_the_promise() {
 }
 
 #[test]
+fn random_day_two_stories_keep_the_promise() {
+    let count = setting("SEEDS").unwrap_or(SEEDS_BY_DEFAULT) / 5;
+    let seeds = random::FIRST_DAY_TWO_SEED..random::FIRST_DAY_TWO_SEED + count;
+    assert_all_pass(seeds.into_par_iter().map(|seed| (format!("SEED={seed}"), random::story(seed))));
+}
+
+#[test]
 fn faults_that_seeds_have_found_stay_fixed() {
     let stories = SEEDS_THAT_FOUND_FAULTS.par_iter();
     assert_all_pass(stories.map(|(seed, fault)| (format!("SEED={seed} ({fault})"), random::story(*seed))));

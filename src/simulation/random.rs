@@ -1,12 +1,13 @@
 //! Makes a story from a seed.
 
 use super::checker::Restore;
+use super::commands::Chore;
 use super::config::{Config, Flags, Placement};
 use super::faults::{Fault, FaultKind};
 use super::process::{Disturbance, When};
 use super::story::{Command, Event, Story, WhichState};
 use super::terraform::Action;
-use super::world::{Environment, HOSTS};
+use super::world::{Environment, HOSTS, HostNumber};
 use crate::runtime::RuntimeKind;
 use fastrand::Rng;
 use std::time::Duration;
@@ -67,10 +68,73 @@ pub fn story(seed: u64) -> Story {
     let runtimes = runtimes.bool().then_some(runtimes);
     let mut author = Author { random, runtimes, config, has_member_resources, varies_version, last_restore_id: 0 };
     author.edit_runtime(1);
-    Story { environment, events: author.events(), seed }
+    let events = if seed < FIRST_DAY_TWO_SEED { author.events() } else { author.day_two_events() };
+    Story { environment, events, seed }
 }
 
+/// Seeds from here on are about drains, defragmentation and diverged data. They are apart so that the others keep their stories.
+pub const FIRST_DAY_TWO_SEED: u64 = 1_000_000;
+
+/// Those after which every member comes back by itself or by a repair.
+const PASSING_FAULTS: [FaultKind; 8] = {
+    use FaultKind::*;
+    [PoweredOff, SshDown, Recovered, Recovered, Rebooted, ContainerStopped, ContainerRemoved, SpaceAlarm]
+};
+
 impl Author {
+    /// At most one member's data is changed, and only while all serve, so that a majority always has the right data.
+    fn day_two_events(&mut self) -> Vec<Event> {
+        let size = [3, 3, 4, 5, 5][self.random.usize(..5)];
+        self.config.members = (1..=size).map(Placement::on).collect();
+        self.config.member_resources.extend(self.config.members.pop_if(|_| self.has_member_resources));
+        let mut events = vec![Event::Run(Command::new(Action::Apply, self.config.clone()))];
+        let is_about_data = self.one_in(3);
+        events.extend(is_about_data.then(|| Event::Suffer(Fault(FaultKind::ValueChanged, self.random.u8(1..=size)))));
+        for _ in 0..self.random.u8(2..=5) {
+            let host = self.random.u8(1..=size);
+            if !is_about_data && self.one_in(3) {
+                let kind = PASSING_FAULTS[self.random.usize(..PASSING_FAULTS.len())];
+                events.push(Event::Suffer(Fault(kind, self.random.u8(1..=size))));
+            }
+            events.extend(self.one_in(4).then_some(Event::Supervise { commands_ago: 0 }));
+            events.push(Event::Run(self.day_two_command(host)));
+        }
+        events
+    }
+
+    fn day_two_command(&mut self, host: HostNumber) -> Command {
+        let action = match self.random.u8(..8) {
+            0..=2 => Action::Operate(Chore::Drain(host)),
+            3 => Action::Operate(Chore::Resume(host)),
+            4 => Action::Operate(Chore::Defragment),
+            choice => {
+                self.edit_runtime(3);
+                match choice {
+                    5 => self.config.flags = Flags::Working(self.random.u8(..3)),
+                    6 if self.config.members.iter().all(|member| member.host != HOSTS) => {
+                        self.config.members.push(Placement::on(HOSTS));
+                    }
+                    _ => {}
+                }
+                Action::Apply
+            }
+        };
+        let mut command = Command { is_supervised: self.one_in(4), ..Command::new(action, self.config.clone()) };
+        let when = When::Effect(self.random.usize(..14));
+        match self.random.u8(..8) {
+            0 | 1 => command.disturbances.push((when, Disturbance::Kill)),
+            2 => command.disturbances.push((when, Disturbance::CtrlC)),
+            3 => command.disturbances.push((when, Disturbance::LoseReply)),
+            4 if matches!(action, Action::Operate(Chore::Drain(_))) => {
+                let other = Action::Operate(Chore::Drain(host % 3 + 1));
+                command.while_frozen = Some(Box::new(Command::new(other, self.config.clone())));
+                command.disturbances.push((when, Disturbance::Freeze));
+            }
+            _ => {}
+        }
+        command
+    }
+
     fn one_in(&mut self, count: u8) -> bool {
         self.random.u8(..count) == 0
     }

@@ -76,6 +76,10 @@ fn three() -> Config {
     on(&[1, 2, 3])
 }
 
+fn five(flags: u8) -> Config {
+    Config { flags: Flags::Working(flags), ..on(&[1, 2, 3, 4, 5]) }
+}
+
 fn rolled() -> Config {
     Config { flags: Flags::Working(1), ..three() }
 }
@@ -224,7 +228,7 @@ fn certificates() -> Vec<Written> {
         .needs(FallbackCertificateIsLeft, "failed without a cause"),
         story("renewal-is-torn", three(), [Event::PassDays(340), Event::Run(torn_renewal)])
             .needs(CertificatesAreWrittenWhole, "cut off"),
-        story("renewal-on-a-slow-clock", three(), [Event::PassDays(340), fault(ClockHoursBehind, 3), apply(rolled())])
+        story("renewal-on-a-slow-clock", five(0), [Event::PassDays(340), fault(ClockHoursBehind, 3), apply(five(1))])
             .needs(HostClocksAreChecked, "left a voter down"),
         story("certificates-expired", three(), [Event::PassDays(400), apply(three())]),
         story("ca-expired", three(), [Event::PassDays(4000), apply(three())]).with_lasting_connections(),
@@ -438,10 +442,10 @@ fn divergences() -> Vec<Written> {
     let resource_leads = [apply(with_resources(&[2], on(&[3, 4]))), changed(2)];
     let alarm_in_snapshot = [fault(CorruptionAlarm, 1), Event::TakeSnapshot, apply(restoring(three()))];
     vec![
-        story("follower-has-diverged", purging(three()), [changed(2), apply(purging(three()))]),
-        story("leader-has-diverged", systemd(), [changed(1), fault(CorruptionAlarm, 1), apply(systemd())]),
+        story("follower-has-diverged", purging(three()), [changed(1), apply(purging(three()))]),
+        story("leader-has-diverged", systemd(), [changed(2), fault(CorruptionAlarm, 1), apply(systemd())]),
         story("supervisor-replaces-diverged-member", three(), [changed(3), Event::Supervise { commands_ago: 0 }]),
-        story("upgrade-with-diverged-member", Config { version: 0, ..three() }, [changed(3), apply(three())])
+        story("upgrade-with-diverged-member", Config { version: 0, ..three() }, [changed(2), apply(three())])
             .needs(DivergedDataIsNotCopied, "changed data was copied"),
         story(
             "member-resource-has-diverged",
@@ -465,13 +469,11 @@ fn drains() -> Vec<Written> {
         let drained = [operate(Drain(1), config.clone()), fault(Rebooted, 1), supervise(), apply(config.clone())];
         story(name, config.clone(), drained.into_iter().chain([operate(Resume(1), config)]))
     };
-    let five = |flags| Config { flags: Flags::Working(flags), ..on(&[1, 2, 3, 4, 5]) };
     let mixed = || with_resources(&[3], on(&[1, 2]));
     let drain = |host| Command::new(Action::Operate(Drain(host)), three());
     let overtaken = Command { while_frozen: Some(Box::new(drain(3))), ..drain(2).with(Step("stop m2"), Freeze) };
     let killed = || Event::Run(drain(2).with(Step("stop m2"), Kill));
-    let fails_meanwhile =
-        drain(2).with(After("grant the lease"), super::process::Disturbance::Fault(Fault(PoweredOff, 3)));
+    let fails_meanwhile = drain(2).with(After("write"), super::process::Disturbance::Fault(Fault(PoweredOff, 3)));
     let drained =
         |name, events: Vec<Event>| story(name, three(), [operate(Drain(2), three())].into_iter().chain(events));
     vec![
@@ -484,7 +486,7 @@ fn drains() -> Vec<Written> {
             [operate(Drain(3), mixed()), apply(mixed()), operate(Resume(3), mixed())],
         ),
         story("two-drains-at-once", three(), [Event::Run(overtaken)]),
-        story("killed-drain-is-finished", three(), [killed(), supervise()]),
+        story("killed-drain-is-finished", three(), [killed(), apply(three())]),
         story("killed-drain-is-needed-for-the-quorum", three(), [killed(), fault(PoweredOff, 3), supervise()]),
         story("drain-meets-a-failure", three(), [Event::Run(fails_meanwhile)]),
         story("drain-leaves-diverged-data", three(), [fault(ValueChanged, 3), operate(Drain(2), three())])

@@ -1,7 +1,7 @@
 //! What must hold after each side effect of the provider.
 
 use super::runs::{Operation, Overtaken};
-use super::{Checker, RunId, leader_of};
+use super::{Checker, RunId, leader_of, members_on};
 use crate::runtime::within;
 use crate::simulation::fakes::Effect;
 use crate::simulation::world::disk::{DataDisk, Node};
@@ -112,9 +112,10 @@ impl Checker {
     }
 
     fn check_quorum(&mut self, run: RunId, before: &Summary, after: &Summary, world: &World) {
+        let drained: Vec<_> = self.may_be_drained.iter().flat_map(|host| members_on(world, *host)).collect();
         let stopped = &mut self.runs[run].stopped;
         stopped.extend(before.serving.difference(&after.running));
-        stopped.retain(|member| !after.running.contains(member));
+        stopped.retain(|member| !after.running.contains(member) && !drained.contains(member));
         let state = super::newest_state(world, before.cluster);
         stopped.retain(|member| state.is_some_and(|state| state.is_voter(*member)));
         let has_expired_ca =

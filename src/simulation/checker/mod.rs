@@ -63,8 +63,7 @@ impl Checker {
     }
 
     pub fn note_drained(&mut self, host: HostNumber, world: &World) {
-        let stores = world.hosts[&host].disk.stores_below("/var");
-        self.drained.insert(host, stores.map(|(_, store)| world.stores[store].member).collect());
+        self.drained.insert(host, members_on(world, host));
         self.check_drained_members(world);
         let has_true_data = |process: &EtcdProcess| world.store_of(process).changed_on.is_none();
         if leader_of(world, self.clients.cluster).is_some_and(|leader| !world.has_majority(leader, has_true_data)) {
@@ -88,6 +87,11 @@ impl Checker {
     pub fn has_had_fault_since(&self, time: Duration) -> bool {
         self.last_fault.is_some_and(|fault| fault > time)
     }
+}
+
+/// The IDs of the members that have data on the host.
+fn members_on(world: &World, host: HostNumber) -> BTreeSet<u64> {
+    world.hosts[&host].disk.stores_below("/var").map(|(_, store)| world.stores[store].member).collect()
 }
 
 pub fn leader_of(world: &World, cluster: Option<u64>) -> Option<&EtcdProcess> {

@@ -222,6 +222,7 @@ impl Checker {
                 } else if is_newest
                     && run.intent.restore.is_none()
                     && !has_lost_a_reply
+                    && self.may_be_drained.is_empty()
                     && self.last_stale_effect < Some(run.began)
                     && !self.before_effect(world).all_voters_serve()
                 {
