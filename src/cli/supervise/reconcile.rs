@@ -210,6 +210,7 @@ impl ClusterSupervisor {
                 }
             }
             _ if backoff.is_over() => {
+                observer.forget_hashes();
                 let outcome = reconciler.update(None, REPAIR_LIMIT).await;
                 reconciler.take_warnings().iter().for_each(|warning| tracing::warn!("{}: {warning}", self.address));
                 outcome?;

@@ -4,19 +4,27 @@ use super::{ETCD_TIMEOUT, Observer};
 use crate::cluster::planner::divergence::{self, Compare, Hashes};
 use crate::cluster::planner::inventory::Inventory;
 use crate::cluster::planner::observation::Observation;
-use crate::etcd::Etcd;
+use crate::etcd::{Alarm, Etcd};
 use crate::runtime::{File, FileOwner, Item, parent_and_name};
 use crate::support::{boxed, lock};
 use futures::StreamExt;
 use futures::future::join_all;
 use std::time::Duration;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
-/// A write or a compaction between two members' answers makes them differ too, but not three times in a row.
-const TRIES: usize = 3;
+/// After a write or a compaction between two members' answers, those cannot be compared.
+const FURTHER_TRIES: usize = 2;
+const PAUSE_BEFORE_CONFIRMING: Duration = Duration::from_millis(500);
 const SLOWEST_BYTES_A_SECOND: i64 = 10 << 20;
 const NOTE: &str =
     "The data of this member has differed from that of others. Every plan compares it until that ends.\n";
+
+#[derive(Default)]
+pub(super) struct Comparison {
+    hashes: Hashes,
+    /// At the last inventory.
+    had_corruption_alarm: bool,
+}
 
 impl Observer {
     /// Adds the hashes to the inventory if a comparison is due. Gives whether it was.
@@ -26,7 +34,7 @@ impl Observer {
             return false;
         }
         inventory.observation.hashes = self.collect_hashes(&inventory.observation).await;
-        lock(&self.hashes).clone_from(&inventory.observation.hashes);
+        lock(&self.comparison).hashes.clone_from(&inventory.observation.hashes);
         if when == Compare::Always {
             self.update_divergence_notes(inventory).await;
         }
@@ -35,32 +43,44 @@ impl Observer {
 
     /// The next comparison asks every member again.
     pub fn forget_hashes(&self) {
-        lock(&self.hashes).clear();
+        lock(&self.comparison).hashes.clear();
     }
 
-    /// The data of a member that has been down may have changed meanwhile, so its hash is dropped.
+    /// The data of a member that has been down may have changed meanwhile, so its hash is dropped. So are all hashes from
+    /// before a corruption alarm.
     pub(super) fn recall_hashes(&self, observation: &mut Observation) {
-        let mut hashes = lock(&self.hashes);
-        hashes.retain(|id, _| observation.serving_voters().any(|peer| peer.id == *id));
-        observation.hashes.clone_from(&hashes);
+        let Comparison { hashes, had_corruption_alarm } = &mut *lock(&self.comparison);
+        let has_alarm = observation.has_alarm(Alarm::Corrupt);
+        let is_alarm_new = !std::mem::replace(had_corruption_alarm, has_alarm) && has_alarm;
+        hashes.retain(|id, _| !is_alarm_new && observation.serving_voters().any(|peer| peer.id == *id));
+        observation.hashes.clone_from(hashes);
     }
 
     async fn collect_hashes(&self, observation: &Observation) -> Hashes {
         let serving = || observation.voters().filter(|peer| observation.serves(peer));
         let members: Vec<_> = serving().map(|peer| (peer.id, self.connections.get(&peer.peer_url))).collect();
         let revisions = serving().filter_map(|peer| Some(observation.status_of(peer)?.revision)).collect();
-        let mut hashes = ask_for_hashes(&members, revisions, observation).await;
-        for _ in 1..TRIES {
+        let mut hashes =
+            ask_for_hashes(&members, divergence::revision_to_compare(revisions, &Hashes::new()), observation).await;
+        for _ in 0..FURTHER_TRIES {
             if divergence::is_unanimous(&hashes) {
                 break;
             }
-            let revisions = ask_for_revisions(&members).await;
+            let revision = divergence::revision_to_compare(ask_for_revisions(&members).await, &hashes);
             // A member that serves a linearizable read now has every revision that any member had before.
-            let answers = join_all(members.iter().map(async |(id, etcd)| {
+            let level = join_all(members.iter().map(async |(id, etcd)| {
                 let status = async { etcd.as_ref()?.status(ETCD_TIMEOUT).await.ok() }.await;
                 (*id, etcd.clone().filter(|_| status.is_some_and(|(status, _)| status.serving)))
             }));
-            hashes = ask_for_hashes(&answers.await, revisions, observation).await;
+            let level = level.await;
+            hashes = ask_for_hashes(&level, revision, observation).await;
+            if divergence::has_contradiction(&hashes) {
+                sleep(PAUSE_BEFORE_CONFIRMING).await;
+                hashes = divergence::repeated(&hashes, ask_for_hashes(&level, revision, observation).await);
+            }
+            if divergence::has_contradiction(&hashes) {
+                break;
+            }
         }
         hashes
     }
@@ -92,8 +112,7 @@ async fn ask_for_revisions(members: &[(u64, Option<Etcd>)]) -> Vec<i64> {
     join_all(statuses).await.into_iter().flatten().map(|(status, _)| status.revision).collect()
 }
 
-async fn ask_for_hashes(members: &[(u64, Option<Etcd>)], revisions: Vec<i64>, observation: &Observation) -> Hashes {
-    let revision = divergence::revision_to_compare(revisions);
+async fn ask_for_hashes(members: &[(u64, Option<Etcd>)], revision: Option<i64>, observation: &Observation) -> Hashes {
     let time_limit =
         ETCD_TIMEOUT + Duration::from_secs((observation.db_size() / SLOWEST_BYTES_A_SECOND).unsigned_abs());
     let mut requests = vec![];

@@ -16,7 +16,7 @@ pub use connections::{ConnectOptions, Connections, ETCD_TIMEOUT};
 use super::Actor;
 use super::config::trust::TrustBundle;
 use super::config::{Member, MemberKey, Spec};
-use super::planner::divergence::{Compare, Hashes};
+use super::planner::divergence::Compare;
 use super::planner::inspection::Inspection;
 use super::planner::inventory::{FactsByMember, Inventory, MemberFacts};
 use super::planner::observation::Observation;
@@ -50,8 +50,7 @@ pub struct Observer {
     suspects: Mutex<BTreeSet<String>>,
     /// Further members on whose hosts the record may be found.
     extra_entries: Vec<Entry>,
-    /// Of the last comparison.
-    hashes: Mutex<Hashes>,
+    comparison: Mutex<compare::Comparison>,
 }
 
 impl Observer {
@@ -67,7 +66,7 @@ impl Observer {
             unreachable: Mutex::default(),
             suspects: Mutex::default(),
             extra_entries: vec![],
-            hashes: Mutex::default(),
+            comparison: Mutex::default(),
         }
     }
 

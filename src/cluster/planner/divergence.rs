@@ -37,12 +37,24 @@ pub fn is_comparison_due(inventory: &Inventory, when: Compare) -> bool {
         && observation.serving_voters().any(|peer| !observation.hashes.contains_key(&peer.id))
 }
 
-/// The revision to hash, given those of the members. It is one that most have reached, and None if all are level: older
-/// versions of etcd refuse by number a revision that they have just compacted.
-pub fn revision_to_compare(mut revisions: Vec<i64>) -> Option<i64> {
+/// The revision to hash, given those of the members: one that most have reached. None means each member's newest.
+///
+/// For a revision that has just been compacted, etcd may refuse its number, or answer from a cache that not all members have.
+/// So where `earlier` answers could not be compared and no write is going on, the newest is asked for.
+pub fn revision_to_compare(mut revisions: Vec<i64>, earlier: &Hashes) -> Option<i64> {
     revisions.sort_unstable();
     let median = revisions.get(revisions.len().saturating_sub(1) / 2).copied();
-    median.filter(|_| revisions.first() != revisions.last())
+    median.filter(|_| revisions.first() != revisions.last() || is_unanimous(earlier) || has_contradiction(earlier))
+}
+
+pub fn has_contradiction(hashes: &Hashes) -> bool {
+    let answers = || hashes.values().flatten();
+    answers().any(|one| answers().any(|other| contradict(*one, *other)))
+}
+
+/// The answers that were the same twice. While a member compacts a database that has no keys left, its hash keeps changing.
+pub fn repeated(first: &Hashes, second: Hashes) -> Hashes {
+    second.into_iter().map(|(id, hash)| (id, hash.filter(|_| first.get(&id) == Some(&hash)))).collect()
 }
 
 /// Whether all answers are the same hash.
@@ -95,9 +107,13 @@ impl Observation {
 
     /// Whether the member may be the source of a snapshot, or be made the leader, from which new members get their data.
     pub fn may_be_copied(&self, peer: &Peer) -> bool {
-        !self.has_divergence()
-            || self.majority_hash().is_some_and(|majority| self.hash_of(peer) == Some(majority))
-            || !Rule::DivergedDataIsNotCopied.holds()
+        let is_trusted =
+            self.majority_hash().map_or(!self.has_divergence(), |majority| self.hash_of(peer) == Some(majority));
+        is_trusted || !Rule::DivergedDataIsNotCopied.holds()
+    }
+
+    pub fn diverged_leader(&self) -> Option<&Peer> {
+        self.leader().filter(|leader| self.has_diverged(leader) && Rule::DivergedDataIsNotCopied.holds())
     }
 
     pub fn diverged_members(&self) -> Vec<String> {
@@ -127,7 +143,7 @@ impl Situation<'_> {
         let can_be_replaced = |member: &ObservedMember| member.host_state.is_ok() || !self.is_wanted(member);
         match self.own_peers().find(|(member, peer)| observation.has_diverged(peer) && can_be_replaced(member)) {
             Some((member, peer)) => Some(self.set_aside_and_remove(member, peer)),
-            None => self.hand_over(observation.leader().filter(|leader| !observation.may_be_copied(leader))?),
+            None => self.hand_over(observation.diverged_leader()?),
         }
     }
 
@@ -178,6 +194,28 @@ mod tests {
     #[test]
     fn a_member_that_lacks_the_revision_has_diverged() {
         assert_eq!(observed(&[hash(1, 7), Some(KeyHash::FutureRevision), hash(1, 7)]).diverged_members(), ["1"]);
+    }
+
+    #[test]
+    fn a_member_that_gave_no_answer_is_not_copied() {
+        let observation = observed(&[hash(1, 7), hash(1, 7), None]);
+        assert_eq!(
+            observation.voters().map(|peer| observation.may_be_copied(peer)).collect::<Vec<_>>(),
+            [true, true, false]
+        );
+    }
+
+    #[test]
+    fn level_members_are_asked_by_number_unless_that_has_failed() {
+        assert_eq!(revision_to_compare(vec![9, 9, 9], &Hashes::new()), Some(9));
+        assert_eq!(revision_to_compare(vec![9, 9, 9], &observed(&[Some(KeyHash::Compacted); 3]).hashes), None);
+    }
+
+    #[test]
+    fn a_hash_that_is_still_changing_proves_nothing() {
+        let answers = |last| observed(&[hash(1, 7), hash(1, 7), hash(1, last)]).hashes;
+        assert!(!has_contradiction(&repeated(&answers(8), answers(9))));
+        assert!(has_contradiction(&repeated(&answers(8), answers(8))));
     }
 
     #[test]

@@ -29,8 +29,7 @@ impl Situation<'_> {
         let must_go = |(member, peer): &(&ObservedMember, &Peer)| {
             let lost_data = member.lacks_data() && !peer.name.is_empty();
             let damaged = member.process().is_some_and(Process::cannot_use_its_data);
-            let may_have_diverged_data =
-                self.observation.leader().is_some_and(|leader| !self.observation.may_be_copied(leader));
+            let may_have_diverged_data = self.observation.diverged_leader().is_some();
             !self.is_wanted(member)
                 || member.host_state.is_err()
                 || may_have_diverged_data
@@ -126,6 +125,14 @@ impl Situation<'_> {
         if self.history.added.contains(&member_key) && member.ownership == Ownership::Unrecorded {
             return Some(Refusal::JoinFailed(member_key));
         }
+        let mut neighbours =
+            self.observation.observed_members.iter().filter(|other| other.location.host_id == member.location.host_id);
+        if let Some(drained) = neighbours.find(|other| other.is_drained) {
+            return Some(Refusal::MustResume {
+                drained: vec![drained.key.name.clone()],
+                because: "A member is to join on a drained host",
+            });
+        }
         let unmanaged = || self.observation.unmanaged_peers();
         let holder = self.others_in_the_way(member).next().map(|other| other.key.name.clone());
         if let Some(by) = holder.or(unmanaged().find(|peer| peer.peer_url == member_key.peer_url).map(Peer::label)) {
@@ -220,6 +227,11 @@ impl Situation<'_> {
         let by = self.members_rejecting(member_key, self.wanted[member_key].peer_certificate.as_ref());
         if !by.is_empty() {
             return Some(Decision::Refuse(Refusal::NotAdmitted { member_key: member_key.clone(), by }));
+        }
+        // The leader sends the new member its data.
+        let doubtful_leader = self.observation.leader().filter(|leader| !self.observation.may_be_copied(leader));
+        if let Some(handover) = doubtful_leader.and_then(|leader| self.hand_over(leader)) {
+            return Some(handover);
         }
         let (down, voters) = (self.voters_down(), self.observation.voters().count());
         let lenient = self.observation.statuses.values().all(|status| status.version.adds_despite_failures())

@@ -42,6 +42,9 @@ fn reason(step: &Step, actor: &Actor, observation: &Observation) -> Option<Strin
         Step::MoveLeader { from, .. } if observation.has_diverged(from) => {
             format!("the data of {} differs from that of other members", from.label())
         }
+        Step::MoveLeader { from, .. } if !observation.may_be_copied(from) => {
+            format!("the data of {} could not be compared", from.label())
+        }
         Step::Remove(peer, _) if observation.has_diverged(peer) => "its data differs from that of other members".into(),
         Step::SetDataAside(_) => "it may be the right copy, so purge_data does not delete it".into(),
         Step::MoveLeader { from, .. } => format!("{} is about to stop", from.label()),

@@ -10,6 +10,7 @@ const TIME_LIMIT: Duration = Duration::from_secs(3600);
 
 /// Gives how many members were defragmented.
 pub async fn defragment(run: &mut Reconciler, which: Defragment) -> Result<usize> {
+    run.observer.forget_hashes();
     let work = async |run: &mut Reconciler| run.converge(Goal::Defragment(which)).await;
     let outcome = interrupt::within(run, TIME_LIMIT, work).await;
     run.lock.release().await;
