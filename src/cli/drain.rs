@@ -11,7 +11,7 @@ use crate::cluster::planner::preconditions::{self, Mode};
 use crate::cluster::reconciler::drain;
 use crate::env::Env;
 use crate::support::{UserError, all_ok, duration, join};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
@@ -46,7 +46,8 @@ struct Affected {
 
 pub async fn drain(DrainOptions { target, check }: DrainOptions, stop: &CancellationToken) -> Result<()> {
     let (env, progress) = (target.source.env()?, Progress::start("Draining")?);
-    let affected = stop.run_until_cancelled(find(&env, &target)).await.context("interrupted")??;
+    let when = if check { Compare::Always } else { Compare::IfCheap };
+    let affected = stop.run_until_cancelled(find(&env, &target, when)).await.context("interrupted")??;
     // All clusters are checked first, so that a refusal seldom leaves the host half drained.
     for Affected { cluster, inventory, members } in &affected {
         let checked = preconditions::check(Mode::Maintenance, &cluster.maintenance_actor(), inventory)
@@ -67,7 +68,7 @@ pub async fn drain(DrainOptions { target, check }: DrainOptions, stop: &Cancella
 
 pub async fn resume(target: HostOptions, stop: &CancellationToken) -> Result<()> {
     let (env, progress) = (target.source.env()?, Progress::start("Resuming")?);
-    let affected = stop.run_until_cancelled(find(&env, &target)).await.context("interrupted")??;
+    let affected = stop.run_until_cancelled(find(&env, &target, Compare::IfCheap)).await.context("interrupted")??;
     let resume = async |Affected { cluster, members, .. }: &Affected| {
         drain::lift(&mut cluster.maintenance(&env, stop), members, target.timeout).await?;
         drain::start(&cluster.repairers(&env), members, target.timeout, stop).await?;
@@ -77,17 +78,19 @@ pub async fn resume(target: HostOptions, stop: &CancellationToken) -> Result<()>
 }
 
 /// The record is asked rather than the state, which may lack members.
-async fn find(env: &Arc<dyn Env>, target: &HostOptions) -> Result<Vec<Affected>> {
+async fn find(env: &Arc<dyn Env>, target: &HostOptions, when: Compare) -> Result<Vec<Affected>> {
     let inspect = async |cluster: Cluster| {
         let observer = Observer::new(env.clone(), cluster.actor());
-        let inventory = observer.take_compared_inventory(Compare::IfCheap).await.context(cluster.address.clone())?;
-        anyhow::Ok(Affected { members: planner::drain::members_on(&inventory, &target.host), cluster, inventory })
+        let inventory = observer.take_compared_inventory(when).await.context(cluster.address.clone())?;
+        anyhow::Ok((cluster, inventory))
     };
-    let mut all = all_ok(target.source.all().await?.into_iter().map(inspect)).await?;
-    let hosts: BTreeSet<_> = (all.iter().flat_map(|one| &one.inventory.record.entries))
-        .map(|entry| entry.route.address().to_owned())
-        .collect();
-    all.retain(|one| !one.members.is_empty());
-    ensure!(!all.is_empty(), "no member is on {:?}. The hosts are {}", target.host, join(hosts, ", "));
-    Ok(all)
+    let all = all_ok(target.source.all().await?.into_iter().map(inspect)).await?;
+    let entries = all.iter().flat_map(|(_, inventory)| &inventory.record.entries);
+    let host_ids = planner::drain::hosts_named(entries, &target.host).map_err(anyhow::Error::msg)?;
+    let affected = all.into_iter().map(|(cluster, inventory)| Affected {
+        members: planner::drain::members_on(&inventory.record, &host_ids),
+        cluster,
+        inventory,
+    });
+    Ok(affected.filter(|one| !one.members.is_empty()).collect())
 }

@@ -5,7 +5,7 @@ use super::state::State;
 use super::terraform::{TIME_LIMIT, Terraform};
 use super::world::{HostNumber, address};
 use crate::cluster::Actor;
-use crate::cluster::config::Spec;
+use crate::cluster::config::{MemberKey, Spec};
 use crate::cluster::observer::Observer;
 use crate::cluster::planner;
 use crate::cluster::planner::defragment::Defragment;
@@ -13,6 +13,7 @@ use crate::cluster::planner::preconditions::Mode;
 use crate::cluster::reconciler::defragment::defragment;
 use crate::cluster::reconciler::{Reconciler, drain};
 use anyhow::{Context, Result};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -40,8 +41,7 @@ impl Terraform<'_> {
     async fn drain(&self, spec: &Spec, host: HostNumber) -> Result<()> {
         self.simulation.lock().checker.may_be_drained.insert(host);
         let work = async |run: &mut Reconciler| {
-            let members = planner::drain::members_on(&run.observer.take_steady_inventory().await?, &address(host));
-            anyhow::ensure!(!members.is_empty(), "no member is on that host");
+            let members = members_on(run, host).await?;
             drain::drain(run, &members, TIME_LIMIT).await
         };
         self.maintain(spec, work).await?;
@@ -53,7 +53,7 @@ impl Terraform<'_> {
     async fn resume(&self, spec: &Spec, host: HostNumber) -> Result<()> {
         self.simulation.lock().checker.drained.remove(&host);
         let work = async |run: &mut Reconciler| {
-            let members = planner::drain::members_on(&run.observer.take_steady_inventory().await?, &address(host));
+            let members = members_on(run, host).await?;
             drain::lift(run, &members, TIME_LIMIT).await.map(|()| members)
         };
         let members = self.maintain(spec, work).await?;
@@ -102,4 +102,10 @@ impl Terraform<'_> {
         shared.checker.end_run(env.run, outcome.as_ref().err(), &mut shared.world);
         outcome
     }
+}
+
+async fn members_on(run: &Reconciler, host: HostNumber) -> Result<BTreeSet<MemberKey>> {
+    let record = run.observer.take_steady_inventory().await?.record;
+    let host_ids = planner::drain::hosts_named(record.entries.iter(), &address(host)).map_err(anyhow::Error::msg)?;
+    Ok(planner::drain::members_on(&record, &host_ids))
 }

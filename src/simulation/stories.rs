@@ -474,6 +474,10 @@ fn drains() -> Vec<Written> {
     let overtaken = Command { while_frozen: Some(Box::new(drain(3))), ..drain(2).with(Step("stop m2"), Freeze) };
     let killed = || Event::Run(drain(2).with(Step("stop m2"), Kill));
     let fails_meanwhile = drain(2).with(After("write"), super::process::Disturbance::Fault(Fault(PoweredOff, 3)));
+    let renamed = Config {
+        members: vec![Placement::on(1), Placement { name: 5, ..Placement::on(2) }, Placement::on(3)],
+        ..three()
+    };
     let drained =
         |name, events: Vec<Event>| story(name, three(), [operate(Drain(2), three())].into_iter().chain(events));
     vec![
@@ -494,6 +498,7 @@ fn drains() -> Vec<Written> {
         story("roll-of-five-while-drained", five(0), [operate(Drain(2), five(0)), apply(five(1))]),
         drained("roll-of-three-while-drained", vec![apply(rolled())]),
         drained("drained-host-is-reinstalled", vec![fault(Reinstalled, 2), fault(DataWiped, 2), apply(three())]),
+        drained("no-member-joins-on-a-drained-host", vec![apply(renamed)]),
         drained("drained-member-is-replaced", vec![apply(on(&[1, 3, 4]))]),
         drained(
             "quorum-needs-a-drained-member",

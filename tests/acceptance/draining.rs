@@ -8,6 +8,7 @@ crate::tests![
     hosts_of_every_runtime_are_patched_beside_a_supervisor,
     only_one_of_two_drains_passes,
     a_drained_member_stays_stopped_through_a_roll_and_gets_its_settings,
+    a_host_is_drained_only_if_every_cluster_on_it_agrees,
     logs_are_followed_through_a_restart_under_every_runtime,
 ];
 
@@ -107,4 +108,17 @@ fn logs_are_followed_through_a_restart_under_every_runtime() {
         lab.on(host, &format!("{tool} restart etcd-m{host}"));
         eventually("the second start", || starts() == 2);
     }
+}
+
+fn a_host_is_drained_only_if_every_cluster_on_it_agrees() {
+    let lab = Lab::new(3);
+    let tf = lab.terraform();
+    let other = cluster(&member("o1", 1, "client_port = 2479\npeer_port = 2480")).replace("\"main\"", "\"other\"");
+    tf.set(&(cluster(&members(&THREE)) + &other)).apply_only();
+    let mark = lab.mark();
+    Said::of(&mut tf.cli("drain m1"))
+        .exits(1)
+        .says(&["flexkube_etcd_cluster.other", "Stopping o1 would cost the quorum"]);
+    Said::of(&mut tf.cli("drain m2")).exits(0);
+    assert_eq!(lab.stopped_since(mark), ["m2"]);
 }

@@ -1,39 +1,67 @@
 //! Decides whether a host's members may be drained, and keeps drained members stopped.
 
-use super::inventory::Inventory;
 use super::observation::{Observation, ObservedMember, Ownership};
 use super::situation::Situation;
 use super::{Decision, DesiredState, Goal, History, Refusal};
 use crate::cluster::config::MemberKey;
-use crate::cluster::record::Entry;
+use crate::cluster::record::{Entry, Record};
 use crate::cluster::rule::Rule;
 use crate::etcd::{Peer, Url, quorum};
+use crate::support::join;
 use std::collections::BTreeSet;
 
-/// `host` is any address by which a member knows its host, or the name of a member on it.
-pub fn members_on(inventory: &Inventory, host: &str) -> BTreeSet<MemberKey> {
-    let host = host.trim().trim_matches(['[', ']']);
-    let entries = || inventory.record.entries.iter();
-    let is_named = |entry: &&Entry| {
+/// The IDs of the hosts that `text` means. It is any address by which a member knows its host, or else a member's name.
+pub fn hosts_named<'a>(
+    entries: impl Iterator<Item = &'a Entry> + Clone,
+    text: &str,
+) -> Result<BTreeSet<String>, String> {
+    let name = text.trim().trim_matches(['[', ']']);
+    let has_address = |entry: &&Entry| {
         let urls = [&entry.key.peer_url, &entry.client_url].into_iter().filter_map(|url| Url::parse(url));
-        let mut names = urls.map(|url| url.host).chain([entry.route.address().into(), entry.key.name.clone()]);
-        names.any(|name| name.eq_ignore_ascii_case(host))
+        urls.map(|url| url.host).chain([entry.route.address().into()]).any(|address| address.eq_ignore_ascii_case(name))
     };
-    let host_ids: BTreeSet<_> = entries().filter(is_named).map(|entry| entry.route.host_id()).collect();
-    entries().filter(|entry| host_ids.contains(&entry.route.host_id())).map(|entry| entry.key.clone()).collect()
+    let by_address: BTreeSet<_> = entries.clone().filter(has_address).map(|entry| entry.route.host_id()).collect();
+    let by_name: BTreeSet<_> =
+        entries.clone().filter(|entry| entry.key.name == name).map(|entry| entry.route.host_id()).collect();
+    let hosts = || join(entries.map(|entry| entry.route.address()).collect::<BTreeSet<_>>(), ", ");
+    match (by_address.len(), by_name.len()) {
+        (0, 0) => Err(format!("no member is on {text:?}. The hosts are {}", hosts())),
+        (0, 1) => Ok(by_name),
+        (0, _) => Err(format!("several hosts have a member {name}. Give one of the addresses {}", hosts())),
+        _ => Ok(by_address),
+    }
+}
+
+pub fn members_on(record: &Record, host_ids: &BTreeSet<String>) -> BTreeSet<MemberKey> {
+    record
+        .entries
+        .iter()
+        .filter(|entry| host_ids.contains(&entry.route.host_id()))
+        .map(|entry| entry.key.clone())
+        .collect()
+}
+
+/// Only its host can show that a member has stopped and will stay so.
+pub fn check_hosts_answer(observation: &Observation, members: &BTreeSet<MemberKey>) -> Result<(), Refusal> {
+    let cause_of = |key: &MemberKey| Some((key.clone(), observation.member(key)?.host_state.clone().err()?));
+    members
+        .iter()
+        .find_map(cause_of)
+        .map_or(Ok(()), |(member_key, cause)| Err(Refusal::CannotDrain { member_key, cause }))
 }
 
 /// A member that another drain has put in the record counts as down, even if it still runs.
 pub fn check(observation: &Observation, members: &BTreeSet<MemberKey>) -> Result<(), Refusal> {
+    check_hosts_answer(observation, members)?;
     let (desired, history) = (DesiredState::default(), History::default());
     let situation = Situation::new(&desired, observation, &history);
-    let mut not_yet_drained =
-        members.iter().filter_map(|key| observation.member(key)).filter(|member| !member.is_drained || member.runs());
-    if let Some(member) = not_yet_drained.find(|member| member.host_state.is_err()) {
-        return situation.unreachable(member).map_or(Ok(()), Err);
-    }
     let names: Vec<_> = members.iter().map(|key| key.name.clone()).collect();
-    let is_elsewhere = |peer: &&Peer| observation.member_of(peer).is_none_or(|member| !members.contains(&member.key));
+    // A member that no resource manages is not stopped, but it goes down with its host all the same.
+    let host_of = |url: &str| Url::parse(url).map(|url| url.host);
+    let is_elsewhere = |peer: &&Peer| match observation.member_of(peer) {
+        Some(member) => !members.contains(&member.key),
+        None => members.iter().all(|key| host_of(&key.peer_url) != host_of(&peer.peer_url)),
+    };
     let (remaining, down): (Vec<_>, Vec<_>) = (observation.voters().filter(is_elsewhere))
         .partition(|peer| situation.can_rely_on(peer) && !observation.has_diverged(peer));
     let voters = observation.voters().count();

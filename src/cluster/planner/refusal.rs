@@ -38,6 +38,10 @@ pub enum Refusal {
         down: Vec<String>,
     },
     DrainUnderAlarm(String),
+    CannotDrain {
+        member_key: MemberKey,
+        cause: String,
+    },
     StorageNotDowngraded(Vec<String>),
     NotAllServe {
         task: &'static str,
@@ -114,7 +118,9 @@ impl Refusal {
             Self::DiskNotMounted { .. } => "A data disk is not mounted",
             Self::NoHost => "No host of the cluster can be reached",
             Self::HostsReaddressed(_) => "The hosts have new addresses",
-            Self::DrainWouldCostQuorum { .. } | Self::DrainUnderAlarm(_) => "The host cannot be drained",
+            Self::DrainWouldCostQuorum { .. } | Self::DrainUnderAlarm(_) | Self::CannotDrain { .. } => {
+                "The host cannot be drained"
+            }
             Self::NotAllServe { .. } => "Every member must serve first",
             Self::StorageNotDowngraded(_) => "The downgrade cannot go on",
             Self::MustResume { .. } => "A drained member is needed",
@@ -207,6 +213,9 @@ impl fmt::Display for Refusal {
                     [] => f.write_str("Add members on other hosts first."),
                     down => write!(f, "First resume or repair {}.", join(down, ", ")),
                 }
+            }
+            Self::CannotDrain { member_key, cause } => {
+                write!(f, "{member_key} cannot be stopped: {cause}. Try again once its host answers.")
             }
             Self::DrainUnderAlarm(alarm) => write!(
                 f,

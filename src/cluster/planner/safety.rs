@@ -79,7 +79,14 @@ impl Situation<'_> {
         let stop = Step::Stop(member.key.clone(), Permit(()));
         match self.observation.peer_at(member) {
             _ if !member.runs() => Some(Decision::Do(vec![stop])),
-            Some(peer) => self.can_spare(peer).then(|| self.after_handover(peer, stop)),
+            Some(peer) => {
+                let remains = |other: &&Peer| {
+                    other.id != peer.id && self.can_rely_on(other) && !self.observation.has_diverged(other)
+                };
+                let keeps_quorum =
+                    self.observation.voters().filter(remains).count() >= quorum(self.observation.voters().count());
+                (keeps_quorum || !Rule::DrainKeepsTheQuorum.holds()).then(|| self.after_handover(peer, stop))
+            }
             None => self.observation.member_list.is_some().then_some(Decision::Do(vec![stop])),
         }
     }

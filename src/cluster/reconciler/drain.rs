@@ -10,7 +10,7 @@ use crate::cluster::planner::preconditions::Mode;
 use crate::cluster::planner::{Goal, drain, health};
 use crate::cluster::record::Record;
 use crate::support::{ErrorKind, UserError, join};
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,23 +23,34 @@ const PAUSE_BETWEEN_STARTS: Duration = Duration::from_secs(1);
 pub async fn drain(run: &mut Reconciler, members: &BTreeSet<MemberKey>, limit: Duration) -> Result<()> {
     let work = async |run: &mut Reconciler| {
         let mut inventory = run.take_locked_inventory().await?;
-        run.observer.compare_data(&mut inventory, Compare::IfCheap).await;
+        while run.observer.compare_data(&mut inventory, Compare::Always).await {
+            inventory = run.take_locked_inventory().await?;
+        }
         drain::check(&inventory.observation, members).map_err(UserError::from)?;
         ensure!(run.lock.has_lease(), "etcd granted no lease in time, which keeps two drains apart. Try again.");
         set_drained(run, &inventory, members, true).await?;
-        let outcome = run.converge(Goal::Drain).await.map(drop);
+        let outcome = run.converge(Goal::Drain).await;
+        let last = run.last.clone().unwrap_or(inventory);
+        let Err(error) = outcome else {
+            return Ok(drain::check_hosts_answer(&last.observation, members).map_err(UserError::from)?);
+        };
         // Another member has failed since the check, so the cluster needs those that still run.
-        if let (Err(error), Some(last)) = (&outcome, run.last.clone())
-            && UserError::kind_of(error) == ErrorKind::Quorum
-        {
+        if UserError::kind_of(&error) == ErrorKind::Quorum {
             let runs = |key: &&MemberKey| last.observation.member(key).is_some_and(|member| member.runs());
             set_drained(run, &last, &members.iter().filter(runs).cloned().collect(), false).await?;
         }
-        outcome
+        Err(error)
     };
     let outcome = interrupt::within(run, limit, work).await;
     run.lock.release().await;
-    outcome
+    let is_marked =
+        |key: &&MemberKey| run.lock.record().and_then(|record| record.entry(key)).is_some_and(|entry| entry.is_drained);
+    match join(members.iter().filter(is_marked), ", ") {
+        marked if marked.is_empty() => outcome,
+        marked => {
+            outcome.with_context(|| format!("The record has {marked} as drained. Run `drain` again, or `resume`"))
+        }
+    }
 }
 
 /// Takes the drain off the record. From then on the members are repaired like any that have no container.
