@@ -46,8 +46,11 @@ impl Observation {
         self.statuses.values().find_map(|status| status.downgrade_target)
     }
 
+    /// The record counts only while no member says that the downgrade has been cancelled.
     fn is_ready_for(&self, version: Version) -> bool {
-        self.ready_for.is_some_and(|ready| ready.minor() == version.minor())
+        let is_it = |other: Option<Version>| other.is_some_and(|other| other.minor() == version.minor());
+        let mut newer = self.statuses.values().filter(|status| status.version.minor() > version.minor());
+        is_it(self.ready_for) && newer.all(|status| is_it(status.downgrade_target))
     }
 }
 
