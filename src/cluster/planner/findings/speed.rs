@@ -8,6 +8,7 @@ use std::time::Duration;
 /// etcd needs about 10 ms of CPU for a TLS handshake and its metrics.
 const SLOWEST_RESPONSE: Duration = Duration::from_millis(350);
 const DEFAULT_HEARTBEAT_MILLISECONDS: u64 = 100;
+const LEADER_CHANGES: &str = "etcd_server_leader_changes_seen_total";
 /// An apply or a drain makes one or two.
 const MOST_ELECTIONS_AN_HOUR: f64 = 5.0;
 
@@ -107,10 +108,15 @@ pub fn round_trips(evidence: &Evidence) -> Vec<Finding> {
 
 /// Each member counts from its own start, where it also counts the first leader that it sees.
 pub fn elections(evidence: &Evidence) -> Vec<Finding> {
-    let counts = evidence.samples().filter_map(|(key, Sample { after, .. })| {
-        let changes = after.get("etcd_server_leader_changes_seen_total")? - 1.0;
+    let counts = evidence.samples().filter_map(|(key, Sample { before, after, .. })| {
+        let is_electing_now = after.since(before).get(LEADER_CHANGES)? > 1.0;
+        let changes = after.get(LEADER_CHANGES)? - 1.0;
         let minutes = (evidence.now as f64 - after.get("process_start_time_seconds")?) / 60.0;
-        (changes > MOST_ELECTIONS_AN_HOUR * (minutes / 60.0).max(1.0)).then_some((key, changes, minutes.max(1.0)))
+        (is_electing_now || changes > MOST_ELECTIONS_AN_HOUR * (minutes / 60.0).max(1.0)).then_some((
+            key,
+            changes,
+            minutes.max(1.0),
+        ))
     });
     let finding = counts.max_by(|one, other| one.1.total_cmp(&other.1)).map(|(key, changes, minutes)| {
         Finding::new(
