@@ -410,7 +410,11 @@ impl WaysOut {
         let is_configured = |address: &u8| config.member_resources.iter().any(|member| member.name == *address);
         forget(player, |state| state.members.retain(|address, _| is_configured(address)));
         player.play(&Event::TakeSnapshot).await;
-        let snapshot = player.simulation.lock().world.snapshots.len() - 1;
+        let newest = player.simulation.lock().world.snapshots.len().checked_sub(1);
+        // A cluster that has lost its only copy before any client used it has nothing to restore.
+        let Some(snapshot) = newest else {
+            return matches!(player.run(&Command::new(Action::ReplaceCluster, config.clone())).await, Some(Ok(())));
+        };
         config.restore = Some(Restore::Snapshot { id: 100 + snapshot as u8, snapshot });
         true
     }
