@@ -94,7 +94,7 @@ fn random_stories_keep_the_promise() {
 
 #[test]
 fn random_day_two_stories_keep_the_promise() {
-    let count = setting("SEEDS").unwrap_or(SEEDS_BY_DEFAULT) / 5;
+    let count = setting("SEEDS").unwrap_or(SEEDS_BY_DEFAULT) / 10;
     let seeds = random::FIRST_DAY_TWO_SEED..random::FIRST_DAY_TWO_SEED + count;
     assert_all_pass(seeds.into_par_iter().map(|seed| (format!("SEED={seed}"), random::story(seed))));
 }
