@@ -1,9 +1,11 @@
 //! The command `supervise`, which repairs clusters between applies, and can take snapshots and defragment. It runs one
 //! `ClusterSupervisor` for each cluster in the state, and rereads the state at intervals.
 
+mod backoff;
 mod http;
 mod metrics;
 mod reconcile;
+mod snapshots;
 
 use super::snapshot::S3Options;
 use super::state::{Cluster, Source};

@@ -1,7 +1,8 @@
-//! Supervises one cluster: observes it, repairs what an apply would, and optionally defragments it and takes snapshots.
+//! Supervises one cluster: observes it, repairs what an apply would, and optionally defragments it.
 
+use super::backoff::Backoff;
 use super::metrics::Metrics;
-use crate::backup::{SnapshotSet, StorageLocation};
+use crate::backup::StorageLocation;
 use crate::cli::state::Cluster;
 use crate::cluster::observer::Observer;
 use crate::cluster::observer::report::Report;
@@ -16,9 +17,8 @@ use crate::cluster::reconciler::defragment::defragment;
 use crate::cluster::record::Owner;
 use crate::env::Env;
 use crate::etcd::Alarm;
-use crate::support::{ErrorKind, Timestamp, UserError, now};
+use crate::support::{ErrorKind, UserError, now};
 use anyhow::Result;
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::time::{Instant, MissedTickBehavior};
@@ -26,7 +26,6 @@ use tokio_util::sync::CancellationToken;
 
 /// Certificate files are reread less often than the rest, because reading them is most of the load on the hosts.
 const REREAD_FILES_INTERVAL: Duration = Duration::from_secs(30);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(300);
 const REPAIR_LIMIT: Duration = Duration::from_secs(3600);
 
 #[derive(Clone)]
@@ -38,34 +37,6 @@ pub struct SupervisorSettings {
     pub keep: Option<usize>,
     /// In bytes.
     pub defragment_above_bytes: Option<i64>,
-}
-
-/// Doubles the pause after each failure in a row.
-#[derive(Default)]
-struct Backoff {
-    failures: u32,
-    until: Option<Instant>,
-    /// The members that have been unhealthy since the failures began.
-    unhealthy: BTreeSet<String>,
-}
-
-impl Backoff {
-    fn is_over(&self) -> bool {
-        self.until.is_none_or(|until| until <= Instant::now())
-    }
-
-    /// Ends the pause if another member has become unhealthy, so that its repair is not delayed by earlier failures.
-    fn notice_unhealthy(&mut self, member: &str) {
-        if self.unhealthy.insert(member.into()) {
-            self.until = None;
-        }
-    }
-
-    fn fail(&mut self, first: Duration) -> Duration {
-        let pause = first.saturating_mul(2 << self.failures.min(10)).min(LONGEST_BACKOFF);
-        (self.failures, self.until) = (self.failures + 1, Some(Instant::now() + pause));
-        pause
-    }
 }
 
 /// What is kept of one resource from one check to the next.
@@ -94,12 +65,12 @@ impl ResourceStatus {
 }
 
 pub struct ClusterSupervisor {
-    address: String,
+    pub(super) address: String,
     /// One for the cluster's resource, then one for each of its member resources.
-    observers: Vec<(Arc<Observer>, Mode)>,
-    settings: SupervisorSettings,
-    metrics: Arc<Metrics>,
-    stop: CancellationToken,
+    pub(super) observers: Vec<(Arc<Observer>, Mode)>,
+    pub(super) settings: SupervisorSettings,
+    pub(super) metrics: Arc<Metrics>,
+    pub(super) stop: CancellationToken,
 }
 
 impl ClusterSupervisor {
@@ -260,68 +231,5 @@ impl ClusterSupervisor {
         status.defragmentations.fail(self.settings.interval);
         let note = Note::Alarm(Alarm::NoSpace.name().into());
         tracing::error!("{}: {}. {cause} {note}", self.address, note.summary());
-    }
-
-    /// The age counts from the newest snapshot that is there, so that restarting the supervisor does not cause an extra
-    /// snapshot.
-    async fn back_up(&self) {
-        let (Some(location), (observer, _)) = (self.settings.snapshots.clone(), &self.observers[0]) else { return };
-        let snapshots = SnapshotSet { location, incarnation: observer.actor.spec.incarnation.clone() };
-        let mut newest: Option<Timestamp> =
-            self.stop.run_until_cancelled(snapshots.newest()).await.and_then(Result::ok).flatten();
-        let mut backoff = Backoff::default();
-        loop {
-            self.metrics.set_snapshot_time(&self.address, newest);
-            let age =
-                newest.map_or(Duration::MAX, |newest| Duration::from_secs((now() - newest).max(0).unsigned_abs()));
-            let due = (Instant::now() + self.settings.snapshot_interval.saturating_sub(age))
-                .max(backoff.until.unwrap_or(Instant::now()));
-            if self.stop.run_until_cancelled(tokio::time::sleep_until(due)).await.is_none() {
-                return;
-            }
-            let take = async {
-                let source = self
-                    .stop
-                    .run_until_cancelled(observer.snapshot_source())
-                    .await
-                    .ok_or(anyhow::anyhow!("interrupted"))??;
-                let taken = snapshots.add(&source.client()?, &self.stop, |_, _| {}).await?;
-                tracing::info!("{}: saved {}", self.address, taken.location);
-                newest = Some(taken.taken_at);
-                let Some(keep) = self.settings.keep else { return Ok(()) };
-                self.stop.run_until_cancelled(snapshots.prune(&taken, keep)).await.unwrap_or(Ok(()))
-            };
-            let outcome = take.await;
-            self.metrics.snapshotted(&self.address, outcome.is_ok());
-            match outcome {
-                Ok(()) => {
-                    backoff = Backoff {
-                        until: Some(Instant::now() + self.settings.snapshot_interval.min(Duration::from_secs(1))),
-                        ..Backoff::default()
-                    }
-                }
-                Err(error) => tracing::error!(
-                    "{}: snapshot failed, next try in {:?}: {error:#}",
-                    self.address,
-                    backoff.fail(self.settings.interval)
-                ),
-            }
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_a_newly_unhealthy_member_ends_the_pause() {
-        let mut backoff = Backoff::default();
-        backoff.notice_unhealthy("m3");
-        backoff.fail(LONGEST_BACKOFF);
-        backoff.notice_unhealthy("m3");
-        assert!(!backoff.is_over());
-        backoff.notice_unhealthy("m2");
-        assert!(backoff.is_over());
     }
 }
