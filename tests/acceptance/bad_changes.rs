@@ -83,7 +83,10 @@ fn a_member_that_cannot_join_is_removed_again() {
         &lab,
         &[1],
         &[
-            (&member("m2", 2, "extra_args = { heartbeat-interval = 5000 }"), ["m2 did not catch up", "heartbeat"]),
+            (
+                &member("m2", 2, "extra_args = { auto-compaction-mode = \"never\" }"),
+                ["m2 did not catch up", "unknown auto-compaction-mode"],
+            ),
             (&member("m2", 2, "data_dir = \"/mnt/failing\""), ["m2 did not catch up", "read-only file system"]),
         ],
     );
@@ -95,10 +98,10 @@ fn a_member_that_does_not_come_back_is_put_back_and_ends_the_roll() {
     let with = |more: &str| cluster(&(members(&THREE) + more));
     tf.set(&with("")).apply_only();
     let (load, runs) = (tf.load(&THREE), lab.runs(&THREE));
-    tf.set(&with("extra_args = { heartbeat-interval = 5000 }")).refuses(&[
+    tf.set(&with("extra_args = { auto-compaction-mode = \"never\" }")).refuses(&[
         "did not serve after its restart",
         "put back as it was",
-        "heartbeat",
+        "unknown auto-compaction-mode",
     ]);
     let after = lab.runs(&THREE);
     assert_eq!(runs.iter().zip(&after).filter(|(before, after)| before != after).count(), 1);

@@ -95,7 +95,8 @@ fn purging_spares_a_successor_on_the_same_machine() {
     // Nor does a join that fails take along what it found there.
     let kept = lab.path(2, "/var/lib/etcd/m3.etcd/member/snap/db");
     write(&kept, "an earlier cluster's");
-    let failing = member("m3", 2, "client_port = 3379\npeer_port = 3380\nextra_args = { heartbeat-interval = 5000 }");
+    let failing =
+        member("m3", 2, "client_port = 3379\npeer_port = 3380\nextra_args = { auto-compaction-mode = \"never\" }");
     tf.set(&config("old", 1).replacen("member {", &(failing + "member {"), 1)).refuses(&["m3 did not catch up"]);
     assert!(kept.exists());
     let load = tf.load(&[2]);
