@@ -24,6 +24,8 @@ pub enum Chore {
     Drain(HostNumber),
     Resume(HostNumber),
     Defragment,
+    /// One round, which can be disturbed.
+    Supervise,
 }
 
 impl Terraform<'_> {
@@ -32,6 +34,7 @@ impl Terraform<'_> {
         match chore {
             Chore::Drain(host) => self.drain(&spec, host).await,
             Chore::Resume(host) => self.resume(&spec, host).await,
+            Chore::Supervise => self.supervise().await,
             Chore::Defragment => {
                 self.maintain(&spec, async |run| defragment(run, Defragment::EveryMember).await).await.map(drop)
             }

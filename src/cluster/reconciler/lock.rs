@@ -16,8 +16,8 @@ use crate::cluster::rule::Rule;
 use crate::etcd::Etcd;
 use crate::runtime::FileOwner;
 use crate::runtime::{File, Item};
-use crate::support::boxed;
-use anyhow::{Result, bail};
+use crate::support::{UserError, boxed};
+use anyhow::{Result, bail, ensure};
 use futures::future::join_all;
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -124,13 +124,16 @@ impl Lock {
                 Grant::HeldByAnother
                     if matches!(self.mode, Mode::Repair { .. }) && !matches!(self.lease, LeaseState::Lost) =>
                 {
-                    bail!(preconditions::superseded(
-                        match self.observer.may_have_left_a_lease.load(Ordering::Relaxed) {
-                            true =>
-                                "etcd answered a request for the lease too late, and that lease may not have expired yet",
-                            false => "another run holds the lease",
-                        }
-                    ));
+                    ensure!(
+                        self.observer.may_have_left_a_lease.load(Ordering::Relaxed),
+                        preconditions::superseded("another run holds the lease")
+                    );
+                    let detail =
+                        "etcd answered a request for the lease too late, and that lease may not have expired yet";
+                    bail!(UserError {
+                        summary: "An earlier lease has not expired",
+                        ..preconditions::superseded(detail)
+                    });
                 }
                 Grant::HeldByAnother if !waits => return Ok(false),
                 Grant::HeldByAnother => drop(poller.wait(REASON, stop).await?),

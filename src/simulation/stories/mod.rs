@@ -3,6 +3,7 @@
 mod day_two;
 
 use super::checker::Restore;
+use super::commands::Chore;
 use super::config::{Config, Flags, Placement};
 use super::faults::Fault;
 use super::faults::FaultKind::{self, *};
@@ -338,6 +339,7 @@ fn locks() -> Vec<Written> {
         Event::Run(Command { while_frozen: Some(Box::new(other)), ..command(rolled()).with(when, Freeze) })
     };
     let other = || command(Config { flags: Flags::Working(2), ..three() });
+    let unanswered = Command::new(Action::Operate(Chore::Supervise), three()).with(After("grant the lease"), LoseReply);
     let supervised = Command { is_supervised: true, ..command(on(&[1, 2, 4])) };
     vec![
         story(
@@ -349,6 +351,7 @@ fn locks() -> Vec<Written> {
         story("frozen-between-steps", three(), [frozen(After("remove"), other())])
             .needs(NewerFenceStopsTheRun, "a newer one had taken over"),
         story("supervisor-repairs", three(), [fault(DataWiped, 2), Event::Supervise { commands_ago: 0 }]),
+        story("supervisor-gets-no-answer-for-its-lease", three(), [fault(ContainerStopped, 2), Event::Run(unanswered)]),
         story("supervisor-during-an-apply", three(), [Event::Run(supervised)]),
         story("supervisor-with-an-old-state", three(), [apply(rolled()), Event::Supervise { commands_ago: 1 }])
             .needs(SupervisorYields, "out of date"),
