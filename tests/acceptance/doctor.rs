@@ -115,7 +115,9 @@ fn a_blocked_peer_port_is_named() {
     Said::of(&mut tf.cli("status"))
         .exits(1)
         .says(&["m3 10.77.0.13 unhealthy", "m1, m2 cannot connect to its peer port"]);
-    Said::of(&mut tf.cli("doctor")).exits(1).says(&["m3 [peer-unreachable]: m1 and m2 cannot connect"]);
+    Said::of(&mut tf.cli("doctor"))
+        .exits(1)
+        .says(&["m3 [unhealthy]", "m3 [peer-unreachable]: m1 and m2 cannot connect"]);
 }
 
 /// All hosts share one kernel, so only the programs that sshd starts can have another time.
@@ -178,5 +180,6 @@ fn status_tells_a_member_down_from_a_lost_quorum_in_every_cluster() {
     status().exits(1).says(&["main has no quorum", "m2: its container is stopped", "other is healthy"]);
     let all: Value = serde_json::from_str(&Said::of(&mut tf.cli("status --json")).text).unwrap();
     assert_eq!((&all[0]["has_quorum"], &all[1]["members"][0]["quota_bytes"]), (&false.into(), &(2_i64 << 30).into()));
-    assert_finds(&tf, "quorum", &["-"]);
+    lab.on(3, "kill $(cat /run/sshd.pid)");
+    assert_eq!(findings(&tf).0, ["quorum -", "unhealthy m1", "unhealthy m2", "unreachable m3"]);
 }

@@ -121,4 +121,5 @@ fn a_host_is_drained_only_if_every_cluster_on_it_agrees() {
         .says(&["flexkube_etcd_cluster.other", "Stopping o1 would cost the quorum"]);
     Said::of(&mut tf.cli("drain m2")).exits(0);
     assert_eq!(lab.stopped_since(mark), ["m2"]);
+    Said::of(&mut tf.cli("doctor")).exits(1).says(&["m2 [drained]", "Run `resume 10.77.0.12`"]);
 }

@@ -88,5 +88,7 @@ pub fn blocked_peers(evidence: &Evidence) -> Vec<Finding> {
             ("A firewall or a route is in the way.", "Open the peer port between all hosts of the cluster, both ways.");
         (!sources.is_empty()).then(|| Finding::new("peer-unreachable", figure, cause, way_out).of(&member.key))
     };
-    observation.current_members().filter_map(blocked).collect()
+    // A member of which nothing is known may simply be down.
+    let is_up = |member: &&ObservedMember| member.runs() || observation.status_at(member).is_some();
+    observation.current_members().filter(is_up).filter_map(blocked).collect()
 }
