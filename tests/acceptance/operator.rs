@@ -24,6 +24,8 @@ fn commands_say_what_the_state_lacks() {
     tf.set(&with_the_key_in_the_provider(&[1])).apply_only();
     Said::of(&mut tf.cli("status")).exits(1).says(&["No credentials were found"]);
     Said::of(&mut tf.cli("supervise --cluster typo")).exits(1).says(&["has no cluster \"typo\""]);
+    let in_colour = ["supervise", "--state-command", "terraform apply no-such-plan"];
+    Said::of(tf.tool(crate::lab::provider()).args(in_colour)).exits(1).says(&["no-such-plan"]).never_says("\u{1b}");
     let mut mixed = tf.state();
     let of_go = json!({ "type": "flexkube_etcd_cluster", "name": "go", "instances": [{ "attributes": {} }] });
     mixed["resources"].as_array_mut().unwrap().push(of_go);

@@ -90,7 +90,7 @@ impl Source {
             ensure!(
                 output.status.success(),
                 "--state-command failed: {}",
-                String::from_utf8_lossy(&output.stderr).trim()
+                console::strip_ansi_codes(&String::from_utf8_lossy(&output.stderr)).trim()
             );
             return Ok(output.stdout);
         }
