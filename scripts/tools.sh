@@ -60,6 +60,22 @@ program() {
   rm "$tools/download"
 }
 
+# Another release of Terraform, under a name of its own: terraform_release <name> <version>
+terraform_release() {
+  local dir=$tools/terraform-$2
+  [ -x "$tools/bin/$1" ] && return 0
+  echo "Installing Terraform $2 into $tools"
+  if have micromamba; then
+    micromamba create -q -y -p "$dir" -c conda-forge "terraform=$2" >/dev/null
+  else
+    curl -fsSL -o "$dir.zip" "https://releases.hashicorp.com/terraform/$2/terraform_$2_linux_$(dpkg --print-architecture).zip" ||
+      give_up micromamba
+    mkdir -p "$dir/bin"
+    unzip -qo "$dir.zip" terraform -d "$dir/bin"
+  fi
+  ln -sf "$dir/bin/terraform" "$tools/bin/$1"
+}
+
 # HashiCorp's tls provider, whose certificates the tests use.
 tls_provider() {
   [ -e "$tools/tls/terraform-provider-tls" ] && return 0
@@ -190,8 +206,10 @@ case ${1:-} in
     packages sshd=openssh-server ssh=openssh-client ip=iproute2 nft=nftables openssl=openssl git=git zip=zip curl=curl \
       shellcheck=shellcheck docker-registry=docker-registry htpasswd=apache2-utils faketime=faketime \
       /lib/systemd/systemd=systemd podman=podman crun=crun sudo=sudo tcsh=tcsh rootlesskit=rootlesskit \
-      slirp4netns=slirp4netns newuidmap=uidmap iptables=iptables strace=strace
+      slirp4netns=slirp4netns newuidmap=uidmap iptables=iptables strace=strace unzip=unzip
     program terraform terraform
+    terraform_release terraform-oldest 0.12.31
+    terraform_release terraform-newest 1.15.5
     program tofu opentofu
     program weed seaweedfs
     program actionlint actionlint
