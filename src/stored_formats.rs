@@ -6,7 +6,7 @@
 use crate::cluster::config::{Bootstrap, Spec, StartOptions};
 use crate::cluster::planner::DesiredMember;
 use crate::cluster::record::data_dir::Marker;
-use crate::cluster::record::{Fence, Record};
+use crate::cluster::record::{Fence, KeyFile, Record};
 use crate::plugin::{Diagnostics, Dynamic, Provider};
 use crate::resources::Flexkube;
 use crate::runtime::{File, Helper, Item};
@@ -103,12 +103,22 @@ fn the_marker_keeps_its_path_and_fields() {
 
 #[test]
 fn access_keeps_its_fields() {
-    let access = golden_cluster().to_access();
-    let written = BASE64_STANDARD.decode(access.strip_prefix("flexkube1:").unwrap()).unwrap();
+    // The cluster's state has the members' keys in `member_keys`, and the clients in `client_certificates`.
+    let mut stored = Spec::from_access(&golden_cluster().to_access()).unwrap();
+    stored.add_member_keys(golden_cluster().member_keys().values().map(String::as_str));
+    let written = BASE64_STANDARD.decode(stored.encode().strip_prefix("flexkube1:").unwrap()).unwrap();
     let mut expected = golden("access");
-    // The cluster's state has these in `client_certificates`.
     expected["authority"]["clients"] = serde_json::json!({});
     assert_keeps(&expected, &parse(&written), "access");
+}
+
+#[test]
+fn the_key_file_keeps_its_path_and_fields() {
+    let (golden, cluster) = (golden_of_format(2, "key-file"), golden_cluster());
+    let keys =
+        KeyFile::parse(&File::private(golden.to_string()), &cluster.incarnation).unwrap().open(&cluster).unwrap();
+    assert_keeps(&golden, &parse(&KeyFile::plain(&cluster, keys).file().content), "key file");
+    assert_eq!(KeyFile::path(&cluster.members["m1"].key()), "/etc/flexkube/etcd/keys@m1/keys.json");
 }
 
 /// A plan with no configuration parses the private state and writes it again, and it needs no host.

@@ -1,6 +1,8 @@
 //! `credentials`: writes the files with which etcdctl and other clients log in as root.
 
 use super::state::Source;
+use crate::cluster::observer::authority_with_keys;
+use crate::pki::Lifetime;
 use crate::runtime::quote;
 use crate::support::{join, now};
 use anyhow::{Context, Result};
@@ -8,6 +10,9 @@ use std::collections::BTreeSet;
 use std::io::Write;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+
+/// For a cluster whose keys are on its hosts.
+const SHORT_VALIDITY: i64 = 24 * 3600;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -26,7 +31,9 @@ pub async fn run(options: Options) -> Result<()> {
     let mut variables = vec![("ETCDCTL_ENDPOINTS", join(endpoints, ","))];
     if !spec.defaults.pinned.plain_clients {
         let missing = "the state has no client certificate for this cluster. Give it ca_certificate and ca_private_key, and apply";
-        let (cas, root) = spec.cas_for_clients().zip(spec.authority.root_now(now())).context(missing)?;
+        let authority = authority_with_keys(options.source.env()?, spec).await?;
+        let validity = if spec.has_keys_on_hosts() { SHORT_VALIDITY } else { Lifetime::YEAR };
+        let (cas, root) = spec.cas_for_clients().zip(authority.root_now(now(), validity)).context(missing)?;
         let files = [
             ("ETCDCTL_CACERT", "ca.crt", cas.pem()),
             ("ETCDCTL_CERT", "client.crt", root.chain.pem()),

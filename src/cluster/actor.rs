@@ -1,6 +1,6 @@
 //! The resource on whose behalf the reconciler runs, a cluster or a member: what it wants, and what its state says.
 
-use super::config::{Member, MemberKey, Spec};
+use super::config::{LOGIN_VALIDITY, Member, MemberKey, Spec};
 use super::record::{Entry, Owner, Phase, Record};
 use super::rule::Rule;
 use crate::pki::{Certificate, Chain, Identity};
@@ -96,6 +96,11 @@ impl Actor {
             && self.earlier.first().is_some_and(|prior| settings(prior) != settings(&self.spec))
     }
 
+    /// Whether the keys are on the hosts, or were until this apply.
+    pub fn uses_key_files(&self) -> bool {
+        self.earlier.iter().chain([&self.spec]).any(Spec::has_keys_on_hosts)
+    }
+
     pub fn changes_ca(&self) -> bool {
         self.earlier.first().is_some_and(|prior| self.spec.authority.rejects_root_of(&prior.authority))
     }
@@ -176,6 +181,7 @@ impl Actor {
     /// What the record would say, for a cluster that was imported and has none yet.
     pub fn assumed_record(&self) -> Record {
         let mut record = Record::new(&self.spec.incarnation, &self.spec.name);
+        record.has_key_files = self.uses_key_files();
         if self.owner != Owner::Cluster {
             record.entries.extend(self.spec.members.values().map(|member| Entry::new(member, &Owner::Cluster)));
         }
@@ -186,6 +192,7 @@ impl Actor {
 
     /// Marks the record's generation as an apply of this actor, so that supervisors with an older state stop repairing.
     pub fn note_apply(&self, record: &mut Record, now: Timestamp) {
+        record.has_key_files |= self.spec.has_keys_on_hosts();
         if record.applied_by(&self.owner) == record.generation {
             return;
         }
@@ -220,14 +227,18 @@ impl Actor {
     /// Those of the record's fallback certificates whose keys this actor has.
     pub fn fallback_logins(&self, record: &Record) -> Vec<Identity> {
         let roots = [&self.spec].into_iter().chain(&self.earlier).filter_map(|spec| spec.authority.root.as_ref());
+        let roots = roots.filter(|root| !root.key.is_withheld());
         let pair = |root: &Identity, chain: &Chain| Identity::new(chain.clone(), root.key.clone());
         roots.flat_map(|root| record.fallback_certificates.iter().filter_map(move |chain| pair(root, chain))).collect()
     }
 
     /// The client certificates with which to log in to etcd, the best first.
     pub fn logins(&self, now: Timestamp) -> Vec<Identity> {
-        let mut roots: Vec<_> =
-            [&self.spec].into_iter().chain(&self.earlier).filter_map(|spec| spec.authority.root_now(now)).collect();
+        let mut roots: Vec<_> = [&self.spec]
+            .into_iter()
+            .chain(&self.earlier)
+            .filter_map(|spec| spec.authority.root_now(now, LOGIN_VALIDITY))
+            .collect();
         roots.dedup_by(|a, b| a.chain == b.chain);
         roots
     }

@@ -8,7 +8,7 @@ use super::config::{Member, Spec};
 use super::planner::Forecast;
 use super::planner::inventory::Inventory;
 use super::planner::observation::{Observation, Ownership};
-use super::planner::runtimes;
+use super::planner::{key_files, key_loading, runtimes};
 use super::reconciler::Reconciler;
 use super::record::{Entry, Owner, Phase, Record};
 use crate::etcd::Url;
@@ -69,7 +69,7 @@ impl PrivateState {
 
     /// None before the first refresh.
     pub fn forecast(&self, actor: &Actor) -> Option<Forecast> {
-        let (observation, now) = (self.observation.as_ref()?, self.now?);
+        let (observation, now) = (self.observation.as_ref().filter(|seen| seen.has_key_digests)?, self.now?);
         Some(match self.restoring().filter(|_| actor.owner == Owner::Cluster) {
             Some(_) => Forecast::of_restore(actor, observation, None, now),
             None => Forecast::of_update(actor, observation, now),
@@ -85,12 +85,16 @@ impl PrivateState {
         Some(Forecast::of_restore(actor, self.observation.as_ref()?, Some(&restore.source), self.now?))
     }
 
-    /// A state that the hosts match stands for their generation, whoever raised it.
-    pub fn note_refresh(&mut self, inventory: &Inventory, actor: &Actor, now: Timestamp) {
-        self.note(inventory, actor, now);
-        if !self.unfinished && self.forecast(actor).is_some_and(|forecast| forecast.is_idle()) {
+    /// A state that the hosts match stands for their generation, whoever raised it. Returns the actor with the
+    /// certificates that were renewed on the hosts, which the state is to take over.
+    pub fn note_refresh(&mut self, inventory: &Inventory, actor: &Actor, now: Timestamp) -> Actor {
+        let actor = key_loading::with_renewals(actor, inventory, now);
+        self.note(inventory, &actor, now);
+        if !self.unfinished && self.forecast(&actor).is_some_and(|forecast| forecast.is_idle()) {
             (self.applied, self.attempt) = (inventory.record.applied_by(&actor.owner), None);
         }
+        self.member = self.member.as_ref().and(actor.settled.first()).cloned();
+        actor
     }
 
     pub fn note_apply(&mut self, reconciler: &Reconciler, succeeded: bool) {
@@ -108,7 +112,12 @@ impl PrivateState {
             self.note(inventory, &self.cluster_actor(old, old), reconciler.observer.env.now());
         }
         if reconciler.steps_done > 0 {
-            self.attempt = Some(spec.to_access());
+            // The state keeps its `key_storage` too, and so must not get the keys that were to move into it.
+            let mut attempt = spec.clone();
+            if old.has_keys_on_hosts() {
+                attempt.authority.key_storage = old.authority.key_storage;
+            }
+            self.attempt = Some(attempt.for_state().encode());
         }
     }
 
@@ -127,6 +136,7 @@ impl PrivateState {
                 .map(|observed| observed.key.name.clone())
                 .collect(),
             next_index: record.next_index,
+            cas_on_hosts: key_files::cas_on_hosts(actor, inventory),
             unrecorded: unsettled.map(|entry| (entry.key.name.clone(), address(&entry.key.peer_url))).collect(),
             ..Hints::default()
         };

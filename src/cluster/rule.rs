@@ -105,6 +105,14 @@ rules! {
     RevertCancelsTheDowngrade,
     /// No member starts on etcd 3.6 while the data holds anything of the v2 API.
     V2DataBlocksTheUpgrade,
+    /// An apply that leaves the keys out of the state succeeds only once a host has them.
+    KeysReachAHost,
+    /// The last key file that can be seen is not deleted with its member.
+    LastKeyFileIsKept,
+    /// Keys that move into the state stay on the hosts, sealed, since that state may never be saved.
+    KeyFilesAreSealed,
+    /// The hosts of a restore get the keys before the old hosts lose them.
+    RestoreCopiesTheKeys,
 }
 
 #[cfg(not(test))]

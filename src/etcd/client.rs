@@ -238,7 +238,7 @@ pub(super) fn tls_connector(verifier: Pin, login: Option<&Identity>, protocol: &
     let mut config = match login {
         Some(login) => {
             let chain = login.chain.iter().map(|certificate| certificate.der.clone().into()).collect();
-            builder.with_client_auth_cert(chain, login.key.der())?
+            builder.with_client_auth_cert(chain, login.key.der()?)?
         }
         None => builder.with_no_client_auth(),
     };

@@ -7,14 +7,14 @@ use super::settings::Settings;
 use super::{Imported, adopt};
 use crate::cluster::Actor;
 use crate::cluster::config::placement::is_local;
-use crate::cluster::config::{Member, Spec, flags, labels};
+use crate::cluster::config::{ClusterKeys, KeyStorage, Member, Spec, flags, labels};
 use crate::cluster::observer::{ConnectOptions, ETCD_TIMEOUT};
 use crate::cluster::planner::inspection::Inspection;
-use crate::cluster::record::{Owner, Record};
+use crate::cluster::record::{KeyFile, Owner, Record};
 use crate::compat::hosted_containers::{ContainerStatus, HostedContainer};
 use crate::env::{Network, SystemEnv};
 use crate::etcd::{ConnectionFailure, Peer, Url};
-use crate::pki::PrivateKey;
+use crate::pki::{Chain, Identity, PrivateKey};
 use crate::runtime::{HostRuntimes, InspectedContainer, RuntimeKind};
 use crate::ssh::{Route, Ssh};
 use crate::support::{UserError, all_ok, join, json, now, stamp};
@@ -55,6 +55,8 @@ struct Discovered {
     found: InspectedContainer,
     record: Option<Record>,
     token_key: Option<PrivateKey>,
+    /// Set if its host has a key file that is not sealed.
+    cluster_keys: Option<ClusterKeys>,
 }
 
 /// Asks the member at `origin` for the member list, and then finds every member's container.
@@ -89,10 +91,14 @@ pub async fn cluster(env: &SystemEnv, origin: Origin) -> Result<Imported> {
     let new_incarnation = stamp(json(&(cluster_id, containers)))[..16].to_owned();
     let incarnation = record.as_ref().map_or(new_incarnation, |record| record.incarnation.clone());
     let token_key = all.iter().find_map(|discovered| discovered.token_key.clone());
+    let key_files: Vec<_> = all.iter().filter_map(|discovered| discovered.cluster_keys.clone()).collect();
     let mut spec =
         assemble(incarnation, all.into_iter().map(|discovered| (discovered.member, discovered.settings)).collect());
     ensure!(spec.members.len() == member_list.len(), "two members have the same name. Rename one first");
     spec.defaults.pinned.token_key = token_key;
+    if record.as_ref().is_some_and(|record| record.has_key_files) {
+        take_keys_from(&mut spec, key_files);
+    }
     spec.defaults.pinned.client_cas = first.client_tls.map(|tls| tls.cas);
     spec.remember_hosts(hosts.host_keys());
     let Some(record) = record else { return Ok(Imported { spec, member_resources: Default::default(), record: None }) };
@@ -102,6 +108,33 @@ pub async fn cluster(env: &SystemEnv, origin: Origin) -> Result<Imported> {
         .extract_if(.., |_, member| record.entry(&member.key()).is_some_and(|entry| entry.owner != Owner::Cluster))
         .collect();
     Ok(Imported { spec, member_resources, record: Some(record) })
+}
+
+/// Takes the CA that has signed the first member's certificate, since a key file may have earlier ones too.
+fn take_keys_from(spec: &mut Spec, key_files: Vec<ClusterKeys>) {
+    let mut keys = ClusterKeys::default();
+    key_files.into_iter().for_each(|file| keys.merge(file));
+    let (authority, shown) = (&mut spec.authority, spec.members.values().flat_map(Member::identities).next());
+    let in_use = authority.ca.iter().flat_map(|bundle| bundle.iter());
+    let in_use = in_use
+        .filter(|ca| shown.is_some_and(|shown| shown.certificate().signed_by(ca)))
+        .max_by_key(|ca| ca.not_after)
+        .cloned();
+    authority.store_keys_in(KeyStorage::Hosts);
+    spec.defaults.pinned.token_key = spec.defaults.pinned.token_key.take().or(keys.token_key);
+    let Some(in_use) = in_use else { return };
+    match keys.cas.into_iter().find(|ca| in_use.belongs_to(&ca.identity.key)) {
+        Some(ca) => {
+            (authority.own, authority.generation, authority.replaces) = (ca.own, ca.generation, ca.replaces);
+            authority.signer = Identity::new(in_use.into(), ca.identity.key);
+            authority.ca =
+                authority.signer.as_ref().filter(|_| ca.own).map(|own| own.chain.clone()).or(authority.ca.take());
+            let served = spec.members.values().filter_map(|member| member.server.identity.as_ref());
+            let mut cross_signed = served.filter_map(|identity| Chain::of(identity.chain.iter().skip(1).cloned()));
+            authority.cross_signed = cross_signed.next().filter(|_| ca.own);
+        }
+        None => authority.root = keys.roots.into_iter().find(|root| root.chain.leads_to(&in_use)),
+    }
 }
 
 enum Wanted<'a> {
@@ -225,7 +258,13 @@ async fn examine(etcd: &RunningEtcd) -> Result<Discovered> {
     if let Some(as_imported) = &mut member.as_imported {
         as_imported.version = etcd.version().await?;
     }
+    let mut cluster_keys = None;
+    if let Some(record) = record.as_ref().filter(|record| record.has_key_files) {
+        let file = files.read_file(&KeyFile::path(&member.key())).await?;
+        cluster_keys = file.and_then(|file| KeyFile::parse(&file, &record.incarnation)?.open(&Spec::default()));
+    }
     Ok(Discovered {
+        cluster_keys,
         client_tls: adopt::separate_client_tls(&hosted, &settings)?,
         member: adopt::with_current_hash(member),
         settings,
@@ -240,7 +279,8 @@ async fn read_member_list(network: &dyn Network, first: &Discovered) -> Result<(
     let member = &first.member;
     let actor = Actor::as_applied(&Spec { members: [(member.name.clone(), member.clone())].into(), ..Spec::default() });
     let inspection = Inspection { container: Some(first.found.clone()), ..Inspection::empty(&actor.entry_for(member)) };
-    let mut options = ConnectOptions::new(&actor, &inspection, now());
+    let from_hosts: Vec<_> = first.cluster_keys.iter().flat_map(ClusterKeys::identities).cloned().collect();
+    let mut options = ConnectOptions::new(&actor, &inspection, &from_hosts, now());
     let identities = || first.client_tls.iter().map(|tls| &tls.server).chain(member.identities());
     options.logins.extend(identities().cloned());
     options.anchors.extend(identities().map(|identity| identity.certificate().clone()));

@@ -32,6 +32,8 @@ pub struct Parsed {
     pub not_after: Timestamp,
     /// True for a CA, and for an X.509 version 1 certificate, which has no extension to say whether it is one.
     pub may_sign: bool,
+    /// Its issuer's key was withheld, so it has no signature. It counts as signed, for a plan, and is never written.
+    pub is_draft: bool,
     pub(super) subject: Vec<u8>,
     pub(super) key_id: Option<Vec<u8>>,
     issuer: Vec<u8>,
@@ -82,6 +84,17 @@ impl PartialEq for Certificate {
 
 impl Certificate {
     pub fn from_der(der: &[u8]) -> Result<Self, PemError> {
+        Self::new(der, false)
+    }
+
+    /// `issuer` is None if it is to be self-signed.
+    pub(super) fn draft(der: &[u8], issuer: Option<&Self>) -> Result<Self, PemError> {
+        let draft = Self::new(der, true)?;
+        lock(&draft.checked_signers).insert(issuer.unwrap_or(&draft).signer_id(), true);
+        Ok(draft)
+    }
+
+    fn new(der: &[u8], is_draft: bool) -> Result<Self, PemError> {
         let (_, parsed) = parse_x509_certificate(der).map_err(|_| PemError::BadCertificate)?;
         let text = |value: Option<&AttributeTypeAndValue>| value.and_then(|v| v.as_str().ok()).unwrap_or("").to_owned();
         let mut profile = Profile {
@@ -110,6 +123,7 @@ impl Certificate {
             profile,
             not_before: parsed.validity().not_before.timestamp(),
             not_after: parsed.validity().not_after.timestamp(),
+            is_draft,
             subject: subject.to_vec(),
             key_id,
             issuer: parsed.issuer().as_raw().to_vec(),
@@ -132,6 +146,11 @@ impl Certificate {
     /// A hash of the subject and public key. It stays the same when a CA is renewed, and so does what the CA verifies.
     pub fn signer_id(&self) -> String {
         self.signer_id.clone()
+    }
+
+    /// See `PrivateKey::digest`.
+    pub fn key_digest(&self) -> String {
+        stamp(&self.public_key)
     }
 
     pub fn belongs_to(&self, key: &PrivateKey) -> bool {
@@ -250,6 +269,11 @@ impl Chain {
         self.iter().map(Certificate::pem).collect()
     }
 
+    /// The same chain with another first certificate.
+    pub fn with_first(&self, first: Certificate) -> Self {
+        Self([first].into_iter().chain(self.iter().skip(1).cloned()).collect())
+    }
+
     /// Whether the leaf is `ca`, or was signed by it directly or through the chain's intermediates.
     pub fn leads_to(&self, ca: &Certificate) -> bool {
         self.path_to(ca).is_some()
@@ -316,5 +340,10 @@ impl Identity {
 
     pub fn certificate(&self) -> &Certificate {
         self.chain.first()
+    }
+
+    /// Whether it can be used: its key is not withheld, and no certificate in its chain is a draft.
+    pub fn is_complete(&self) -> bool {
+        !self.key.is_withheld() && self.chain.iter().all(|certificate| !certificate.is_draft)
     }
 }

@@ -1,9 +1,9 @@
 //! Issues certificates, and says when they are due for renewal.
 
 use super::x509::{self, Template};
-use super::{Certificate, Identity, PrivateKey, Profile};
+use super::{Algorithm, Certificate, Identity, PrivateKey, Profile, Usage};
 use crate::support::Timestamp;
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use aws_lc_rs::digest::{SHA256, digest};
 use serde::{Deserialize, Serialize};
 
@@ -28,6 +28,11 @@ impl Lifetime {
         Self { validity, renew_threshold: renew_threshold.unwrap_or(default) }
     }
 
+    /// That of a certificate which this provider has issued.
+    pub fn of(certificate: &Certificate) -> Self {
+        Self::new(Some(certificate.not_after - certificate.not_before - BACKDATE), None)
+    }
+
     pub fn due(&self, certificate: &Certificate, now: Timestamp) -> bool {
         certificate.not_after - self.renew_threshold <= now
     }
@@ -44,7 +49,7 @@ impl Lifetime {
     }
 }
 
-/// Issues a certificate for `key`, self-signed if there is no issuer.
+/// Issues a certificate for `key`, self-signed if there is no issuer. It is a draft if the signing key is withheld.
 ///
 /// A renewal of `previous` keeps its subject and key ID, so that the certificates which it signed remain valid.
 pub fn issue(
@@ -73,7 +78,20 @@ pub fn issue(
         not_after: now + validity,
     };
     let signing_key = issuer.map_or(key, |issuer| &issuer.key);
-    Ok(Certificate::from_der(&template.sign(signing_key)?)?)
+    let der = template.sign(signing_key)?;
+    Ok(if signing_key.is_withheld() {
+        Certificate::draft(&der, issuer_certificate)?
+    } else {
+        Certificate::from_der(&der)?
+    })
+}
+
+impl Identity {
+    /// A client certificate, with a new key.
+    pub fn new_client(common_name: &str, ca: &Self, dates: (Timestamp, i64)) -> Result<Self> {
+        let (profile, key) = (Profile::new(common_name, &[Usage::CLIENT]), PrivateKey::generate(Algorithm::EcdsaP256)?);
+        Ok(Self { chain: issue_for_public_key(&profile, key.public_key_info(), ca, dates)?.into(), key })
+    }
 }
 
 /// Issues a certificate for a key that only its owner may have.
@@ -83,6 +101,7 @@ pub fn issue_for_public_key(
     issuer: &Identity,
     (now, validity): (Timestamp, i64),
 ) -> Result<Certificate> {
+    ensure!(!issuer.key.is_withheld(), "the CA's key has not been read from the hosts");
     let template = Template {
         profile,
         public_key_info,

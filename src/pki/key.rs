@@ -1,7 +1,7 @@
 //! Private keys.
 
 use super::pem::{self, PemError};
-use crate::support::lock;
+use crate::support::{lock, stamp};
 use anyhow::{Context, Result, bail};
 use aws_lc_rs::encoding::AsDer;
 use aws_lc_rs::rsa::{self, KeySize};
@@ -28,6 +28,8 @@ const SIGNATURE_SCHEMES: [SignatureScheme; 5] = [
     SignatureScheme::ED25519,
 ];
 
+const WITHHELD_LABEL: &str = "PUBLIC KEY";
+
 /// The kinds of key that the provider generates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Algorithm {
@@ -40,13 +42,21 @@ impl Algorithm {
 }
 
 /// A key that has been checked for consistency. Cheap to clone.
+///
+/// A key is *withheld* where only its public part is at hand, because the key itself is stored on the hosts. It equals
+/// the key that it stands for, and can be given a certificate.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct PrivateKey(Arc<Parsed>);
 
-struct Parsed {
+struct SecretPart {
     der: PrivateKeyDer<'static>,
     signer: Box<dyn Signer>,
+}
+
+struct Parsed {
+    /// None if the key is withheld.
+    secret: Option<SecretPart>,
     /// The SubjectPublicKeyInfo, in DER.
     public_key_info: Vec<u8>,
     /// The key inside `public_key_info`, without its algorithm.
@@ -90,10 +100,35 @@ impl PrivateKey {
         let der = PrivateKeyDer::try_from(bytes).ok()?;
         let key = rustls::crypto::aws_lc_rs::sign::any_supported_type(&der).ok()?;
         let signer = key.choose_scheme(&SIGNATURE_SCHEMES)?;
-        let public_key_info = key.public_key()?.to_vec();
+        Self::from_parts(key.public_key()?.to_vec(), Some(SecretPart { der, signer }))
+    }
+
+    fn from_parts(public_key_info: Vec<u8>, secret: Option<SecretPart>) -> Option<Self> {
         let public_key = SubjectPublicKeyInfoRef::from_der(&public_key_info).ok()?.subject_public_key;
         let public_key = public_key.as_bytes()?.to_vec();
-        Some(Self(Arc::new(Parsed { der, signer, public_key_info, public_key })))
+        Some(Self(Arc::new(Parsed { secret, public_key_info, public_key })))
+    }
+
+    pub fn withheld(&self) -> Self {
+        let (public_key_info, public_key) = (self.0.public_key_info.clone(), self.0.public_key.clone());
+        Self(Arc::new(Parsed { secret: None, public_key_info, public_key }))
+    }
+
+    pub fn is_withheld(&self) -> bool {
+        self.0.secret.is_none()
+    }
+
+    fn secret(&self) -> Result<&SecretPart> {
+        self.0.secret.as_ref().context("the private key has not been read from the hosts")
+    }
+
+    fn scheme(&self) -> Option<SignatureScheme> {
+        Some(self.0.secret.as_ref()?.signer.scheme())
+    }
+
+    /// A digest of the public key. A certificate for this key has the same as its `key_digest`.
+    pub fn digest(&self) -> String {
+        stamp(self.public_bytes())
     }
 
     /// RSA keys come in PKCS#1 and ECDSA keys in SEC1, because every etcd version reads those, also for auth tokens.
@@ -118,7 +153,7 @@ impl PrivateKey {
 
     /// None for the kinds of key that the provider reads but never generates.
     pub fn algorithm(&self) -> Option<Algorithm> {
-        match self.0.signer.scheme() {
+        match self.scheme()? {
             SignatureScheme::ECDSA_NISTP256_SHA256 => Some(Algorithm::EcdsaP256),
             SignatureScheme::RSA_PKCS1_SHA256 => {
                 let modulus = pkcs1::RsaPublicKeyRef::from_der(self.public_bytes()).ok()?.modulus;
@@ -129,16 +164,19 @@ impl PrivateKey {
     }
 
     pub fn is_rsa(&self) -> bool {
-        self.0.signer.scheme() == SignatureScheme::RSA_PKCS1_SHA256
+        SubjectPublicKeyInfoRef::from_der(self.public_key_info())
+            .is_ok_and(|info| info.algorithm.oid == rfc5912::RSA_ENCRYPTION)
     }
 
+    /// A withheld key gives its public key, which is how a state holds it.
     pub fn pem(&self) -> String {
-        let label = match self.0.der {
+        let Some(secret) = &self.0.secret else { return pem::encode(WITHHELD_LABEL, self.public_key_info()) };
+        let label = match secret.der {
             PrivateKeyDer::Pkcs1(_) => "RSA PRIVATE KEY",
             PrivateKeyDer::Sec1(_) => "EC PRIVATE KEY",
             _ => "PRIVATE KEY",
         };
-        pem::encode(label, self.0.der.secret_der())
+        pem::encode(label, secret.der.secret_der())
     }
 
     /// The Go provider labels an RSA key's SubjectPublicKeyInfo as if it were PKCS#1, so this does too.
@@ -146,8 +184,8 @@ impl PrivateKey {
         pem::encode(if self.is_rsa() { "RSA PUBLIC KEY" } else { "PUBLIC KEY" }, self.public_key_info())
     }
 
-    pub fn der(&self) -> PrivateKeyDer<'static> {
-        self.0.der.clone_key()
+    pub fn der(&self) -> Result<PrivateKeyDer<'static>> {
+        Ok(self.secret()?.der.clone_key())
     }
 
     pub fn public_bytes(&self) -> &[u8] {
@@ -159,12 +197,12 @@ impl PrivateKey {
     }
 
     pub(super) fn sign(&self, message: &[u8]) -> Result<Vec<u8>> {
-        Ok(self.0.signer.sign(message)?)
+        Ok(self.secret()?.signer.sign(message)?)
     }
 
     /// How a certificate names the algorithm that `sign` uses.
     pub(super) fn signature_algorithm(&self) -> AlgorithmIdentifier {
-        let oid = match self.0.signer.scheme() {
+        let oid = match self.scheme().unwrap_or(SignatureScheme::ECDSA_NISTP256_SHA256) {
             SignatureScheme::RSA_PKCS1_SHA256 => rfc5912::SHA_256_WITH_RSA_ENCRYPTION,
             SignatureScheme::ECDSA_NISTP256_SHA256 => rfc5912::ECDSA_WITH_SHA_256,
             SignatureScheme::ECDSA_NISTP384_SHA384 => rfc5912::ECDSA_WITH_SHA_384,
@@ -190,7 +228,10 @@ impl fmt::Debug for PrivateKey {
 impl TryFrom<String> for PrivateKey {
     type Error = PemError;
     fn try_from(text: String) -> Result<Self, PemError> {
-        Self::parse(&text)
+        if !text.starts_with(&format!("-----BEGIN {WITHHELD_LABEL}-----")) {
+            return Self::parse(&text);
+        }
+        Self::from_parts(pem::decode(&text)?.swap_remove(0).der, None).ok_or(PemError::BadKey)
     }
 }
 

@@ -39,7 +39,7 @@ struct CertificateList {
 
 /// etcd reads only the serial numbers, and checks no signature. So without the CA's key, any key signs.
 pub fn write(serials: &Serials, ca: Option<&Identity>, now: Timestamp) -> Result<Vec<u8>> {
-    let (issuer, key) = match ca {
+    let (issuer, key) = match ca.filter(|ca| !ca.key.is_withheld()) {
         Some(ca) => (ca.certificate().subject.clone(), ca.key.clone()),
         None => (
             super::x509::distinguished_name(&Profile::new("flexkube", &[]))?,

@@ -197,9 +197,10 @@ fn mangled_input_never_panics() {
         {
             refused += usize::from(!Chain::parse(&pem).is_ok_and(|chain| chain.leads_to(ca.certificate())));
         }
-        for pem in
-            [text(mangle(ca.key.pem().as_bytes())), pem::encode("PRIVATE KEY", &mangle(ca.key.der().secret_der()))]
-        {
+        for pem in [
+            text(mangle(ca.key.pem().as_bytes())),
+            pem::encode("PRIVATE KEY", &mangle(ca.key.der().unwrap().secret_der())),
+        ] {
             refused += usize::from(PrivateKey::parse(&pem).is_err());
         }
         if let Ok(prior) = Tree::from_yaml(&text(mangle(tree.to_yaml().as_bytes()))) {

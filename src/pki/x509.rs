@@ -58,7 +58,7 @@ struct SignedCertificate {
 }
 
 impl Template<'_> {
-    /// Returns the certificate in DER.
+    /// Returns the certificate in DER. A withheld key leaves the signature empty.
     pub fn sign(&self, signing_key: &PrivateKey) -> Result<Vec<u8>> {
         let signature_algorithm = signing_key.signature_algorithm();
         let tbs_certificate = TbsCertificate {
@@ -71,7 +71,9 @@ impl Template<'_> {
             public_key: SubjectPublicKeyInfo::from_der(self.public_key_info)?,
             extensions: self.extensions()?,
         };
-        let signature = BitString::from_bytes(&signing_key.sign(&tbs_certificate.to_der()?)?)?;
+        let signature =
+            if signing_key.is_withheld() { vec![] } else { signing_key.sign(&tbs_certificate.to_der()?)? };
+        let signature = BitString::from_bytes(&signature)?;
         Ok(SignedCertificate { tbs_certificate, signature_algorithm, signature }.to_der()?)
     }
 

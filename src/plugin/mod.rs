@@ -16,6 +16,7 @@ mod typed;
 mod value;
 mod warnings;
 mod wire;
+mod write_only;
 
 pub use diagnostics::{AttributePath, Diagnostics};
 pub use dispatch::{DynDataSource, DynResource};

@@ -15,6 +15,8 @@ pub trait Provider: Send + Sync + 'static {
     fn configure(&self, diags: &mut Diagnostics, config: &Self::Config);
     fn resources(&self) -> BTreeMap<&'static str, Box<dyn DynResource>>;
     fn data_sources(&self) -> BTreeMap<&'static str, Box<dyn DynDataSource>>;
+    /// These are read as data sources are, and Terraform stores nothing of them. None may need renewing or closing.
+    fn ephemeral_resources(&self) -> BTreeMap<&'static str, Box<dyn DynDataSource>>;
     /// Ends whatever is running at its next safe point. Terraform calls this on Ctrl-C.
     fn stop(&self);
 }

@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// A managed resource. A method that fails adds an error to `diags` and returns `None`, and the state stays as it was.
+/// A managed resource. Only `validate`, the `plan_*` methods, `create` and `update` see write-only values. A method that fails adds an error to `diags` and returns `None`, and the state stays as it was.
 ///
 /// Terraform plans again during the apply, and rejects a plan that contradicts the first one. So the `plan_*` methods
 /// must not use the network. They get the facts that they need from `read`, through the private state.

@@ -29,6 +29,8 @@ pub struct Attribute {
 pub enum Mode {
     Required,
     Optional,
+    /// An optional argument that is null in every plan and state. Only a top-level attribute may be one.
+    WriteOnly,
     /// An argument that is also declared as computed.
     OptionalComputed,
     Computed,

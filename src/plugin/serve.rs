@@ -88,7 +88,7 @@ fn mutual_tls(client: &str) -> Result<(TlsAcceptor, String)> {
     let mut config = rustls::ServerConfig::builder_with_provider(tls::provider())
         .with_safe_default_protocol_versions()?
         .with_client_cert_verifier(Arc::new(Pin::new(move |chain| chain[0] == client)))
-        .with_single_cert(vec![certificate.der.clone().into()], key.der())?;
+        .with_single_cert(vec![certificate.der.clone().into()], key.der()?)?;
     config.alpn_protocols = vec![b"h2".to_vec()];
     Ok((Arc::new(config).into(), BASE64_STANDARD_NO_PAD.encode(&certificate.der)))
 }

@@ -8,9 +8,10 @@ use super::provider::Provider;
 use super::schema::Block;
 use super::warnings::WarningLog;
 use super::wire::{self, decode, encode};
+use super::write_only;
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::panic::AssertUnwindSafe;
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
@@ -20,17 +21,29 @@ type Reply<T> = Result<Response<T>, Status>;
 pub struct Service<P> {
     provider: P,
     warnings: WarningLog,
-    resources: BTreeMap<&'static str, (Box<dyn DynResource>, Block)>,
-    data_sources: BTreeMap<&'static str, (Box<dyn DynDataSource>, Block)>,
+    resources: Types<dyn DynResource>,
+    data_sources: Types<dyn DynDataSource>,
+    ephemeral_resources: Types<dyn DynDataSource>,
+}
+
+/// By name, each with its schema.
+type Types<T> = BTreeMap<&'static str, (Box<T>, Block)>;
+
+fn with_schemas<T: ?Sized>(types: BTreeMap<&'static str, Box<T>>, schema: fn(&T) -> Block) -> Types<T> {
+    let described = types.into_iter().map(|(name, served)| (name, schema(&served), served));
+    described.map(|(name, block, served)| (name, (served, block))).collect()
+}
+
+fn schemas_of<T: ?Sized>(types: &Types<T>) -> HashMap<String, proto::Schema> {
+    types.iter().map(|(name, (_, block))| (name.to_string(), wire::schema(block))).collect()
 }
 
 impl<P: Provider> Service<P> {
     pub fn new(provider: P) -> Self {
-        let resources = provider.resources().into_iter().map(|(name, served)| (name, served.schema(), served));
-        let data_sources = provider.data_sources().into_iter().map(|(name, served)| (name, served.schema(), served));
         Self {
-            resources: resources.map(|(name, block, served)| (name, (served, block))).collect(),
-            data_sources: data_sources.map(|(name, block, served)| (name, (served, block))).collect(),
+            resources: with_schemas(provider.resources(), DynResource::schema),
+            data_sources: with_schemas(provider.data_sources(), DynDataSource::schema),
+            ephemeral_resources: with_schemas(provider.ephemeral_resources(), DynDataSource::schema),
             provider,
             warnings: WarningLog::default(),
         }
@@ -76,16 +89,9 @@ impl<P: Provider> proto::provider_server::Provider for Service<P> {
     async fn get_schema(&self, _: Request<proto::Nothing>) -> Reply<proto::Schemas> {
         Ok(Response::new(proto::Schemas {
             provider: Some(wire::schema(&self.provider.schema())),
-            resource_schemas: self
-                .resources
-                .iter()
-                .map(|(name, (_, block))| (name.to_string(), wire::schema(block)))
-                .collect(),
-            data_source_schemas: self
-                .data_sources
-                .iter()
-                .map(|(name, (_, block))| (name.to_string(), wire::schema(block)))
-                .collect(),
+            resource_schemas: schemas_of(&self.resources),
+            data_source_schemas: schemas_of(&self.data_sources),
+            ephemeral_resource_schemas: schemas_of(&self.ephemeral_resources),
             server_capabilities: Some(proto::schemas::Capabilities {
                 plan_destroy: true,
                 get_provider_schema_optional: true,
@@ -113,11 +119,14 @@ impl<P: Provider> proto::provider_server::Provider for Service<P> {
         Ok(Response::new(proto::Findings { diagnostics }))
     }
 
-    async fn validate_resource_type_config(&self, request: Request<proto::TypedConfig>) -> Reply<proto::Findings> {
+    async fn validate_resource_type_config(&self, request: Request<proto::ResourceConfig>) -> Reply<proto::Findings> {
         let request = request.into_inner();
         let ((), diagnostics) = guard!(self, diags => {
-            let (resource, _) = find(&self.resources, &request.type_name)?;
-            resource.validate(&mut diags, decode(request.config)?);
+            let ((resource, block), config) = (find(&self.resources, &request.type_name)?, decode(request.config)?);
+            if !request.client_capabilities.unwrap_or_default().write_only_attributes_allowed {
+                write_only::refuse(&mut diags, &config, block);
+            }
+            resource.validate(&mut diags, config);
         });
         Ok(Response::new(proto::Findings { diagnostics }))
     }
@@ -179,7 +188,8 @@ impl<P: Provider> proto::provider_server::Provider for Service<P> {
         let unchanged = (request.prior_state.clone(), request.planned_private.clone());
         let (applied, diagnostics) = guard!(self, diags => {
             let (resource, block) = find(&self.resources, &request.type_name)?;
-            let planned = Instance { state: decode(request.planned_state)?, private: request.planned_private };
+            let state = write_only::copied(decode(request.planned_state)?, &decode(request.config)?, block);
+            let planned = Instance { state, private: request.planned_private };
             let applied = resource.apply(&mut diags, decode(request.prior_state)?, planned).await;
             applied.map(|new| (encode(new.state, block), new.private))
         });
@@ -208,6 +218,32 @@ impl<P: Provider> proto::provider_server::Provider for Service<P> {
             encode(source.read(&mut diags, decode(request.config)?).await.unwrap_or_default(), block)
         });
         Ok(Response::new(proto::StateResponse { state, diagnostics }))
+    }
+
+    async fn validate_ephemeral_resource_config(&self, request: Request<proto::TypedConfig>) -> Reply<proto::Findings> {
+        let request = request.into_inner();
+        let ((), diagnostics) = guard!(self, diags => {
+            let (resource, _) = find(&self.ephemeral_resources, &request.type_name)?;
+            resource.validate(&mut diags, decode(request.config)?);
+        });
+        Ok(Response::new(proto::Findings { diagnostics }))
+    }
+
+    async fn open_ephemeral_resource(&self, request: Request<proto::TypedConfig>) -> Reply<proto::OpenResponse> {
+        let request = request.into_inner();
+        let (result, diagnostics) = guard!(self, diags => {
+            let (resource, block) = find(&self.ephemeral_resources, &request.type_name)?;
+            encode(resource.read(&mut diags, decode(request.config)?).await.unwrap_or_default(), block)
+        });
+        Ok(Response::new(proto::OpenResponse { diagnostics, result }))
+    }
+
+    async fn renew_ephemeral_resource(&self, _: Request<proto::Nothing>) -> Reply<proto::Nothing> {
+        Ok(Response::new(proto::Nothing {}))
+    }
+
+    async fn close_ephemeral_resource(&self, _: Request<proto::Nothing>) -> Reply<proto::Nothing> {
+        Ok(Response::new(proto::Nothing {}))
     }
 
     async fn stop(&self, _: Request<proto::Nothing>) -> Reply<proto::Nothing> {

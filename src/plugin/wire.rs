@@ -6,6 +6,7 @@ use super::proto;
 use super::proto::attribute_path::step::Selector;
 use super::proto::diagnostic::Severity;
 use super::schema::{Block, Mode, Type};
+use super::write_only;
 use rmpv::Value as Packed;
 use serde_json::json;
 
@@ -69,7 +70,7 @@ pub fn encode(value: Dynamic, block: &Block) -> Option<proto::DynamicValue> {
         }
     }
     let mut msgpack = vec![];
-    rmpv::encode::write_value(&mut msgpack, &pack(with_empty_blocks(value, block))).ok()?;
+    rmpv::encode::write_value(&mut msgpack, &pack(with_empty_blocks(write_only::removed(value, block), block))).ok()?;
     Some(proto::DynamicValue { msgpack, json: vec![] })
 }
 
@@ -125,7 +126,8 @@ fn schema_block(block: &Block) -> proto::Block {
         description_kind: markdown,
         required: attribute.mode == Mode::Required,
         optional: !matches!(attribute.mode, Mode::Required | Mode::Computed),
-        computed: !matches!(attribute.mode, Mode::Required | Mode::Optional),
+        computed: !matches!(attribute.mode, Mode::Required | Mode::Optional | Mode::WriteOnly),
+        write_only: attribute.mode == Mode::WriteOnly,
         sensitive: attribute.sensitive,
     });
     let blocks = block.blocks.iter().map(|(name, nested)| proto::NestedBlock {

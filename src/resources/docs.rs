@@ -15,11 +15,13 @@ fn the_reference_is_current() {
         |path: String, page: String| expect_test::expect_file![format!("{PROJECT}/docs/{path}.md")].assert_eq(&page);
     let mut links = String::new();
     let resources = provider.resources().into_iter().map(|(name, served)| ("resource", name, served.schema()));
-    for (kind, name, block) in resources
-        .chain(provider.data_sources().into_iter().map(|(name, served)| ("data-source", name, served.schema())))
-    {
+    let others = [("data-source", provider.data_sources()), ("ephemeral-resource", provider.ephemeral_resources())];
+    let others =
+        others.iter().flat_map(|(kind, types)| types.iter().map(|(name, served)| (*kind, *name, served.schema())));
+    for (kind, name, block) in resources.chain(others) {
         let path = format!("{kind}s/{}", name.trim_start_matches("flexkube_"));
-        links += &format!("- [`{name}`]({path}.md){}\n", if kind == "resource" { "" } else { " (data source)" });
+        let remark = if kind == "resource" { String::new() } else { format!(" ({})", kind.replace('-', " ")) };
+        links += &format!("- [`{name}`]({path}.md){remark}\n");
         check(path, page(name, &block, &format!("{kind}s/{name}/{kind}.tf")));
     }
     check(
@@ -78,9 +80,13 @@ fn attributes(block: &Block, outputs: bool) -> String {
     listed.sort_by_key(|(name, attribute)| (attribute.mode != Mode::Required, *name));
     let mut lines = String::new();
     for (name, attribute) in listed {
-        let required = if attribute.mode == Mode::Required { ", required" } else { "" };
+        let mode = match attribute.mode {
+            Mode::Required => ", required",
+            Mode::WriteOnly => ", write-only",
+            _ => "",
+        };
         let sensitive = if attribute.sensitive { ", sensitive" } else { "" };
-        lines += &format!("- `{name}` ({}{required}{sensitive}) {}\n", kind(&attribute.kind), attribute.description);
+        lines += &format!("- `{name}` ({}{mode}{sensitive}) {}\n", kind(&attribute.kind), attribute.description);
     }
     lines
 }

@@ -1,4 +1,4 @@
-//! The provider block, the resources and the data source. Unknown and null values do not leave this module.
+//! The provider block, the resources, the data source and the ephemeral resource. Unknown and null values do not leave this module.
 //!
 //! Each type has a folder, in which `model.rs` declares its attributes, `config.rs` validates them and converts them to
 //! the domain's types, and `mod.rs` reads, plans and applies. No type's folder imports from another's: `common` has
@@ -8,6 +8,7 @@ mod certificate;
 mod cluster;
 mod common;
 mod containers;
+mod credentials;
 #[cfg(test)]
 mod docs;
 mod member;

@@ -4,8 +4,8 @@ use super::checker::Restore;
 use super::fakes::FakeEnv;
 use super::world::disk::WAL_MOUNT;
 use super::world::{CRASHING_FLAG, EPOCH, HOSTS, HostNumber, UNKNOWN_FLAG, address, nat_address};
-use crate::cluster::config::default_data_dir;
 use crate::cluster::config::input::{self, ClusterConfig, MemberConfig, Source};
+use crate::cluster::config::{KeyStorage, default_data_dir};
 use crate::pki::{Algorithm, Identity, Lifetime, PrivateKey, Profile, Usage, issue};
 use crate::runtime::RuntimeKind;
 use crate::ssh::Ssh;
@@ -29,6 +29,10 @@ pub struct Config {
     pub version: usize,
     /// An index into `SUPPLIED_CAS`. None is the built-in CA, or the last that was supplied.
     pub ca: Option<usize>,
+    /// It counts only without `ca`.
+    pub ca_generation: u32,
+    /// The key of `ca` is write-only then.
+    pub has_keys_on_hosts: bool,
     /// Whether `extra_sans` has the addresses that peers see of hosts behind NAT.
     pub names_nat_addresses: bool,
     pub has_wal_dir: bool,
@@ -96,6 +100,8 @@ impl Config {
             flags: Flags::Working(0),
             version: 1,
             ca: None,
+            ca_generation: 0,
+            has_keys_on_hosts: false,
             names_nat_addresses: true,
             has_wal_dir: false,
             allow_downgrade: false,
@@ -132,6 +138,9 @@ impl Config {
         (config.shared.runtime, config.shared.image) = (Some(self.runtime), Some("etcd".into()));
         config.shared.ca = self.ca.map(|ca| SUPPLIED_CAS[ca].chain.clone());
         config.certificates.ca_key = self.ca.map(|ca| SUPPLIED_CAS[ca].key.clone());
+        config.certificates.is_ca_key_write_only = self.ca.is_some() && self.has_keys_on_hosts;
+        config.certificates.ca_generation = self.ca.is_none().then_some(self.ca_generation);
+        config.certificates.key_storage = if self.has_keys_on_hosts { KeyStorage::Hosts } else { KeyStorage::State };
         config.certificates.extra_sans = (1..=HOSTS).filter(|_| self.names_nat_addresses).map(nat_address).collect();
         config
     }
@@ -176,6 +185,8 @@ impl fmt::Display for Config {
             (self.flags != Flags::Working(0)).then(|| format!("flags {:?}", self.flags)),
             (self.version != 1).then(|| VERSIONS[self.version].to_owned()),
             self.ca.map(|ca| format!("CA {ca}")),
+            (self.ca_generation > 0).then(|| format!("ca_generation {}", self.ca_generation)),
+            self.has_keys_on_hosts.then(|| "keys on hosts".into()),
             (!self.names_nat_addresses).then(|| "no extra_sans".into()),
             self.has_wal_dir.then(|| "wal_dir".into()),
             self.allow_downgrade.then(|| "allow_downgrade".into()),

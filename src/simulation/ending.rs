@@ -1,12 +1,13 @@
 //! How every story ends: once the faults are over, one apply makes the cluster what was last configured, and the next
 //! plan is empty. An apply may be refused only for a cause that the world shows, and the way out must then work.
 
-use super::checker;
+use super::checker::{self, keys};
 use super::commands::Chore;
 use super::config::VERSIONS;
 use super::config::{Config, Flags};
 use super::faults::{Fault, FaultKind};
 use super::shared::Shared;
+use super::state::State;
 use super::story::{Command, Event, Player};
 use super::terraform::Action;
 use super::ways_out::{APPLIES_WITH_MEMBER_RESOURCES, WaysOut, correct_mistakes};
@@ -67,7 +68,8 @@ pub async fn converge(player: &mut Player) {
             ways_out.remove_containers_in_other_runtimes(player, &config);
             ways_out.remove_members_that_overlapping_runs_left(player, &config);
             let shared = &mut *player.simulation.lock();
-            return check_hosts(shared, &config).unwrap_or_else(|violation| shared.checker.fail(violation));
+            let checked = check_hosts(shared, &config).and_then(|()| check_key_files(shared, &config, player.state(0)));
+            return checked.unwrap_or_else(|violation| shared.checker.fail(violation));
         };
         if applies_left == 0 && ways_out.remove_members_of_no_state(player) {
             applies_left = applies;
@@ -141,6 +143,26 @@ fn check_hosts(shared: &Shared, config: &Config) -> Result<(), String> {
     let mut containers = world.hosts.values().flat_map(|host| &host.containers);
     if shared.checker.can_find_all_helpers() && containers.any(|container| !container.inspected.restarts_itself) {
         return Err("a helper container was left behind".into());
+    }
+    Ok(())
+}
+
+fn check_key_files(shared: &Shared, config: &Config, state: &State) -> Result<(), String> {
+    let Some(spec) = state.cluster.as_ref().map(|cluster| &cluster.spec) else { return Ok(()) };
+    // A warning names the keys on a host that could not be cleaned.
+    let may_have_warned = shared.checker.has_had_fault_since(std::time::Duration::ZERO)
+        || shared.checker.has_had_stale_effect()
+        || shared.checker.has_lost_a_reply();
+    for (number, host) in &shared.world.hosts {
+        let is_in_use = config.placements().any(|member| member.host == *number);
+        let is_wanted = config.has_keys_on_hosts && is_in_use;
+        let has_open_file = keys::key_files_on(host, spec).iter().any(|file| !file.is_sealed());
+        let has_member = host.containers.iter().any(|container| container.inspected.restarts_itself);
+        if is_wanted && keys::has_ca_key(host, spec) != spec.authority.signer.is_some() {
+            return Err(format!("host {number} does not have the keys that it should"));
+        } else if !is_wanted && has_open_file && !may_have_warned && (is_in_use || !has_member) {
+            return Err(format!("the keys were left on host {number}"));
+        }
     }
     Ok(())
 }

@@ -34,6 +34,7 @@ pub enum FaultKind {
     ValueChanged,
     ConfigDirectoryDeleted,
     CertificateDeleted,
+    KeyFileDeleted,
     RemovedWithEtcdctl,
     SpaceAlarm,
     CorruptionAlarm,
@@ -82,6 +83,12 @@ impl Fault {
             ConfigDirectoryDeleted => world.delete(host, "/etc/flexkube"),
             CertificateDeleted => {
                 for path in paths_below(world, host, "/etc/flexkube").iter().filter(|path| path.ends_with("/peer.crt"))
+                {
+                    world.delete(host, path);
+                }
+            }
+            KeyFileDeleted => {
+                for path in paths_below(world, host, "/etc/flexkube").iter().filter(|path| path.ends_with("/keys.json"))
                 {
                     world.delete(host, path);
                 }

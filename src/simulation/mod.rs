@@ -100,6 +100,13 @@ fn random_day_two_stories_keep_the_promise() {
 }
 
 #[test]
+fn random_stories_about_keys_keep_the_promise() {
+    let count = setting("SEEDS").unwrap_or(SEEDS_BY_DEFAULT) / 10;
+    let seeds = random::FIRST_KEY_SEED..random::FIRST_KEY_SEED + count;
+    assert_all_pass(seeds.into_par_iter().map(|seed| (format!("SEED={seed}"), random::story(seed))));
+}
+
+#[test]
 fn faults_that_seeds_have_found_stay_fixed() {
     let stories = SEEDS_THAT_FOUND_FAULTS.par_iter();
     assert_all_pass(stories.map(|(seed, fault)| (format!("SEED={seed} ({fault})"), random::story(*seed))));

@@ -45,6 +45,8 @@ struct Author {
     random: Rng,
     /// Set if the story varies the runtime. It has numbers of its own, so that the rest of a seed's story stays the same.
     runtimes: Option<Rng>,
+    /// The same for where the keys are kept, and for `ca_generation`.
+    keys: Option<Rng>,
     config: Config,
     has_member_resources: bool,
     /// etcd cannot leave 3.4 with auth on, so a story varies either the version or auth.
@@ -66,14 +68,20 @@ pub fn story(seed: u64) -> Story {
     let config = Config { version, purge_data: random.bool(), ..Config::on(&(1..=size).collect::<Vec<_>>()) };
     let mut runtimes = Rng::with_seed(!seed);
     let runtimes = runtimes.bool().then_some(runtimes);
-    let mut author = Author { random, runtimes, config, has_member_resources, varies_version, last_restore_id: 0 };
+    let keys = (seed >= FIRST_KEY_SEED).then(|| Rng::with_seed(seed << 32));
+    let config = Config { has_keys_on_hosts: keys.is_some() && !seed.is_multiple_of(4), ..config };
+    let mut author =
+        Author { random, runtimes, keys, config, has_member_resources, varies_version, last_restore_id: 0 };
     author.edit_runtime(1);
-    let events = if seed < FIRST_DAY_TWO_SEED { author.events() } else { author.day_two_events() };
+    let events =
+        if (FIRST_DAY_TWO_SEED..FIRST_KEY_SEED).contains(&seed) { author.day_two_events() } else { author.events() };
     Story { environment, events, seed }
 }
 
 /// Seeds from here on are about drains, defragmentation and diverged data. They are apart so that the others keep their stories.
 pub const FIRST_DAY_TWO_SEED: u64 = 1_000_000;
+/// Seeds from here on have stories like the first ones, in which the keys move to and from the hosts and the CA is replaced.
+pub const FIRST_KEY_SEED: u64 = 2_000_000;
 
 /// Those after which every member comes back by itself or by a repair.
 const PASSING_FAULTS: [FaultKind; 8] = {
@@ -170,7 +178,15 @@ impl Author {
     fn fault(&mut self) -> Fault {
         let hosts: Vec<_> = self.config.placements().map(|member| member.host).collect();
         let host = if self.one_in(6) { self.random.u8(1..=HOSTS) } else { hosts[self.random.usize(..hosts.len())] };
-        Fault(FAULTS[self.random.usize(..FAULTS.len())], host)
+        let kind = FAULTS[self.random.usize(..FAULTS.len())];
+        Fault(
+            if self.keys.as_mut().is_some_and(|random| random.u8(..10) == 0) {
+                FaultKind::KeyFileDeleted
+            } else {
+                kind
+            },
+            host,
+        )
     }
 
     fn command(&mut self) -> Command {
@@ -238,8 +254,17 @@ impl Author {
         }
     }
 
+    fn edit_keys(&mut self) {
+        match self.keys.as_mut().map(|random| random.u8(..8)) {
+            Some(0..=2) => self.config.has_keys_on_hosts = !self.config.has_keys_on_hosts,
+            Some(3 | 4) => (self.config.ca, self.config.ca_generation) = (None, self.config.ca_generation + 1),
+            _ => {}
+        }
+    }
+
     fn edit(&mut self) {
         self.edit_runtime(3);
+        self.edit_keys();
         let (choice, is_resource) = (self.random.u8(..20), self.has_member_resources && self.random.bool());
         let Self { random, config, .. } = self;
         match choice {

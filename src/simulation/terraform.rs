@@ -1,7 +1,7 @@
 //! One Terraform command: it refreshes, plans and applies, and saves the state as each resource ends. The resources' part
 //! follows `src/resources`, without the conversion from and to Terraform's values.
 
-use super::checker::{Intent, Operation};
+use super::checker::{self, Intent, Operation};
 use super::commands::Chore;
 use super::config::{Config, Placement};
 use super::fakes::FakeEnv;
@@ -81,7 +81,7 @@ impl Terraform<'_> {
         }
         let old = self.state.borrow().cluster.clone();
         if let (Action::RevokeAndApply(serial), Some(cluster)) = (self.action, &old) {
-            self.revoke(serial, &cluster.spec).await?;
+            self.revoke(serial, &cluster.spec.for_other_resources()).await?;
         }
         match (old, self.action) {
             (None, Action::Destroy) => return Ok(()),
@@ -106,7 +106,9 @@ impl Terraform<'_> {
     fn save(&self, change: impl FnOnce(&mut State)) {
         let mut state = self.state.borrow_mut();
         change(&mut state);
-        state.saved = self.simulation.lock().world.now;
+        let shared = &mut *self.simulation.lock();
+        state.saved = shared.world.now;
+        shared.checker.check_saved_state(&state);
     }
 
     fn now(&self) -> i64 {
@@ -129,6 +131,9 @@ impl Terraform<'_> {
             unchanged_members: self.unchanged_members(),
             restore: self.config.restore.filter(is_restore),
             has_newest_state: self.has_newest_state,
+            spec_in_state: (self.state.borrow().cluster.as_ref()).and_then(|cluster| {
+                (cluster.spec.has_keys_on_hosts() && self.has_newest_state).then(|| cluster.spec.clone())
+            }),
         };
         let shared = &mut *self.simulation.lock();
         let run = shared.checker.begin_run(intent, self.process, &shared.world);
@@ -157,8 +162,8 @@ impl Terraform<'_> {
         let State { cluster, members, .. } = self.state.borrow().clone();
         if let Some(Instance { spec, mut private }) = cluster {
             self.simulation.lock().pending_creates.remove(&spec.incarnation);
-            let is_gone = self.refresh_resource(private.cluster_actor(&spec, &spec), &mut private).await?;
-            self.state.borrow_mut().cluster = (!is_gone).then_some(Instance { spec, private });
+            let refreshed = self.refresh_resource(private.cluster_actor(&spec, &spec), &mut private).await?;
+            self.state.borrow_mut().cluster = refreshed.map(|spec| Instance { spec, private });
         }
         all_ok(members.into_iter().map(async |(address, mut instance)| {
             self.refresh_resource(instance.member_actor(), &mut instance.private).await?;
@@ -169,12 +174,12 @@ impl Terraform<'_> {
         Ok(())
     }
 
-    /// Gives whether the cluster has been destroyed.
-    async fn refresh_resource(&self, actor: Actor, private: &mut PrivateState) -> Result<bool> {
+    /// None if the cluster has been destroyed.
+    async fn refresh_resource(&self, actor: Actor, private: &mut PrivateState) -> Result<Option<Spec>> {
         let observer = Observer::new(Arc::new(self.begin(Operation::Refresh, &actor)), actor);
         let inventory = observer.take_compared_inventory(Compare::IfCheap).await?;
-        private.note_refresh(&inventory, &observer.actor, self.now());
-        Ok(teardown::is_gone(&inventory))
+        let refreshed = private.note_refresh(&inventory, &observer.actor, self.now());
+        Ok((!teardown::is_gone(&inventory)).then_some(refreshed.spec))
     }
 
     /// Runs one operation of one resource, unless this command is only to show that there is none.
@@ -203,6 +208,9 @@ impl Terraform<'_> {
         let warnings: BTreeSet<_> = reconciler.take_warnings().iter().map(|warning| warning.summary).collect();
         warnings.iter().for_each(|summary| shared.say(format_args!("  warning: {summary}")));
         shared.checker.end_run(env.run, outcome.as_ref().err(), &mut shared.world);
+        if outcome.is_ok() && matches!(operation, Operation::Create | Operation::Update) {
+            shared.checker.check_ca_key_is_stored(env.run, &reconciler.observer.actor.spec, &shared.world);
+        }
         if let Some(forecast) = forecast.filter(|_| self.checks_forecast && outcome.is_ok()) {
             let without_reason = |line: &String| line.split(": ").next().unwrap_or_default().to_owned();
             let taken = lock(&self.process.progress).steps[earlier_steps..].iter().map(without_reason).collect();
@@ -223,15 +231,16 @@ impl Terraform<'_> {
         Ok((reconciler, outcome))
     }
 
-    fn resolve(&self, old: Option<&Spec>) -> Result<Spec> {
-        let mut errors = vec![];
-        let spec = Spec::resolve(&self.config.cluster_config(), old, &Hints::default(), self.now(), &mut errors);
+    fn resolve(&self, old: Option<&Spec>, private: &PrivateState) -> Result<Spec> {
+        let (mut errors, hints) =
+            (vec![], Hints { cas_on_hosts: private.hints.cas_on_hosts.clone(), ..Hints::default() });
+        let spec = Spec::resolve(&self.config.cluster_config(), old, &hints, self.now(), &mut errors);
         refuse_if_invalid(errors).map(|()| spec)
     }
 
     async fn create_cluster(&self) -> Result<()> {
         self.process.run_alone().await;
-        let (spec, restore) = (self.resolve(None)?, self.config.cluster_config().restore);
+        let (spec, restore) = (self.resolve(None, &PrivateState::default())?, self.config.cluster_config().restore);
         let (actor, mut private) = (Actor::for_cluster(&spec, None, None), PrivateState::default());
         // The forecast of a create takes the hosts to be empty.
         let is_first = self.simulation.lock().world.hosts.values().all(|host| host.images.is_empty());
@@ -239,14 +248,14 @@ impl Terraform<'_> {
         let work = async |run: &mut Reconciler| create::create(run, restore.as_ref(), TIME_LIMIT).await;
         self.reconcile((Operation::Create, actor), &mut private, forecast, work).await?.1?;
         self.save(|state| {
-            state.cluster = Some(Instance { spec, private });
+            state.cluster = Some(Instance { spec: spec.for_state(), private });
             state.note_cluster_applied(self.config);
         });
         Ok(())
     }
 
     async fn update_cluster(&self, Instance { spec: old, mut private }: Instance) -> Result<()> {
-        let spec = self.resolve(Some(&old))?;
+        let spec = self.resolve(Some(&old), &private)?;
         let restore =
             self.config.cluster_config().restore.filter(|restore| old.restore_id.as_ref() != Some(&restore.id));
         let actor = private.cluster_actor(&spec, &old);
@@ -254,7 +263,7 @@ impl Terraform<'_> {
             Some(restore) => private.forecast_of_restore(&actor, restore),
             None => private.forecast(&actor),
         };
-        if !private.unfinished && forecast.as_ref().is_none_or(Forecast::is_idle) && spec == old {
+        if !private.unfinished && forecast.as_ref().is_none_or(Forecast::is_idle) && spec.for_state() == old {
             return Ok(());
         }
         // A refresh asks whether auth is on only if the state manages it, and the forecast leaves other resources out.
@@ -263,13 +272,16 @@ impl Terraform<'_> {
         // Once a restore has removed the containers, nothing shows a CA that only an unsaved state had.
         let in_use = private.observation.iter().flat_map(|observation| observation.peer_certificates_in_use());
         let knows_every_ca = in_use.flat_map(|peer| &peer.signers).all(|ca| actor.cas().contains_key(&ca.fingerprint));
-        let has_all_facts = has_all_facts && (knows_every_ca || restore.is_none());
+        // Nor can a plan know the CA that a restore makes in place of one whose key is lost.
+        let keeps_ca = !checker::keys::is_ca_key_lost(&self.simulation.lock().world, &spec);
+        let has_all_facts = has_all_facts && (knows_every_ca && keeps_ca || restore.is_none());
         let mut staged =
             private.record.iter().flat_map(|record| &record.restoring).flat_map(|restoring| &restoring.entries);
         let has_all_facts = has_all_facts && staged.all(|entry| actor.wanted_member(&entry.key).is_some());
         let forecast = forecast.filter(|_| has_all_facts || self.action == Action::ExpectNoChanges);
         let work = async |run: &mut Reconciler| run.update(restore.as_ref(), TIME_LIMIT).await;
         let (reconciler, outcome) = self.reconcile((Operation::Update, actor), &mut private, forecast, work).await?;
+        let spec = reconciler.observer.actor.spec.for_state();
         if outcome.is_err() {
             private.note_failed_update(&reconciler, &spec, &old);
         }
@@ -295,7 +307,7 @@ impl Terraform<'_> {
         let State { cluster: Some(Instance { spec, .. }), mut members, .. } = self.state.borrow().clone() else {
             bail!("the cluster is in no state")
         };
-        let mut old = members.remove(&placement.name);
+        let (spec, mut old) = (spec.for_other_resources(), members.remove(&placement.name));
         let deposed = old
             .take_if(|_| self.action == Action::ReplaceMember { address: placement.name, create_before_destroy: true });
         let new_resource = || PrivateState { resource_id: Some(random_id()), ..PrivateState::default() };
@@ -311,12 +323,18 @@ impl Terraform<'_> {
         let actor = private.member_actor(&spec, Some(&member)).expect("the resource wants a member");
         let actor = actor.with_earlier_access(old.as_ref().map(|old| old.spec.clone()));
         let is_idle = !private.unfinished && private.forecast(&actor).is_none_or(|forecast| forecast.is_idle());
-        if is_idle && private.member.as_ref() == Some(&member) && old.as_ref().is_some_and(|old| old.spec == spec) {
+        // The cluster's own certificates change without an apply if their keys are on the hosts.
+        let keeps_cluster = |old: &Instance| match spec.has_keys_on_hosts() {
+            true => old.spec.is_reached_like(&spec) && old.spec.purge_data == spec.purge_data,
+            false => old.spec == spec,
+        };
+        if is_idle && private.member.as_ref() == Some(&member) && old.as_ref().is_some_and(keeps_cluster) {
             return Ok(());
         }
         // The resource's plan was made before the cluster and the other member resources changed.
         let work = async |run: &mut Reconciler| run.update(None, TIME_LIMIT).await;
-        let (_, outcome) = self.reconcile((Operation::OnMember, actor), &mut private, None, work).await?;
+        let (reconciler, outcome) = self.reconcile((Operation::OnMember, actor), &mut private, None, work).await?;
+        let member = spec.member_for_state(&reconciler.observer.actor.wanted[0]);
         self.save(|state| match (&outcome, old) {
             (Ok(()), _) => {
                 state.members.insert(

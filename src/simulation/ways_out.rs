@@ -28,6 +28,8 @@ pub fn correct_mistakes(player: &Player, config: &mut Config) {
     if !matches!(config.flags, Flags::Working(_)) {
         config.flags = Flags::Working(0);
     }
+    // A member resource cannot get a certificate from a CA whose key is write-only.
+    config.has_keys_on_hosts &= config.ca.is_none() || config.member_resources.is_empty();
     config.names_nat_addresses |= shared.world.environment.is_behind_nat;
     if shared.world.stores.iter().any(|store| store.state.minor_version > 4) {
         config.version = config.version.max(1);
@@ -61,6 +63,7 @@ impl WaysOut {
             || self.move_away_foreign_data(player)
             || self.give_the_restore_a_new_id(player, config)
             || self.delete_old_data(player, config)
+            || self.remove_v2_data(player)
             || self.restore(player, config).await
             || self.repair_before_editing(player).await
             || self.change_the_ca_before_adding_members(player, config).await
@@ -335,6 +338,14 @@ impl WaysOut {
         }
     }
 
+    fn remove_v2_data(&mut self, player: &Player) -> bool {
+        let has_v2_data = player.simulation.lock().world.stores.iter().any(|store| store.state.has_v2_data);
+        self.takes(player, "the v2 data is removed", has_v2_data) && {
+            change_world(player, |world| Fault(FaultKind::V2DataRemoved, 1).strike(world));
+            true
+        }
+    }
+
     fn delete_old_data(&mut self, player: &Player, config: &Config) -> bool {
         let has_data = {
             let world = &player.simulation.lock().world;
@@ -400,7 +411,15 @@ impl WaysOut {
             let is_stuck = checker.has_unfinished_restore
                 && world.serving_leaders().next().is_none()
                 && record.is_some_and(|record| record.is_just_restored());
+            let has_lost_keys = player.state(0).cluster.as_ref().is_some_and(|cluster| {
+                let in_record =
+                    record.iter().flat_map(|record| &record.entries).filter_map(|entry| host_at(entry.route.address()));
+                cluster.spec.has_keys_on_hosts()
+                    && cluster.spec.authority.signer.is_some()
+                    && !in_record.into_iter().any(|host| checker::keys::has_ca_key(&world.hosts[&host], &cluster.spec))
+            });
             is_stuck
+                || has_lost_keys
                 || newest.is_some_and(|state| state.voters().filter(has_data).count() * 2 <= state.voters().count())
         };
         if !self.takes(player, "a snapshot is restored", player.state(0).cluster.is_some() && has_lost_quorum) {
@@ -450,10 +469,11 @@ impl WaysOut {
         let Some(applied) = player.state(0).applied_config() else { return false };
         let has_cause = {
             let Shared { world, checker, .. } = &*player.simulation.lock();
-            has_member_resources(player, world, checker.clients.cluster) && config.ca.is_some()
+            has_member_resources(player, world, checker.clients.cluster)
+                && (config.ca.is_some() || config.ca_generation > 0)
         };
         self.takes(player, "the new CA is applied by itself", has_cause) && {
-            apply_until_settled(player, Config { ca: config.ca, ..applied }).await;
+            apply_until_settled(player, Config { ca: config.ca, ca_generation: config.ca_generation, ..applied }).await;
             true
         }
     }

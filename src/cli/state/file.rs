@@ -42,6 +42,7 @@ struct Attributes {
     cluster: serde_json::Value,
     zones: serde_json::Value,
     client_certificates: serde_json::Value,
+    member_keys: serde_json::Value,
     certificate: serde_json::Value,
 }
 
@@ -70,7 +71,9 @@ pub fn clusters(state: &[u8], wanted: Option<&String>) -> Result<BTreeMap<String
             _ if wanted.is_some() && !chosen => {}
             Err(cause) => unreadable.push(format!("{address}: {cause}")),
             Ok(spec) if spec.members.is_empty() => {}
-            Ok(spec) => {
+            Ok(mut spec) => {
+                let member_keys = instance.attributes.member_keys.as_object().into_iter().flatten();
+                spec.add_member_keys(member_keys.filter_map(|(_, key)| key.as_str()));
                 let PrivateState { applied, record, .. } = instance.private_state();
                 let (zones, client_certificates) = (instance.zones(), instance.client_certificates(&spec));
                 let cluster = Cluster { address, spec, applied, record, members: vec![], zones, client_certificates };

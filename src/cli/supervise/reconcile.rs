@@ -9,6 +9,7 @@ use crate::cluster::observer::report::Report;
 use crate::cluster::planner::defragment::Defragment;
 use crate::cluster::planner::divergence::{self, Compare};
 use crate::cluster::planner::inventory::Inventory;
+use crate::cluster::planner::key_loading::{self, IfLost};
 use crate::cluster::planner::observation::Observation;
 use crate::cluster::planner::preconditions::Mode;
 use crate::cluster::planner::{Decision, DesiredState, Goal, History, Note, plan};
@@ -173,7 +174,12 @@ impl ClusterSupervisor {
             .filter(|member| !member.runs() || inventory.observation.status_at(member).is_none());
         unhealthy.for_each(|observed| backoff.notice_unhealthy(&observed.key.name));
         let mut reconciler = Reconciler::with_observer(observer.clone(), mode, &self.stop);
-        match plan(&DesiredState::of(&observer.actor, now()), &inventory.observation, &History::default()) {
+        let actor = match key_loading::is_needed(&observer.actor) {
+            true => &key_loading::load(&observer.actor, Some(&inventory), IfLost::Refuse, now())
+                .unwrap_or(observer.actor.clone()),
+            false => &observer.actor,
+        };
+        match plan(&DesiredState::of(actor, now()), &inventory.observation, &History::default()) {
             Decision::Done => {
                 *backoff = Backoff::default();
                 if is_cluster && status.defragmentations.is_over() {
@@ -183,6 +189,8 @@ impl ClusterSupervisor {
             _ if backoff.is_over() => {
                 observer.forget_hashes();
                 let outcome = reconciler.update(None, REPAIR_LIMIT).await;
+                // A run that has loaded keys has worked with a cache of its own.
+                observer.cache.forget_all();
                 reconciler.take_warnings().iter().for_each(|warning| tracing::warn!("{}: {warning}", self.address));
                 outcome?;
                 *backoff = Backoff::default();

@@ -1,17 +1,48 @@
 //! The output `access`, through which other resources reach a cluster.
 
-use super::{Defaults, Member, Spec};
+use super::{Defaults, Endpoint, Member, Spec};
+use crate::pki::PrivateKey;
 use crate::support::json;
 use base64::prelude::{BASE64_STANDARD, Engine};
+use std::collections::BTreeMap;
 
 const FORMAT: &str = "flexkube1:";
 
 impl Spec {
-    /// Leaves out the clients' certificates, which have an output of their own.
     pub fn to_access(&self) -> String {
-        let mut spec = self.clone();
+        self.for_other_resources().encode()
+    }
+
+    /// No other resource needs the keys of the members or of the clients, which have outputs of their own.
+    pub fn for_other_resources(&self) -> Self {
+        let mut spec = self.for_state();
         spec.authority.clients.clear();
-        format!("{FORMAT}{}", BASE64_STANDARD.encode(json(&spec)))
+        spec.members.values_mut().for_each(Member::withhold_keys);
+        spec
+    }
+
+    /// In the form of `access`, with every key that it has.
+    pub fn encode(&self) -> String {
+        format!("{FORMAT}{}", BASE64_STANDARD.encode(json(self)))
+    }
+
+    /// The keys that `to_access` leaves out, in PEM, by `<member>/peer` and `<member>/server`.
+    pub fn member_keys(&self) -> BTreeMap<String, String> {
+        let endpoints =
+            self.members.iter().flat_map(|(name, own)| [(name, "peer", &own.peer), (name, "server", &own.server)]);
+        let entry = |(name, role, endpoint): (_, _, &Endpoint)| {
+            let key = &endpoint.identity.as_ref()?.key;
+            (!key.is_withheld()).then(|| (format!("{name}/{role}"), key.pem()))
+        };
+        endpoints.filter_map(entry).collect()
+    }
+
+    /// Puts back the values of `member_keys`.
+    pub fn add_member_keys<'a>(&mut self, texts: impl Iterator<Item = &'a str>) {
+        let keys: Vec<_> = texts.filter_map(|text| PrivateKey::parse(text).ok()).collect();
+        for identity in self.members.values_mut().flat_map(Member::identities_mut) {
+            identity.key = keys.iter().find(|key| **key == identity.key).unwrap_or(&identity.key).clone();
+        }
     }
 
     pub fn from_access(text: &str) -> Result<Self, String> {
@@ -21,7 +52,7 @@ impl Spec {
         })
     }
 
-    /// Whether the two have the same hosts, logins, certificates and data, whatever settings their members run with.
+    /// Whether the two have the same hosts, logins, CAs and data, whatever settings and certificates their members run with.
     pub fn is_reached_like(&self, other: &Self) -> bool {
         self.without_settings() == other.without_settings()
     }
@@ -30,8 +61,8 @@ impl Spec {
         let member = |member: &Member| Member {
             name: member.name.clone(),
             route: member.route.clone(),
-            peer: member.peer.clone(),
-            server: member.server.clone(),
+            peer: Endpoint { identity: None, ..member.peer.clone() },
+            server: Endpoint { identity: None, ..member.server.clone() },
             listen_address: member.listen_address.clone(),
             data_dir: member.data_dir.clone(),
             wal_dir: member.wal_dir.clone(),

@@ -181,6 +181,19 @@ impl Member {
         Some(ConfigError::new("metrics_port", message).of(name))
     }
 
+    pub(super) fn exposed_key_file_error(&self) -> Option<ConfigError> {
+        let (name, directory) = (&self.name, self.key().key_dir());
+        let inherited = self.as_imported.iter().flat_map(|as_imported| &as_imported.container.mounts);
+        let mounts = self.mounts.iter().chain(inherited).filter(|_| !self.runtime.is_systemd());
+        let mount = mounts.map(|mount| mount.normal()).find(|mount| are_nested(&directory, &mount.source))?;
+        let message = format!(
+            "{name} mounts {}, so etcd could read the CA's key in {directory}. Mount only what etcd needs, or replace the \
+             member if it was imported with that mount.",
+            mount.source
+        );
+        Some(ConfigError::new("key_storage", message).of(name))
+    }
+
     pub(super) fn hidden_files_error(&self) -> Option<ConfigError> {
         if self.as_imported.is_some() {
             return None;

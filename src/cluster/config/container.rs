@@ -2,7 +2,7 @@
 
 use super::trust::TrustBundle;
 use super::{Member, Paths, PinnedSettings, flags};
-use crate::pki::Identity;
+use crate::pki::{Identity, PrivateKey};
 use crate::runtime::FileOwner;
 use crate::runtime::{Container, Mount};
 use crate::support::{join, json, stamp};
@@ -28,7 +28,6 @@ pub const GUARD: &str = "/flexkube-data-guard";
 pub(super) const WAL_GUARD: &str = "/flexkube-data-guard-wal";
 pub(super) const WAL_TARGET: &str = "/flexkube-wal";
 const PROGRAM_IN_IMAGE: &str = "/usr/local/bin/etcd";
-const TOKEN_KEY: &str = "token.key";
 
 /// The `--initial-cluster*` flags, which etcd reads only when it has no data.
 #[derive(Clone, Default)]
@@ -107,18 +106,25 @@ impl Member {
     }
 
     pub fn token_path(&self) -> String {
-        format!("{}/{TOKEN_KEY}", self.key().config_dir())
+        self.key().token_path()
     }
 
-    /// The files that etcd reads at every handshake, by their path on the host.
+    /// The files that etcd reads at every handshake, by their path on the host. A withheld key has none.
     pub fn leaf_files(&self) -> BTreeMap<String, String> {
+        self.leaf_files_with(|key| (!key.is_withheld()).then(|| key.pem()))
+    }
+
+    /// The same with a digest for each key, so that it does not matter whether the keys are at hand.
+    pub fn leaf_files_with_key_digests(&self) -> BTreeMap<String, String> {
+        self.leaf_files_with(|key| Some(key.digest()))
+    }
+
+    fn leaf_files_with(&self, text_of: fn(&PrivateKey) -> Option<String>) -> BTreeMap<String, String> {
         let paths = self.paths().files;
         let pair = |identity: &Option<Identity>, certificate: &str, key: &str| {
             let identity = identity.as_ref()?;
-            Some([
-                (paths.get(certificate)?.clone(), identity.chain.pem()),
-                (paths.get(key)?.clone(), identity.key.pem()),
-            ])
+            let key_file = Some(paths.get(key)?.clone()).zip(text_of(&identity.key));
+            Some([(paths.get(certificate)?.clone(), identity.chain.pem())].into_iter().chain(key_file))
         };
         let server = pair(&self.server.identity, flags::SERVER_CERTIFICATE, flags::SERVER_KEY);
         let peer = pair(&self.peer.identity, flags::PEER_CERTIFICATE, flags::PEER_KEY);

@@ -2,16 +2,17 @@
 
 use super::input::{Certificates, ClusterConfig};
 use super::validate_certificates::expiry_message;
-use super::{ConfigError, Spec};
+use super::{ConfigError, FoundCa, KeyStorage, Spec};
 use crate::etcd::auth::ROOT;
 use crate::pki::tree::{Slot, Tree};
 use crate::pki::{Algorithm, Certificate, Chain, Identity, Lifetime, PrivateKey, Profile, Usage, issue};
-use crate::support::{Timestamp, random_id};
+use crate::support::{Secret, Timestamp, random_bytes};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
-const OWN_CA_VALIDITY: i64 = 10 * Lifetime::YEAR;
+/// Of the certificate that the provider issues itself for one connection, where it has no stored one.
+pub const LOGIN_VALIDITY: i64 = 3600;
 const FALLBACK_VALIDITY: i64 = 30 * 24 * 3600;
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -22,13 +23,30 @@ pub struct Authority {
     pub signer: Option<Identity>,
     /// The provider generated this CA, and renews it.
     pub own: bool,
+    /// `signer` comes from `ca_private_key_wo`, and only a plan or an apply of the cluster has it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_signer_write_only: bool,
+    /// The last `ca_generation`.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub generation: u32,
+    /// The `signer_id` of the CA whose place the built-in one has taken.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replaces: Option<String>,
+    /// The built-in CA as that earlier one has signed it. Members show it, for clients that trust only the earlier one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cross_signed: Option<Chain>,
+    #[serde(skip_serializing_if = "KeyStorage::is_state")]
+    pub key_storage: KeyStorage,
+    /// Set once keys have been on the hosts. It opens a sealed `KeyFile`, and is of no use without one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sealing_key: Option<Secret>,
     pub extra_cas: Vec<Chain>,
     pub extra_sans: BTreeSet<String>,
     pub lifetime: Option<Lifetime>,
     /// Member certificates from `pki_yaml`, by name. Only those for `flexkube_etcd_member` resources are stored.
     #[serde(rename = "spare")]
     pub supplied_members: BTreeMap<String, Pair>,
-    /// The client certificate with which the provider authenticates to etcd.
+    /// The client certificate with which the provider authenticates to etcd. None if the CA's key is on the hosts.
     pub root: Option<Identity>,
     pub clients: BTreeMap<String, Identity>,
 }
@@ -43,6 +61,7 @@ impl Authority {
     pub(super) fn resolve(
         config: &ClusterConfig,
         prior: Option<&Spec>,
+        cas_on_hosts: &[FoundCa],
         now: Timestamp,
         errors: &mut Vec<ConfigError>,
     ) -> Self {
@@ -52,11 +71,19 @@ impl Authority {
             extra_sans: given.extra_sans.clone(),
             lifetime: Some(Lifetime::new(given.validity, given.renew_threshold)),
             supplied_members: given.tree.as_ref().map(member_certificates_in).unwrap_or_default(),
+            generation: given.ca_generation.or(prior.map(|prior| prior.generation)).unwrap_or(0),
+            sealing_key: prior.and_then(|prior| prior.sealing_key.clone()),
             ..Self::default()
         };
-        authority.choose_ca(config, prior);
+        authority.store_keys_in(given.key_storage);
+        authority.choose_ca(config, prior, cas_on_hosts);
         if authority.own {
             errors.extend(authority.issue_or_renew_own_ca(given, now).err());
+            prior.into_iter().for_each(|prior| authority.cross_sign(prior, now));
+        } else {
+            let had_write_only_key = prior.is_some_and(|prior| prior.is_signer_write_only && prior.ca == authority.ca);
+            authority.is_signer_write_only =
+                given.is_ca_key_write_only || had_write_only_key && authority.signer.is_none();
         }
         errors.extend(authority.signer_errors(config));
         errors.extend(authority.ca_expiry_warnings(config, now));
@@ -68,9 +95,16 @@ impl Authority {
         authority
     }
 
+    pub fn store_keys_in(&mut self, key_storage: KeyStorage) {
+        self.key_storage = key_storage;
+        if key_storage == KeyStorage::Hosts {
+            self.sealing_key.get_or_insert_with(|| Secret(hex::encode(random_bytes::<32>())));
+        }
+    }
+
     /// Takes the configured CA, else the one that the cluster has, else marks that the provider is to generate one.
     /// There is no cluster-wide CA if every member has a `ca_certificate` of its own.
-    fn choose_ca(&mut self, config: &ClusterConfig, prior: Option<&Self>) {
+    fn choose_ca(&mut self, config: &ClusterConfig, prior: Option<&Self>, cas_on_hosts: &[FoundCa]) {
         let (given, tree) = (&config.certificates, config.certificates.tree.as_ref());
         let ca_in_tree = || tree?.slots.get(&Slot::EtcdCa)?.chain();
         if let Some(ca) = config.shared.ca.clone().or_else(ca_in_tree) {
@@ -87,22 +121,11 @@ impl Authority {
                 (self.ca, self.own) = (prior.ca.clone(), prior.own);
                 let with_given_key = || Identity::new(prior.ca.clone()?, given.ca_key.clone()?);
                 self.signer = with_given_key().or(prior.signer.clone());
+                (self.replaces, self.cross_signed) = (prior.replaces.clone(), prior.cross_signed.clone());
+                self.replace_ca_if_due(prior, cas_on_hosts);
             }
             None => self.own = true,
         }
-    }
-
-    fn issue_or_renew_own_ca(&mut self, given: &Certificates, now: Timestamp) -> Result<(), ConfigError> {
-        let lifetime = Lifetime::new(given.ca_validity.or(Some(OWN_CA_VALIDITY)), given.renew_threshold);
-        let name = match &self.signer {
-            Some(ca) => ca.certificate().profile.common_name.clone(),
-            None => format!("etcd-ca-{}", random_id()),
-        };
-        let profile = Profile::new(&name, &[Usage::CERT_SIGNING]);
-        let issued = keep_or_issue(&profile, None, self.signer.as_ref(), lifetime, now);
-        self.signer = issued.as_ref().ok().cloned();
-        self.ca = self.signer.as_ref().map(|ca| ca.chain.clone());
-        issued.map(drop)
     }
 
     fn signer_errors(&self, config: &ClusterConfig) -> Vec<ConfigError> {
@@ -111,9 +134,21 @@ impl Authority {
         let is_wrong_key = |key: &PrivateKey| self.signer.as_ref().is_none_or(|ca| ca.key != *key);
         if given.ca_key.as_ref().is_some_and(is_wrong_key) && !given.pending {
             let message = "This key does not belong to the cluster's CA. Give ca_certificate and its key as a pair.";
-            let error = ConfigError::new("ca_private_key", message);
+            let attribute = if given.is_ca_key_write_only { "ca_private_key_wo" } else { "ca_private_key" };
+            let error = ConfigError::new(attribute, message);
             // Without ca_certificate, the key may be for the CA of an imported cluster, which only the state has.
             errors.push(if config.shared.ca.is_none() { error.at_plan_time() } else { error });
+        }
+        if self.own && given.is_ca_key_write_only && errors.is_empty() && !given.pending {
+            let message = "This is the key of the built-in CA, which the provider stores. Give ca_certificate too, so that \
+                           the CA counts as your own.";
+            errors.push(ConfigError::new("ca_private_key_wo", message).at_plan_time());
+        }
+        let mut own_cas = config.members.iter().map(|member| &member.shared.ca).chain([&config.shared.ca]);
+        if given.ca_generation.is_some() && (given.tree.is_some() || own_cas.any(Option::is_some)) {
+            let message = "This replaces the built-in CA, and the configuration supplies a CA. Change that one instead, \
+                           or take it out to move to a built-in CA.";
+            errors.push(ConfigError::new("ca_generation", message));
         }
         if self.signer.as_ref().is_some_and(|ca| !ca.certificate().profile.ca) {
             let message = "This certificate is not a CA, so it cannot sign. Give one with CA:TRUE.";
@@ -141,6 +176,9 @@ impl Authority {
     fn choose_clients(&mut self, given: &Certificates, prior: Option<&Self>, now: Timestamp) -> Vec<ConfigError> {
         let tree = given.tree.as_ref();
         self.root = self.choose_client(ROOT, tree, prior.and_then(|prior| prior.root.as_ref()), now);
+        if self.key_storage == KeyStorage::Hosts && self.stored_signer().is_some() {
+            self.root = None;
+        }
         let mut errors = vec![];
         for name in &given.client_cns {
             let identity = match name.as_str() {
@@ -169,6 +207,7 @@ impl Authority {
         let is_trusted = |client: &Identity| self.ca.iter().flat_map(Chain::iter).any(|ca| client.chain.leads_to(ca));
         let issued = || {
             let profile = Profile::new(name, &[Usage::CLIENT]);
+            let current = current.filter(|current| self.may_keep_key_of(current));
             keep_or_issue(&profile, Some(self.signer.as_ref()?), current, self.lifetime(), now).ok()
         };
         let from_tree = identity_in(tree, Slot::Client(name.into())).filter(is_trusted);
@@ -189,7 +228,7 @@ impl Authority {
     fn missing_root_error(&self, config: &ClusterConfig) -> Option<ConfigError> {
         // The provider can also authenticate with a member's server certificate.
         let member_is_root = config.members.iter().filter_map(|member| member.server.as_ref()).any(is_root);
-        if config.auth_enabled != Some(true) || self.root.is_some() || member_is_root {
+        if config.auth_enabled != Some(true) || self.root.is_some() || self.signer.is_some() || member_is_root {
             return None;
         }
         let message = "With auth on, the provider must authenticate with a certificate that has the CN root, or it would be \
@@ -209,13 +248,12 @@ impl Authority {
     }
 
     /// A certificate for the provider itself that is valid now, even where the stored one has expired.
-    pub fn root_now(&self, now: Timestamp) -> Option<Identity> {
+    /// `validity` is for one that must be issued.
+    pub fn root_now(&self, now: Timestamp, validity: i64) -> Option<Identity> {
         let is_valid = |root: &Certificate| !root.expired(now + 60) && !root.is_not_yet_valid(now);
-        let stored = self.root.clone().filter(|root| is_valid(root.certificate()));
-        let fresh = |ca| {
-            keep_or_issue(&Profile::new(ROOT, &[Usage::CLIENT]), Some(ca), None, Lifetime::new(None, None), now).ok()
-        };
-        stored.or_else(|| self.signer.as_ref().and_then(fresh)).or(self.root.clone())
+        let stored = self.root.clone().filter(Identity::is_complete);
+        let fresh = || Identity::new_client(ROOT, self.signer.as_ref()?, (now, validity)).ok();
+        stored.clone().filter(|root| is_valid(root.certificate())).or_else(fresh).or(stored)
     }
 
     /// If the CA has changed, a certificate from the new CA for the root key in `prior`. It is stored in the record, so
@@ -235,6 +273,10 @@ impl Authority {
     pub fn bundle(&self, own: Option<&Chain>) -> Option<Chain> {
         Chain::of(own.or(self.ca.as_ref()).into_iter().chain(&self.extra_cas).flat_map(Chain::iter).cloned())
     }
+}
+
+fn is_zero(number: &u32) -> bool {
+    *number == 0
 }
 
 fn is_root(identity: &Identity) -> bool {

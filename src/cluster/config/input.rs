@@ -1,7 +1,6 @@
 //! A configuration as it was written: checked, but with no defaults and nothing generated.
 
-use super::Args;
-use super::Binary;
+use super::{Args, Binary, KeyStorage};
 use crate::backup::StorageLocation;
 use crate::pki::tree::Tree;
 use crate::pki::{Chain, Identity, PrivateKey};
@@ -51,6 +50,10 @@ pub struct Shared {
 pub struct Certificates {
     pub tree: Option<Tree>,
     pub ca_key: Option<PrivateKey>,
+    /// `ca_key` comes from `ca_private_key_wo`.
+    pub is_ca_key_write_only: bool,
+    pub ca_generation: Option<u32>,
+    pub key_storage: KeyStorage,
     pub extra_cas: Vec<Chain>,
     pub extra_sans: BTreeSet<String>,
     pub client_cns: BTreeSet<String>,

@@ -59,7 +59,7 @@ impl CertificateSources<'_> {
             (None, Some(ca)) => self.keep_or_issue(member, role, ca, errors)?,
             (configured, _) => {
                 let Some(identity) = configured.or(self.current(role)) else {
-                    errors.push(missing_certificate_error(&member.name, role));
+                    errors.push(missing_certificate_error(&member.name, role, self.authority));
                     return None;
                 };
                 errors.extend(self.validate_supplied(member, role, identity));
@@ -108,13 +108,14 @@ impl CertificateSources<'_> {
         ca: &Identity,
         errors: &mut Vec<ConfigError>,
     ) -> Option<Identity> {
-        let current = self.current(role);
+        let current = self.current(role).filter(|current| self.authority.may_keep_key_of(current));
         let identity = match self.imported(role).filter(|imported| self.can_keep_imported(imported, member, role, ca)) {
             Some(imported) => imported.clone(),
             None => {
                 let profile = self.profile(member, role, ca);
                 let issued = keep_or_issue(&profile, Some(ca), current, self.authority.lifetime(), self.now);
-                issued.map_err(|error| errors.push(error.of(&member.name))).ok()?
+                let issued = issued.map_err(|error| errors.push(error.of(&member.name))).ok()?;
+                if role == Role::Server { self.authority.as_served(issued) } else { issued }
             }
         };
         let certificate =
@@ -199,11 +200,20 @@ fn endpoint(member: &Member, role: Role) -> &Endpoint {
     }
 }
 
-fn missing_certificate_error(name: &str, role: Role) -> ConfigError {
+fn missing_certificate_error(name: &str, role: Role, authority: &Authority) -> ConfigError {
     let attribute = role.attribute();
-    let message = format!(
-        "{name} has no {attribute}, and none can be issued without the CA's key. Supply ca_certificate and \
-         ca_private_key, or an entry for {name} in pki_yaml, or the member's own certificates and keys."
-    );
+    let way_out = if authority.is_signer_write_only {
+        "That is write-only, so only the cluster's own members get certificates from it, in an apply that has \
+         ca_private_key_wo."
+            .to_owned()
+    } else if authority.key_storage.is_state() {
+        format!(
+            "Supply ca_certificate and ca_private_key, or an entry for {name} in pki_yaml, or the member's own \
+             certificates and keys. Or set ca_generation to move to a new CA."
+        )
+    } else {
+        "Supply ca_certificate and ca_private_key_wo, or set ca_generation to move to a new CA.".to_owned()
+    };
+    let message = format!("{name} has no {attribute}, and none can be issued without the CA's key. {way_out}");
     ConfigError::new(attribute, message).of(name).at_plan_time()
 }

@@ -1,12 +1,14 @@
 //! The desired cluster: its configuration, with every default and certificate filled in.
 
 mod access;
+mod built_in_ca;
 mod conflicts;
 mod container;
 mod credentials;
 mod error;
 pub mod flags;
 pub mod input;
+mod key_storage;
 mod member_certificates;
 pub mod placement;
 mod program;
@@ -17,9 +19,11 @@ pub mod trust;
 mod validate_certificates;
 
 use crate::runtime::Limits;
+pub use built_in_ca::cross_signed;
 pub use container::{Bootstrap, StartOptions, labels};
-pub use credentials::Authority;
+pub use credentials::{Authority, LOGIN_VALIDITY};
 pub use error::ConfigError;
+pub use key_storage::{ClusterKeys, FoundCa, KeyStorage};
 pub use program::{Binary, official_image};
 
 use crate::pki::{Chain, Identity, PrivateKey};
@@ -254,6 +258,19 @@ impl MemberKey {
     /// `data_dir`, and `wal_dir` if there is one.
     pub fn directories(&self) -> impl Iterator<Item = &String> {
         [&self.data_dir].into_iter().chain(&self.wal_dir)
+    }
+
+    /// The name of the directory with the key file. It lies beside `config_dir`, which etcd can read, and no member has such a name.
+    pub fn key_dir_name(&self) -> String {
+        format!("keys@{}", self.name)
+    }
+
+    pub fn key_dir(&self) -> String {
+        format!("{CONFIG_ROOT}/{}", self.key_dir_name())
+    }
+
+    pub fn token_path(&self) -> String {
+        format!("{}/token.key", self.config_dir())
     }
 
     pub fn revocation_list(&self) -> String {

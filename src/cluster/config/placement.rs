@@ -2,13 +2,13 @@
 //! member moves only if it must.
 
 use super::input::{HostConfig, MemberConfig, Shared, Sizing};
-use super::{ConfigError, Defaults, Member, Spec};
+use super::{ConfigError, Defaults, FoundCa, Member, Spec};
 use crate::ssh::Ssh;
 use crate::support::join;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 
-/// Facts from the last refresh that affect where members go and what they are called.
+/// Facts from the last refresh that affect where members go, what they are called, and which CA they get.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Hints {
@@ -23,6 +23,9 @@ pub struct Hints {
     /// The ports and data directories of the members of an emptied or destroyed cluster, by name. Their data can be
     /// reused only with the same settings.
     pub former: BTreeMap<String, Former>,
+    /// The CAs whose keys are on the hosts. One may be from an apply that was killed.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub cas_on_hosts: Vec<FoundCa>,
     /// Other clusters' ports on the hosts of new members, by address. Only an apply detects them.
     #[serde(skip)]
     pub ports_in_use: BTreeSet<(String, u16)>,

@@ -37,7 +37,7 @@ impl Spec {
         let mut spec = Self {
             incarnation: prior.map_or_else(random_id, |prior| prior.incarnation.clone()),
             name: config.name.clone().unwrap_or(Self::DEFAULT_NAME.into()),
-            authority: Authority::resolve(config, prior, now, errors),
+            authority: Authority::resolve(config, prior, &hints.cas_on_hosts, now, errors),
             defaults: member_defaults(config, prior.map(|prior| &prior.defaults)),
             members: BTreeMap::new(),
             host_keys: prior.map(|prior| prior.host_keys.clone()).unwrap_or_default(),
@@ -146,6 +146,7 @@ impl Spec {
             .assign_to(&mut member, errors);
         errors.extend(member.shared_port_error().or_else(|| member.hidden_files_error()));
         errors.extend(member.unspecified_address_error(imported));
+        errors.extend(member.exposed_key_file_error().filter(|_| self.has_keys_on_hosts()));
         errors.extend(member.timing_error(&defaults.pinned));
         errors.extend(member.metrics_error().into_iter().chain(member.wal_dir_error()));
         member

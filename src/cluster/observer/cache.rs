@@ -18,6 +18,10 @@ pub(super) struct Cached {
 }
 
 impl InspectionCache {
+    pub(super) fn copy(&self) -> Self {
+        Self(lock(&self.0).clone().into())
+    }
+
     pub(super) fn get(&self, key: &MemberKey) -> Option<Cached> {
         lock(&self.0).get(key).cloned()
     }

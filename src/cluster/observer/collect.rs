@@ -67,6 +67,7 @@ pub(super) async fn member_facts(observer: &Observer, entry: Entry, listing: Lis
         Ok(inspection) => {
             lock(&observer.unreachable).remove(&host_id);
             observer.cache.insert(inspection.clone());
+            observer.remember_keys(inspection);
             answer = match connected {
                 _ if !inspection.runs() => None,
                 Err(error) if error.is::<Elapsed>() => Some(Err(error)),

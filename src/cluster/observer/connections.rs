@@ -1,10 +1,11 @@
 //! Asks members for their status, over connections that are kept from one inventory to the next.
 
 use crate::cluster::Actor;
-use crate::cluster::config::flags;
+use crate::cluster::config::{LOGIN_VALIDITY, flags};
 use crate::cluster::planner::inspection::Inspection;
 use crate::cluster::planner::inventory::Answer;
 use crate::env::{Env, Network};
+use crate::etcd::auth::ROOT;
 use crate::etcd::{ConnectionFailure, Etcd, Url};
 use crate::pki::{Certificate, Identity};
 use crate::ssh::{HostError, Route};
@@ -33,8 +34,9 @@ pub struct ConnectOptions {
 }
 
 impl ConnectOptions {
-    /// The running container may still have the addresses and certificates of any earlier apply.
-    pub fn new(actor: &Actor, inspection: &Inspection, now: Timestamp) -> Self {
+    /// The running container may still have the addresses and certificates of any earlier apply. `from_hosts` are the CAs and
+    /// client certificates in key files.
+    pub fn new(actor: &Actor, inspection: &Inspection, from_hosts: &[Identity], now: Timestamp) -> Self {
         let container = inspection.container.as_ref().map(|container| &container.config);
         let settings = container.map(|container| flags::parse(&container.args)).unwrap_or_default();
         let is_on_host_network = container.is_some_and(|container| container.network_mode.as_deref() == Some("host"));
@@ -54,11 +56,18 @@ impl ConnectOptions {
         let files = &inspection.files;
         let on_host = files.ca_file.iter().chain(files.identities().map(Identity::certificate));
         let fallbacks = inspection.record().map(|record| actor.fallback_logins(record)).unwrap_or_default();
+        // etcd judges dates by its own host's clock.
+        let clock = if inspection.clock == 0 { now } else { inspection.clock };
+        let login_from = |found: &Identity| match found.certificate().profile.ca {
+            true => Identity::new_client(ROOT, found, (clock, LOGIN_VALIDITY)).ok(),
+            false => Some(found.clone()).filter(|root| !root.certificate().expired(clock)),
+        };
+        let logins = actor.logins(now).into_iter().chain(from_hosts.iter().filter_map(login_from));
         Self {
             from: actor.route_to(&inspection.entry),
             urls,
             anchors: actor.cas().into_values().chain(on_host.cloned()).collect(),
-            logins: actor.logins(now).into_iter().chain(fallbacks).chain(files.identities().cloned()).collect(),
+            logins: logins.chain(fallbacks).chain(files.identities().cloned()).collect(),
         }
     }
 

@@ -5,7 +5,7 @@ use super::cache::Cached;
 use super::data_dir;
 use crate::cluster::planner::inspection::{DataCheck, FileAccess, Inspection, MemberFiles};
 use crate::cluster::planner::ownership::ContainerOwnership;
-use crate::cluster::record::{Entry, Fence, Record};
+use crate::cluster::record::{Entry, Fence, KeyFile, Record};
 use crate::cluster::rule::Rule;
 use crate::etcd::log;
 use crate::runtime::{HostFiles, InspectedContainer, NoImage, Runtime, within};
@@ -57,7 +57,9 @@ impl<'a> Inspector<'a> {
         }
         let config_dir = self.entry.key.config_dir();
         let paths = self.entry.paths.files.values();
-        let elsewhere: BTreeSet<_> = paths.filter(|path| within(path, &config_dir).is_none()).collect();
+        let mut elsewhere: BTreeSet<_> = paths.filter(|path| within(path, &config_dir).is_none()).collect();
+        let (key_file, expects_key_file) = (KeyFile::path(&self.entry.key), self.observer.actor.uses_key_files());
+        elsewhere.extend(expects_key_file.then_some(&key_file));
         let read = async |path: &String| anyhow::Ok(files.read_file(path).await?.map(|file| (path.clone(), file)));
         let (inside, outside) =
             tokio::join!(files.read_directory(&config_dir), all_ok(elsewhere.into_iter().map(read)));
@@ -70,6 +72,10 @@ impl<'a> Inspector<'a> {
         };
         let inside = inside.into_iter().map(|(name, file)| (format!("{config_dir}/{name}"), file));
         inspection.files = MemberFiles::new(self.entry, inside.chain(outside.into_iter().flatten()).collect());
+        // An apply that was killed may have put the keys on the hosts.
+        if !expects_key_file && inspection.record().is_some_and(|record| record.has_key_files) {
+            inspection.files = inspection.files.after_writing(self.entry, read(&key_file).await?.into_iter().collect());
+        }
         let has_died = |container: &&InspectedContainer| {
             !container.is_running() && (container.exit_code != 0 || container.restart_count > 0)
         };

@@ -7,11 +7,13 @@ mod compare;
 mod connections;
 pub mod data_dir;
 mod inspect;
+mod logins;
 mod peer_links;
 pub mod report;
 mod search;
 
 pub use connections::{ConnectOptions, Connections, ETCD_TIMEOUT};
+pub use logins::authority_with_keys;
 
 use super::Actor;
 use super::config::trust::TrustBundle;
@@ -43,7 +45,7 @@ pub struct Observer {
     pub connections: Connections,
     pub cache: InspectionCache,
     /// A request for the lease, or for its end, got no answer. So a lease that exists may be an earlier run's of this observer.
-    pub may_have_left_a_lease: AtomicBool,
+    pub may_have_left_a_lease: Arc<AtomicBool>,
     /// The hosts that did not answer, and why. They are tried again in the background.
     unreachable: Mutex<BTreeMap<String, String>>,
     /// The hosts that are likely to be down, and get a shorter time limit.
@@ -62,10 +64,26 @@ impl Observer {
             env,
             network,
             cache: InspectionCache::default(),
-            may_have_left_a_lease: AtomicBool::default(),
+            may_have_left_a_lease: Arc::default(),
             unreachable: Mutex::default(),
             suspects: Mutex::default(),
             extra_entries: vec![],
+            comparison: Mutex::default(),
+        }
+    }
+
+    /// For the same resource once it has its keys. It keeps what is known of the hosts, and logs in to etcd anew.
+    pub fn with_actor(&self, actor: Actor) -> Self {
+        Self {
+            actor,
+            connections: Connections::new(self.env.clone(), self.network.clone()),
+            env: self.env.clone(),
+            network: self.network.clone(),
+            cache: self.cache.copy(),
+            may_have_left_a_lease: self.may_have_left_a_lease.clone(),
+            unreachable: lock(&self.unreachable).clone().into(),
+            suspects: lock(&self.suspects).clone().into(),
+            extra_entries: self.extra_entries.clone(),
             comparison: Mutex::default(),
         }
     }
@@ -132,7 +150,7 @@ impl Observer {
     }
 
     pub fn connect_options(&self, inspection: &Inspection) -> ConnectOptions {
-        ConnectOptions::new(&self.actor, inspection, self.env.now())
+        ConnectOptions::new(&self.actor, inspection, &self.identities_from_hosts(), self.env.now())
     }
 
     /// The leader where it is known.
@@ -149,6 +167,7 @@ impl Observer {
     #[boxed]
     pub async fn take_inventory(&self, held: Option<&Record>) -> Result<Inventory> {
         let (newest, mut collected) = search::newest_record(self, held).await?;
+        self.ask_again_with_keys(&mut collected).await;
         let recorded = newest.is_some();
         let mut record = match newest {
             Some(record) => record,
@@ -236,7 +255,7 @@ pub async fn connect(env: Arc<dyn Env>, spec: &Spec) -> Result<Etcd> {
     let observer = Observer::new(env, Actor::as_applied(spec));
     let direct = spec.members.values().map(|member| {
         let mut options = observer.connect_options(&Inspection::empty(&observer.actor.entry_for(member)));
-        options.logins.extend(member.identities().cloned());
+        options.logins.extend(member.identities().filter(|own| own.is_complete()).cloned());
         let network = observer.network.clone();
         Box::pin(async move {
             let etcd = options.open(&*network).await?;

@@ -46,7 +46,7 @@ pub fn check_certificate_dates(actor: &Actor, inventory: &Inventory, now: Timest
 /// Those of a member's certificates, and of the CAs behind them, that its host does not have yet.
 fn certificates_to_write<'a>(observation: &Observation, member: &'a Member, now: Timestamp) -> Vec<&'a Certificate> {
     let host_state = observation.member(&member.key()).and_then(|observed| observed.host_state.as_ref().ok());
-    let wanted_digest = DesiredMember::leaf_certificates(&member.leaf_files());
+    let wanted_digest = DesiredMember::digest_of(member);
     let has_leaf_certificates = host_state.is_some_and(|host_state| host_state.leaf_certificates == wanted_digest);
     let is_new_ca =
         |ca: &&Certificate| !ca.expired(now) && host_state.is_none_or(|host| !host.ca_file.contains(&Ca::of(ca)));

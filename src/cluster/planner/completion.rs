@@ -38,6 +38,13 @@ pub fn complete(
     record.candidates.clear();
     record.ready_for.take_if(|_| inventory.observation.downgrade_target().is_none());
     runtimes::forget_unused(record, actor, inventory);
+    let may_have_key_file =
+        |entry: &Entry| match inventory.observation.member(&entry.key).map(|member| &member.host_state) {
+            Some(Ok(host_state)) => host_state.key_file.as_ref().is_some_and(|file| !file.is_sealed),
+            _ => true,
+        };
+    record.has_key_files =
+        actor.spec.has_keys_on_hosts() || record.has_key_files && record.entries.iter().any(may_have_key_file);
     // Only the one that this apply added is still needed, in case its state is never saved.
     if mode == Mode::Apply && actor.owner == Owner::Cluster {
         let earlier = record.fallback_certificates.len().saturating_sub(usize::from(actor.changes_ca()));

@@ -1,6 +1,7 @@
 //! The planner's answers: steps to take, or something to wait for.
 
 use super::Refusal;
+use super::key_files::KeyFileForm;
 use super::safety::Permit;
 use crate::cluster::config::MemberKey;
 use crate::cluster::config::trust::TrustBundle;
@@ -27,6 +28,7 @@ pub enum Step {
         leaf_certificates: LeafCertificates,
     },
     WriteRevocationList(MemberKey),
+    WriteKeyFile(MemberKey, KeyFileForm),
     Start(MemberKey),
     /// Stops a drained member, and removes its container.
     Stop(MemberKey, Permit),
@@ -115,6 +117,7 @@ impl Step {
             | Self::CancelDowngrade
             | Self::Write { .. }
             | Self::WriteRevocationList(_)
+            | Self::WriteKeyFile(..)
             | Self::CleanUp(..) => false,
             Self::Remove(peer, _) => !peer.learner,
             _ => true,
@@ -125,6 +128,7 @@ impl Step {
         match self {
             Self::RemoveLeftovers(member_key)
             | Self::WriteRevocationList(member_key)
+            | Self::WriteKeyFile(member_key, _)
             | Self::Start(member_key)
             | Self::Stop(member_key, _)
             | Self::AddLearner(member_key)
@@ -148,6 +152,14 @@ impl fmt::Display for Step {
             Self::Write { member_key, .. } => write!(f, "write the certificates of {member_key}, with no restart"),
             Self::WriteRevocationList(member_key) => {
                 write!(f, "write the revocation list of {member_key}, with no restart")
+            }
+            Self::WriteKeyFile(member_key, form) => {
+                let verb = match form {
+                    KeyFileForm::Absent => "delete",
+                    KeyFileForm::Plain => "store",
+                    KeyFileForm::Sealed => "seal",
+                };
+                write!(f, "{verb} the cluster's keys on the host of {member_key}")
             }
             Self::Start(member_key) => write!(f, "start {member_key}"),
             Self::Stop(member_key, _) => write!(f, "stop {member_key}"),

@@ -1,6 +1,7 @@
 //! What is wanted, reduced to what the planner needs.
 
 use super::defragment::Defragment;
+use super::key_files::DesiredKeyFile;
 use super::observation::Location;
 use crate::cluster::Actor;
 use crate::cluster::config::trust::{PeerCertificate, TrustBundle};
@@ -28,6 +29,7 @@ pub struct DesiredState {
     /// The oldest that the configuration states for a wanted member.
     pub version: Option<Version>,
     pub allow_downgrade: bool,
+    pub key_file: DesiredKeyFile,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -67,9 +69,14 @@ impl DesiredMember {
             hash: member.hash(),
             trust: member.trust(now),
             peer_certificate: member.peer_certificate(now),
-            leaf_certificates: Self::leaf_certificates(&member.leaf_files()),
+            leaf_certificates: Self::digest_of(member),
             rsa: member.peer.identity.as_ref().is_some_and(|identity| identity.key.is_rsa()),
         }
+    }
+
+    /// Of its certificates and keys.
+    pub fn digest_of(member: &Member) -> String {
+        Self::leaf_certificates(&member.leaf_files_with_key_digests())
     }
 
     pub fn leaf_certificates(files: &BTreeMap<String, String>) -> String {
@@ -101,6 +108,7 @@ impl DesiredState {
             purge_data: spec.purge_data,
             version: actor.wanted.iter().filter_map(|member| spec.version_of(member)).min(),
             allow_downgrade: spec.allow_downgrade,
+            key_file: DesiredKeyFile::of(actor),
         }
     }
 }

@@ -33,19 +33,25 @@ impl Forecast {
     pub fn of_create(actor: &Actor, restore: Option<&Restore>, now: Timestamp) -> Self {
         match restore {
             Some(restore) => Self::of_restore(actor, &Observation::default(), Some(&restore.source), now),
-            None => Self::default().continued(actor, Model::bootstrapping(&DesiredState::of(actor, now))),
+            None => Self::default().continued(actor, Model::bootstrapping(&Self::starting_anew(actor, now))),
         }
     }
 
     /// `source` is None for a restore that an earlier apply has staged, and that can only be finished.
     pub fn of_restore(actor: &Actor, observation: &Observation, source: Option<&Source>, now: Timestamp) -> Self {
-        let desired = DesiredState::of(actor, now);
+        let desired = Self::starting_anew(actor, now);
         let model = Model::new(&desired, observation);
         match source.map(|source| restore::check_members_can_stop(actor, observation, source)) {
             None => Self::after(actor, &[Step::SwitchToRestoredData], model),
             Some(Ok(())) => Self::after(actor, &[Step::StageSnapshot, Step::SwitchToRestoredData], model),
             Some(Err(refusal)) => Self { refusal: Some(refusal), ..Self::default() },
         }
+    }
+
+    fn starting_anew(actor: &Actor, now: Timestamp) -> DesiredState {
+        let mut desired = DesiredState::of(actor, now);
+        desired.key_file.assume_all_at_hand();
+        desired
     }
 
     fn after(actor: &Actor, steps: &[Step], mut model: Model) -> Self {

@@ -1,15 +1,16 @@
 //! What the observer found of one member on its host: its container, its files and its data.
 
 use super::DesiredMember;
+use super::key_files::KeyFileState;
 use super::observation::{HostState, Process, Reload};
 use crate::cluster::Actor;
 use crate::cluster::config::trust::{Ca, PeerCertificate, TrustBundle};
-use crate::cluster::config::{Member, MemberKey, StartOptions, flags, labels};
-use crate::cluster::record::{Entry, Fence, Record};
+use crate::cluster::config::{ClusterKeys, Member, MemberKey, StartOptions, flags, labels};
+use crate::cluster::record::{Entry, Fence, KeyFile, Record};
 use crate::etcd::Url;
 use crate::etcd::log::CauseOfDeath;
 use crate::pki::revocation::{self, Serials};
-use crate::pki::{Certificate, Chain, Identity};
+use crate::pki::{Certificate, Chain, Identity, PrivateKey};
 use crate::runtime::{Container, File, InspectedContainer, ListedContainer, within};
 use crate::support::{Timestamp, UserError};
 use anyhow::Result;
@@ -54,7 +55,7 @@ pub struct DataCheck {
     pub has_wal: bool,
 }
 
-/// The member's configuration directory, and those of its certificates and keys that lie elsewhere.
+/// The member's configuration directory, those of its certificates and keys that lie elsewhere, and its key file.
 pub struct MemberFiles {
     /// By their path on the host.
     pub by_path: BTreeMap<String, File>,
@@ -161,6 +162,19 @@ impl Inspection {
         revocation::read(&self.files.by_path.get(&self.entry.key.revocation_list())?.content)
     }
 
+    fn key_file(&self, actor: &Actor) -> Option<KeyFile> {
+        KeyFile::parse(self.files.by_path.get(&KeyFile::path(&self.entry.key))?, &actor.spec.incarnation)
+    }
+
+    /// What its key file holds.
+    pub fn cluster_keys(&self, actor: &Actor) -> Option<ClusterKeys> {
+        self.key_file(actor)?.open(&actor.spec)
+    }
+
+    pub fn token_key(&self) -> Option<PrivateKey> {
+        PrivateKey::parse(&self.files.by_path.get(&self.entry.key.token_path())?.text()).ok()
+    }
+
     /// The earliest end among its certificates and the newest of its CAs.
     pub fn certificates_end(&self) -> Option<Timestamp> {
         let leaf_certificates = self.files.identities().map(|identity| identity.certificate().not_after);
@@ -248,10 +262,19 @@ impl Inspection {
             has_data: self.missing_mount.is_none() && (self.has_data() || is_assumed_to_have_data),
             missing_mount: self.missing_mount.clone(),
             committed: self.committed,
-            leaf_certificates: self.digest_of_keys(actor, member.filter(|_| needs_token_key)),
+            leaf_certificates: self.digest_of_keys(actor, member.is_some() && needs_token_key),
             peer_certificate: has_file(flags::PEER_CERTIFICATE).then(|| peer_certificate.unwrap_or_default()),
             ca_file: files.ca_file.iter().filter(|ca| !ca.expired(now)).map(Ca::of).collect(),
             revoked: self.revoked(),
+            key_file: self.key_file(actor).map(|file| KeyFileState {
+                is_sealed: file.is_sealed(),
+                digests: file
+                    .open(&actor.spec)
+                    .iter()
+                    .flat_map(ClusterKeys::digests)
+                    .map(|(digest, _)| digest)
+                    .collect(),
+            }),
             leftovers: !self.leftovers.is_empty(),
             name_taken: self.name_taken,
         }
@@ -291,8 +314,8 @@ impl Inspection {
         }
     }
 
-    /// It differs from the wanted digest also where a key is readable by others, or the token key of `member` is wrong.
-    fn digest_of_keys(&self, actor: &Actor, member: Option<&Member>) -> String {
+    /// It differs from the wanted digest also where a key is readable by others, or the token key is wrong.
+    fn digest_of_keys(&self, actor: &Actor, needs_token_key: bool) -> String {
         let (paths, files) = (&self.entry.paths, &self.files);
         let mut texts = BTreeMap::new();
         for (identity, certificate, key) in [
@@ -307,11 +330,10 @@ impl Inspection {
             let is_exposed = within(key, &self.entry.key.config_dir()).is_some()
                 && files.by_path.get(key).is_some_and(|file| file.mode != File::PRIVATE);
             texts.insert(certificate.clone(), identity.chain.pem());
-            texts.insert(key.clone(), if is_exposed { String::new() } else { identity.key.pem() });
+            texts.insert(key.clone(), if is_exposed { String::new() } else { identity.key.digest() });
         }
-        if let Some((key, member)) = actor.spec.defaults.pinned.token_key.as_ref().zip(member)
-            && files.by_path.get(&member.token_path()).is_none_or(|file| file.text() != key.pem())
-        {
+        let token_key = actor.spec.defaults.pinned.token_key.as_ref().filter(|_| needs_token_key);
+        if token_key.is_some_and(|key| self.token_key().as_ref() != Some(key)) {
             texts.insert("token".into(), String::new());
         }
         DesiredMember::leaf_certificates(&texts)

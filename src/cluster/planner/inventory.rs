@@ -82,6 +82,7 @@ impl Inventory {
                 member_list,
                 bootstrapping,
                 ready_for: record.ready_for,
+                has_key_digests: true,
                 revoked: record.revoked.keys().cloned().collect(),
                 ..Observation::default()
             },

@@ -9,11 +9,11 @@ use crate::cluster::config::{Bootstrap, Member, StartOptions, flags, is_name, la
 use crate::cluster::record::data_dir::{Contents, ExistingData, Marker};
 use crate::cluster::record::{Entry, Owner, Phase, Record};
 use crate::etcd::Peer;
-use crate::pki::Certificate;
 use crate::pki::revocation::{self, Serials};
+use crate::pki::{Certificate, Identity};
 use crate::runtime::FileOwner;
 use crate::runtime::{Container, File, Item, within};
-use crate::support::{Timestamp, join};
+use crate::support::{Timestamp, UserError, join};
 use std::collections::BTreeMap;
 
 pub struct MemberSetup<'a> {
@@ -35,6 +35,17 @@ impl<'a> MemberSetup<'a> {
         }
     }
 
+    /// Fails if the chosen certificates cannot be written, because their keys were found nowhere.
+    pub fn check_keys(&self, certificates: LeafCertificates) -> Result<(), UserError> {
+        let mut identities = self.source_of(certificates).into_iter().flat_map(Member::identities);
+        let detail = format!(
+            "The keys of {} were not on its host when this run began, and none can be made without the CA's key. Apply \
+             again, with ca_private_key_wo if the CA is yours.",
+            self.inspection.entry.key
+        );
+        identities.all(Identity::is_complete).then_some(()).ok_or(UserError::new("A member's keys are missing", detail))
+    }
+
     /// By path on the host, and only those that differ from what is there.
     pub fn files(&self, trust: &TrustBundle, certificates: LeafCertificates) -> BTreeMap<String, File> {
         let entry = &self.inspection.entry;
@@ -45,9 +56,8 @@ impl<'a> MemberSetup<'a> {
             let paths = [flags::CA, flags::PEER_CA].into_iter().filter_map(|flag| entry.paths.managed_file(flag));
             texts.extend(paths.map(|path| (path.clone(), bundle.clone())));
         }
-        if let Some((member, key)) =
-            self.actor.member(&entry.key).zip(self.actor.spec.defaults.pinned.token_key.as_ref())
-        {
+        let token_key = self.actor.spec.defaults.pinned.token_key.as_ref().filter(|key| !key.is_withheld());
+        if let Some((member, key)) = self.actor.member(&entry.key).zip(token_key) {
             texts.insert(member.token_path(), key.pem());
         }
         let change = |(path, text): (String, String)| {

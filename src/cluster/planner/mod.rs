@@ -21,6 +21,8 @@ pub mod health;
 mod history;
 pub mod inspection;
 pub mod inventory;
+pub mod key_files;
+pub mod key_loading;
 pub mod member_setup;
 mod membership;
 mod model;
@@ -70,6 +72,8 @@ pub fn plan(desired: &DesiredState, observation: &Observation, history: &History
 fn plan_members(situation: &Situation) -> Decision {
     let rules = [
         Situation::remove_leftovers,
+        Situation::refuse_without_the_ca_key,
+        Situation::write_key_files,
         Situation::bootstrap,
         Situation::write_revocation_lists,
         Situation::prepare_downgrade,
@@ -96,9 +100,17 @@ fn plan_members(situation: &Situation) -> Decision {
         Situation::clear_alarms,
         Situation::set_auth,
     ];
+    let done = || situation.refuse_to_end_without_a_key_file().unwrap_or(Decision::Done);
     match rules.iter().find_map(|rule| rule(situation)) {
-        Some(Decision::Refuse(refusal)) if situation.is_left_to_others(&refusal) => Decision::Done,
-        decision => decision.unwrap_or(Decision::Done),
+        Some(Decision::Refuse(refusal)) if situation.is_left_to_others(&refusal) => done(),
+        Some(Decision::Do(steps)) => match &steps[0] {
+            Step::CleanUp(key, _) if situation.has_last_key_file(key) => {
+                Decision::Refuse(Refusal::LastKeyFile(key.clone()))
+            }
+            _ => Decision::Do(steps),
+        },
+        Some(Decision::Done) | None => done(),
+        Some(decision) => decision,
     }
 }
 

@@ -1,5 +1,6 @@
 //! What each step does to an observation, in a cluster in which every step succeeds.
 
+use super::key_files::{DesiredKeyFile, KeyFileForm, KeyFileState};
 use super::observation::{HostState, Observation, ObservedMember, Ownership, Process, Reload};
 use super::{DesiredMember, DesiredState, History, LeafCertificates, Step, Wait};
 use crate::cluster::config::MemberKey;
@@ -39,6 +40,7 @@ impl<'a> Model<'a> {
             Step::RemoveLeftovers(key) => self.change_host(key, |host| host.leftovers = false),
             Step::Write { member_key, trust, leaf_certificates } => self.write(member_key, trust, *leaf_certificates),
             Step::WriteRevocationList(key) => self.write_revocation_list(key),
+            Step::WriteKeyFile(key, _) => self.write_key_file(key),
             Step::Stop(key, _) => {
                 self.change_host(key, |host| host.process = None);
                 self.observation.statuses.remove(&key.peer_url);
@@ -135,6 +137,9 @@ impl<'a> Model<'a> {
                 (host.process, host.has_data, host.leftovers) = (None, true, false);
             }
         }
+        if self.desired.key_file.form != KeyFileForm::Absent {
+            wanted.keys().for_each(|key| self.write_key_file(key));
+        }
         self.observation.member_list = None;
         self.observation.hashes.clear();
         self.observation.statuses.clear();
@@ -179,6 +184,12 @@ impl<'a> Model<'a> {
                     (source.leaf_certificates.clone(), source.peer_certificate.clone());
             }
         });
+    }
+
+    fn write_key_file(&mut self, key: &MemberKey) {
+        let DesiredKeyFile { form, digests, .. } = &self.desired.key_file;
+        let file = KeyFileState { digests: digests.keys().cloned().collect(), is_sealed: *form == KeyFileForm::Sealed };
+        self.change_host(key, |host| host.key_file = Some(file).filter(|_| *form != KeyFileForm::Absent));
     }
 
     fn write_revocation_list(&mut self, key: &MemberKey) {

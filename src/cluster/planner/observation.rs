@@ -1,6 +1,7 @@
 //! What was found, reduced to what the planner needs. It holds no secrets, and is kept between refresh and plan.
 
 use super::divergence::Hashes;
+use super::key_files::KeyFileState;
 use crate::cluster::config::MemberKey;
 use crate::cluster::config::trust::{Ca, PeerCertificate, TrustBundle};
 use crate::etcd::{Alarm, ConnectionFailure, EndpointStatus, Peer, Version, quorum};
@@ -35,6 +36,9 @@ pub struct Observation {
     /// See `Record::ready_for`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ready_for: Option<Version>,
+    /// False in the private state of earlier releases, whose `HostState::leaf_certificates` cannot be compared.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_key_digests: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -99,6 +103,9 @@ pub struct HostState {
     /// Those in its revocation list. None if it has none, or a damaged one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub revoked: Option<Serials>,
+    /// None if it has none, or one that is damaged or another cluster's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key_file: Option<KeyFileState>,
     pub leftovers: bool,
     /// A container that is not this member's has its name.
     #[serde(rename = "squatted")]

@@ -1,8 +1,9 @@
 //! Says why a step is taken, for the plan and the log.
 
 use super::certificates::has_broken_certificate;
+use super::key_files::KeyFileForm;
 use super::observation::{HostState, Observation, ObservedMember, Process};
-use super::{LeafCertificates, Step};
+use super::{DesiredMember, LeafCertificates, Step};
 use crate::cluster::Actor;
 use crate::cluster::config::Member;
 use crate::cluster::config::trust::TrustBundle;
@@ -23,6 +24,8 @@ fn reason(step: &Step, actor: &Actor, observation: &Observation) -> Option<Strin
     let member = || observation.member(step.key()?);
     Some(match step {
         Step::WriteRevocationList(_) => "it lacks a certificate that was revoked".into(),
+        Step::WriteKeyFile(_, KeyFileForm::Plain) => "key_storage is hosts".into(),
+        Step::WriteKeyFile(..) => "key_storage is state".into(),
         Step::Stop(..) => "it is drained".into(),
         Step::Start(_) => fault_of(member()?)?,
         Step::Write { leaf_certificates: LeafCertificates::Keep, .. } => "its CA file was changed".into(),
@@ -90,7 +93,7 @@ fn certificate_change(member: &ObservedMember, actor: &Actor) -> &'static str {
     match () {
         _ if has_broken_certificate(member) => "they are expired, missing or damaged",
         _ if has_new_ca => "they come from a new CA",
-        _ if old.map(Member::leaf_files) == new.map(Member::leaf_files) => "the files on its host differ",
+        _ if old.map(DesiredMember::digest_of) == new.map(DesiredMember::digest_of) => "the files on its host differ",
         _ => "they are renewed or changed",
     }
 }

@@ -55,6 +55,9 @@ pub enum Refusal {
     NoMajority(Vec<String>),
     LastCopy(MemberKey),
     LastManagedMember(MemberKey),
+    KeyNotFound,
+    KeysNotStored,
+    LastKeyFile(MemberKey),
     Unreachable {
         member_key: MemberKey,
         address: String,
@@ -126,6 +129,8 @@ impl Refusal {
             Self::MustResume { .. } => "A drained member is needed",
             Self::NoMajority(_) => "The members have different data",
             Self::LastCopy(_) => "The data is only in memory",
+            Self::KeyNotFound => "The cluster's keys were found on no host",
+            Self::KeysNotStored | Self::LastKeyFile(_) => "The cluster's keys would be lost",
             Self::LastManagedMember(_) => "The last managed member cannot leave",
             Self::Unreachable { .. } => "A host that is needed cannot be reached",
             Self::WillNotServe(_) => "A member does not serve",
@@ -257,6 +262,18 @@ impl fmt::Display for Refusal {
                 f,
                 "Without {member_key}, the cluster would have only members that the provider does not know. Apply the last configuration \
                  that worked if they are flexkube_etcd_member resources. Otherwise add a member on another host first."
+            ),
+            Self::KeyNotFound => f.write_str(
+                "key_storage is \"hosts\", and no host that can be reached has the keys. Bring back any host of a member, and apply again. \
+                 If the keys are gone for good, raise ca_generation to make a new CA. With auth on, restore a snapshot instead, which makes one too.",
+            ),
+            Self::KeysNotStored => f.write_str(
+                "No member's host can be given the keys, so they cannot be left out of the state. Bring a host back, and apply again.",
+            ),
+            Self::LastKeyFile(member_key) => write!(
+                f,
+                "The host of {member_key} is the only one that can be reached and has the cluster's keys, so it is not cleaned up yet. \
+                 Bring another member's host back. If {member_key} is a flexkube_etcd_member, apply the cluster first, with -target."
             ),
             Self::WillNotServe(member_key) => write!(
                 f,

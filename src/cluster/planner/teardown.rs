@@ -24,7 +24,7 @@ pub fn destroy(inventory: &Inventory) -> Result<Destroy, UserError> {
     let unreachable = entries.iter().filter(|entry| !inventory.inspections.contains_key(&entry.key)).count();
     if unreachable * 2 > entries.len() {
         let detail = format!(
-            "Most hosts cannot be reached, so nothing was removed and the state keeps the cluster's keys. Restore the \
+            "Most hosts cannot be reached, so nothing was removed and the state keeps the cluster. Restore the \
              connection and destroy again. If the hosts are gone for good, use terraform state rm.{}",
             inventory.connection_errors()
         );
@@ -101,7 +101,7 @@ pub struct FileCleanUp {
     /// An imported member's private keys, which lie outside of that directory.
     pub keys_to_empty: Vec<String>,
     pub data: DataCleanUp,
-
+    pub empties_key_dir: bool,
     /// For data that stays.
     pub marker: Option<Marker>,
 }
@@ -166,13 +166,24 @@ pub fn file_clean_up(
     };
     let has_data_left = entry.shares_data_dir || !matches!(disposal, Disposal::Purge(_)) && inspection.has_data();
     let needs_marker = has_data_left && other_user_of_data_dir.is_none() && inspection.missing_mount.is_none();
+    let mut restored =
+        record.restoring.iter().flat_map(|restoring| &restoring.entries).filter(|_| record.phase != Phase::Destroyed);
     Some(FileCleanUp {
         keys_to_empty: keys.filter(is_imported_key).filter(|path| !is_shared(path)).cloned().collect(),
-
         data,
+        empties_key_dir: may_have_key_file(actor, record) && !restored.any(|new| shares_key_dir(new, entry)),
         marker: needs_marker
             .then(|| Marker { left_cluster: departure == Departure::ClusterGoesOn, ..Marker::new(record, entry) }),
     })
+}
+
+/// One that is sealed counts too.
+pub fn may_have_key_file(actor: &Actor, record: &Record) -> bool {
+    record.has_key_files || actor.spec.authority.sealing_key.is_some()
+}
+
+fn shares_key_dir(one: &Entry, other: &Entry) -> bool {
+    one.key.name == other.key.name && one.route.host_id() == other.route.host_id()
 }
 
 fn purge(entry: &Entry) -> DataCleanUp {

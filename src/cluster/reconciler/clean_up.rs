@@ -106,7 +106,10 @@ async fn clean_files(host: &MemberHost<'_>, plan: FileCleanUp) -> Result<()> {
     // The record stays, with the fence if this run has one, so that later runs know what became of the member.
     let kept = if host.run.lock.record().is_some() { host.run.lock.items() } else { host.setup.record.items() };
     let kept: Vec<_> = kept.into_iter().map(|(name, item)| (format!("{}/{name}", entry.key.name), item)).collect();
-    files.empty(CONFIG_ROOT, &[&entry.key.name], &kept).await
+    let key_dir = Some(entry.key.key_dir_name()).filter(|_| plan.empties_key_dir);
+    files
+        .empty(CONFIG_ROOT, &key_dir.iter().chain([&entry.key.name]).map(String::as_str).collect::<Vec<_>>(), &kept)
+        .await
 }
 
 async fn update_marker(host: &MemberHost<'_>, marker: &Marker) -> Result<()> {
@@ -119,13 +122,21 @@ async fn update_marker(host: &MemberHost<'_>, marker: &Marker) -> Result<()> {
 
 pub(super) fn warn_not_cleaned_up(run: &Reconciler, inventory: &Inventory, key: &MemberKey, cause: &str) {
     if let Some(entry) = run.lock.newest_record(inventory).entry(key).or(inventory.record.entry(key)) {
-        let detail = format!(
+        let mut detail = format!(
             "{cause}. Once you can, remove the {} {}, the keys in {} and, if you no longer need it, the data in {}.",
             entry.runtimes.for_files().noun(),
             entry.paths.container,
             key.config_dir(),
             join(key.directories(), " and ")
         );
+        let actor = &run.observer.actor;
+        if teardown::may_have_key_file(actor, run.lock.newest_record(inventory)) {
+            let way_out = if actor.spec.authority.own { "raise ca_generation" } else { "change to another CA" };
+            detail += &format!(
+                " The cluster's keys are in {}. If somebody else may get that host, {way_out}.",
+                key.key_dir()
+            );
+        }
         run.warn("A member's container and keys were left on its host", detail);
     }
 }

@@ -2,7 +2,7 @@
 
 use super::interrupt::{self, interrupted};
 use super::poller::Poller;
-use super::{RETRY_TIMEOUT, Reconciler, clean_up, finish, preflight, restore};
+use super::{RETRY_TIMEOUT, Reconciler, clean_up, finish, keys, preflight, restore};
 use crate::cluster::Actor;
 use crate::cluster::config::input::Restore;
 use crate::cluster::config::{CONFIG_ROOT, Member, Spec};
@@ -29,6 +29,7 @@ const OTHER_HOST_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Leaves no container behind when it fails, since Terraform keeps no state then.
 pub async fn create(run: &mut Reconciler, restore: Option<&Restore>, limit: Duration) -> Result<()> {
+    keys::load_for_create(run)?;
     let observer = run.observer.clone();
     let on_host =
         |member: &Member| [&member.name, &member.peer.url()].map(|name| format!("{} {name}", member.route.host_id()));
@@ -190,7 +191,6 @@ async fn first_record(observer: &Observer, inventory: &Inventory, old: Option<&R
     let blank = Record {
         generation: generations.max().unwrap_or(0),
         staging: old.and_then(|old| old.staging.clone()),
-
         ..Record::new(&spec.incarnation, &spec.name)
     };
     Ok(bootstrap::first_record(blank, &members, old)?)

@@ -1,7 +1,7 @@
 //! Carries out the planner's steps.
 
 use super::member_host::{self, MemberHost};
-use super::{Attempt, Reconciler, certificates, clean_up};
+use super::{Attempt, Reconciler, certificates, clean_up, keys};
 use crate::cluster::config::MemberKey;
 use crate::cluster::planner::inventory::Inventory;
 use crate::cluster::planner::teardown::Departure;
@@ -44,6 +44,7 @@ pub(super) async fn execute(run: &mut Reconciler, inventory: &Inventory, steps: 
         Step::RemoveLeftovers(_)
         | Step::Write { .. }
         | Step::WriteRevocationList(_)
+        | Step::WriteKeyFile(..)
         | Step::Start(_)
         | Step::Stop(..)
         | Step::Recreate { .. }
@@ -69,12 +70,19 @@ async fn on_host(run: &Reconciler, inventory: &Inventory, step: &Step) -> Result
     let key = step.key().context("the step has no member")?;
     let inspection = inventory.inspections.get(key).context("the member's host was not inspected")?;
     let host = MemberHost::new(run, inventory, inspection);
+    if let Step::Write { leaf_certificates, .. }
+    | Step::Recreate { leaf_certificates, .. }
+    | Step::Restart { leaf_certificates, .. } = step
+    {
+        host.setup.check_keys(*leaf_certificates)?;
+    }
     run.observer.cache.forget(key);
     let is_learner = || inventory.observation.peers().any(|peer| peer.learner && peer.peer_url == key.peer_url);
     let outcome = match step {
         Step::RemoveLeftovers(_) => host.remove_leftovers().await,
         Step::Write { trust, leaf_certificates, .. } => certificates::reload(&host, trust, *leaf_certificates).await,
         Step::WriteRevocationList(_) => host.write(&host.setup.revocation_list().into_iter().collect(), None).await,
+        Step::WriteKeyFile(..) => keys::write_key_file(run, inventory, host.entry).await,
         Step::Stop(..) => host.stop().await,
         Step::Start(_) => {
             // The planner gives one that will not start a new container next.

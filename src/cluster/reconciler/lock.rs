@@ -69,6 +69,10 @@ impl Lock {
         }
     }
 
+    pub fn use_observer(&mut self, observer: Arc<Observer>) {
+        self.observer = observer;
+    }
+
     /// None until this run has prepared its fence.
     pub fn record(&self) -> Option<&Record> {
         self.claim.as_ref().map(|claim| &claim.record)

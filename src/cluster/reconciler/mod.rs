@@ -10,6 +10,7 @@ mod execute;
 mod finish;
 mod force_new_cluster;
 mod interrupt;
+mod keys;
 mod lease;
 mod lock;
 mod member_host;
@@ -26,6 +27,7 @@ use super::config::input::Restore;
 use super::observer::Observer;
 use super::planner::divergence::Compare;
 use super::planner::inventory::Inventory;
+use super::planner::key_loading::IfLost;
 use super::planner::observation::Observation;
 use super::planner::preconditions::{self, Mode, Precondition};
 use super::planner::{self, Decision, DesiredState, History, Refusal, Step, Wait, clocks};
@@ -108,6 +110,7 @@ impl Reconciler {
     /// Makes a cluster that exists, or one member of it, what is wanted.
     pub async fn update(&mut self, restore: Option<&Restore>, limit: Duration) -> Result<()> {
         let work = async |run: &mut Self| {
+            keys::load(run, if restore.is_some() { IfLost::MakeNewCa } else { IfLost::Refuse }).await?;
             if let Some(restore) = restore {
                 restore::restore(run, restore).await?;
             }

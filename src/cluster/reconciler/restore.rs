@@ -3,7 +3,7 @@
 
 use super::interrupt::interrupted;
 use super::member_host::MemberHost;
-use super::{Reconciler, clean_up, force_new_cluster, preflight};
+use super::{Reconciler, clean_up, force_new_cluster, keys, preflight};
 use crate::cluster::config::Member;
 use crate::cluster::config::input::{Restore, Source};
 use crate::cluster::observer::{Observer, data_dir};
@@ -206,6 +206,7 @@ pub(super) async fn switch_over(run: &mut Reconciler, inventory: &Inventory) -> 
     }
     tracing::info!("{}: {}", record.name, Step::SwitchToRestoredData);
     run.lock.confirm().await?;
+    keys::copy_to_restored(run, inventory, &restoring.entries).await?;
     if record.phase == Phase::Live {
         run.interruption.begin_restore();
     }

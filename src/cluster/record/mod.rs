@@ -3,12 +3,14 @@
 
 pub mod data_dir;
 mod fence;
+mod key_file;
 mod phase;
 #[cfg(test)]
 mod tests;
 
 use crate::support::Timestamp;
 pub use fence::Fence;
+pub use key_file::KeyFile;
 pub use phase::Phase;
 
 use super::config::trust::{PeerCertificate, TrustBundle};
@@ -70,6 +72,9 @@ pub struct Record {
     /// During a downgrade, once the data of every member is ready for this older version.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ready_for: Option<Version>,
+    /// Some host may have a key file that is not sealed, even if no state says so.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_key_files: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

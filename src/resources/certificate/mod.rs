@@ -61,7 +61,12 @@ impl Resource for ClientCertificate {
     }
 
     fn plan_create(&self, diags: &mut Diagnostics, config: CertificateModel) -> Option<CertificateModel> {
-        reread_config(diags, &config, read_certificate)?;
+        let wanted = reread_config(diags, &config, read_certificate)?;
+        if wanted.is_some_and(|wanted| wanted.spec.has_keys_on_hosts()) && config.certificate_request == Value::Null {
+            let detail = "The cluster keeps its keys out of the state, and this resource does not. Give it a \
+                          certificate_request, or use the ephemeral resource flexkube_etcd_credentials.";
+            diags.warn("A client's private key will be stored in the state", detail);
+        }
         Some(CertificateModel { outputs: CertificateOutputs::unknown(), ..config })
     }
 
@@ -127,8 +132,10 @@ impl Resource for ClientCertificate {
         if !planned.outputs.has_unknown() {
             return Some((planned, issued));
         }
-        let config = reread_config(diags, &planned, read_certificate)??;
-        let outputs = diags.check("The certificate cannot be issued", issue(&config, &planned.outputs.key))?;
+        let (config, summary) =
+            (reread_config(diags, &planned, read_certificate)??, "The certificate cannot be issued");
+        let ca = diags.check(summary, self.context.authority_with_keys(&config.spec).await)?.signer?;
+        let outputs = diags.check(summary, issue(&CertificateConfig { ca, ..config }, &planned.outputs.key))?;
         Some((CertificateModel { outputs, ..planned }, Issued { now: now(), earlier: unexpired(&prior, issued) }))
     }
 

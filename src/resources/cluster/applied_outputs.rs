@@ -40,6 +40,7 @@ fn leave_drift_to_refresh(applied: &mut ClusterOutputs, planned: &ClusterOutputs
     // A certificate may have become due for renewal, or a member resource may have moved to another CA.
     keep_planned(&mut applied.client_credentials, &planned.client_credentials);
     keep_planned(&mut applied.client_certificates, &planned.client_certificates);
+    keep_planned(&mut applied.member_keys, &planned.member_keys);
     // Someone may have stopped, wiped or replaced a container, or a member on an unreachable host may not have been restarted yet.
     for (name, member) in applied.members.known_mut().into_iter().flatten() {
         if let Some((member, planned)) = member.known_mut().zip(planned.members.get(name)) {

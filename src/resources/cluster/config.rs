@@ -91,6 +91,9 @@ fn read_cluster(cluster: &ConfigReader<ClusterArguments>) -> ClusterConfig {
     let mut certificates = certificates::read_certificates(&cluster.certificates());
     let shared = read_shared(&cluster.shared());
     certificates.pending = certificates::are_pending(cluster);
+    if !certificates.key_storage.is_state() {
+        certificates::refuse_secrets(cluster);
+    }
     let mut members = read_members(cluster);
     let sizing = read_sizing(cluster);
     let block_count = cluster.member().items().len();

@@ -77,7 +77,7 @@ impl Resource for Cluster {
         mut state: ClusterModel,
         mut private_state: PrivateState,
     ) -> Option<Refreshed<ClusterModel, PrivateState>> {
-        let mut spec = stored_spec(diags, &state)?;
+        let spec = stored_spec(diags, &state)?;
         if spec.members.is_empty() {
             let private_state =
                 PrivateState { now: Some(now()), hints: private_state.hints, ..PrivateState::default() };
@@ -97,7 +97,7 @@ impl Resource for Cluster {
             );
             return Some(Refreshed::Gone);
         }
-        report_refresh(diags, &observer.actor, &inventory, &mut private_state);
+        let mut spec = report_refresh(diags, &observer.actor, &inventory, &mut private_state).spec;
         private_state.users = clients::read_users(&observer, &inventory.observation).await;
         spec.remember_hosts(observer.network.host_keys());
         let prior = state.outputs.clone();
@@ -148,7 +148,7 @@ impl Resource for Cluster {
         let time = if planned.outputs.access.is_unknown() { now() } else { private_state.now.unwrap_or(0) };
         let (config, spec) = resolve(diags, arguments, Some(&old), &private_state.hints, time)?;
         let resolve_again = |hints: &Hints| Some(resolve(diags, arguments, Some(&old), hints, time)?.1);
-        let mut spec = pick_free_ports(&self.context, &config, &old, spec, &private_state.hints, resolve_again).await?;
+        let spec = pick_free_ports(&self.context, &config, &old, spec, &private_state.hints, resolve_again).await?;
         // The plan has already shown the warnings of `resolve`.
         diags.warnings.clear();
 
@@ -167,7 +167,8 @@ impl Resource for Cluster {
         let mut reconciler = Reconciler::new(self.context.env.clone(), actor, &self.context.stop);
         reconciler.observer.suspect(private_state.unreachable_hosts());
         let outcome = reconciler.update(pending_restore(&config, &old), Timeouts::of(arguments).update).await;
-        spec.remember_hosts(reconciler.observer.network.host_keys());
+        let keeps_spec = spec.for_state() == old;
+        let spec = applied_spec(&reconciler);
         if report_apply(diags, &reconciler, outcome, &mut private_state) {
             return Some((applied_state(planned, &prior.outputs, &spec, reconciler.last.as_ref()), private_state));
         }
@@ -177,7 +178,7 @@ impl Resource for Cluster {
         let lifts_protection =
             prior.arguments.deletion_protection.is_true() && !arguments.deletion_protection.is_true();
         prior.arguments.deletion_protection = arguments.deletion_protection;
-        if lifts_protection && spec == old && *arguments == prior.arguments {
+        if lifts_protection && keeps_spec && arguments.equals_stored(&prior.arguments) {
             diags.warnings.append(&mut diags.errors);
             return Some((applied_state(planned, &prior.outputs, &spec, reconciler.last.as_ref()), private_state));
         }
@@ -202,6 +203,13 @@ impl Resource for Cluster {
     }
 }
 
+/// With the keys that the run has read or made, and those of the hosts that it has reached.
+fn applied_spec(reconciler: &Reconciler) -> Spec {
+    let mut spec = reconciler.observer.actor.spec.clone();
+    spec.remember_hosts(reconciler.observer.network.host_keys());
+    spec
+}
+
 impl Cluster {
     /// Starts a new cluster, or one that was emptied.
     async fn bootstrap(
@@ -209,7 +217,7 @@ impl Cluster {
         diags: &mut Diagnostics,
         planned: ClusterModel,
         config: &ClusterConfig,
-        mut spec: Spec,
+        spec: Spec,
     ) -> Option<(ClusterModel, PrivateState)> {
         let actor = Actor::for_cluster(&spec, None, None);
         let mut reconciler = Reconciler::new(self.context.env.clone(), actor, &self.context.stop);
@@ -218,7 +226,7 @@ impl Cluster {
         if !report_apply(diags, &reconciler, outcome, &mut private_state) {
             return None;
         }
-        spec.remember_hosts(reconciler.observer.network.host_keys());
+        let spec = applied_spec(&reconciler);
         Some((applied_state(planned, &ClusterOutputs::default(), &spec, reconciler.last.as_ref()), private_state))
     }
 

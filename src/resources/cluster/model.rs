@@ -8,7 +8,7 @@ use crate::resources::common::member_model::{Level, MemberArguments, SharedArgum
 use crate::resources::common::member_status::{MemberStatus, STATUSES};
 use crate::resources::common::s3::S3Block;
 use crate::resources::common::ssh::SshBlock;
-use crate::resources::model::{computed, model, object, optional, required};
+use crate::resources::model::{computed, model, object, optional, required, write_only};
 
 pub fn schema() -> Block {
     ClusterModel::schema()
@@ -89,6 +89,20 @@ model! {
         ca_private_key: Value<String> = optional(
             "The key of `ca_certificate`, with which the cluster issues the certificates that members lack."
         ).sensitive(),
+        ca_private_key_wo: Value<String> = write_only(
+            "The same as `ca_private_key`, but stored nowhere: in no plan or state, and on no host. It needs Terraform or \
+             OpenTofu 1.11. Other resources and the supervisor cannot issue certificates then."
+        ),
+        ca_private_key_wo_version: Value<Number> =
+            optional("A change of this number plans an update, in which `ca_private_key_wo` is used."),
+        ca_generation: Value<Number> = optional(
+            "A change of this number replaces the built-in CA and the members' keys, with two rolling restarts. A cluster \
+             starts at `0`. Left out, the CA stays."
+        ),
+        key_storage: Value<String> = optional(
+            "Where the private keys are kept: `state`, or `hosts`, which leaves none in the state. A change restarts no \
+             member. Default `state`."
+        ),
         extra_ca_certificates: List<String> =
             optional("Further CAs to trust, so that clients can move to a new CA in their own time."),
         extra_sans: List<String> =
@@ -143,12 +157,16 @@ model! {
         )),
         client_credentials: Value<ClientCredentials> = computed(
             "`ca_certificate`, and the `certificate` and `key` of the user `root`, which are null where none can be \
-             issued."
+             issued, and with `key_storage = \"hosts\"`."
         ).sensitive(),
         client_certificates: Map<KeyPair> =
             computed("The `certificate` and `key` of each of `client_cns`.").sensitive(),
+        member_keys: Map<String> = computed(
+            "The members' private keys, by `<member>/peer` and `<member>/server`. Empty with `key_storage = \"hosts\"`."
+        ).sensitive(),
         access: Value<String> = computed(
-            "What the other resources need to reach the cluster. Opaque, and as secret as the state."
+            "What the other resources need to reach the cluster. It is opaque. With `key_storage = \"state\"` it holds the CA's \
+             key and the cluster's SSH secrets."
         ).sensitive(),
         containers: ContainerOutputs = ContainerOutputs::schema(),
     }
@@ -168,13 +186,22 @@ object! {
     }
 }
 
+impl ClusterArguments {
+    /// Whether the state's arguments are these. No state has a write-only value, and one that is unknown may mean a change.
+    pub fn equals_stored(&self, stored: &Self) -> bool {
+        let mut own = self.clone();
+        own.certificates.ca_private_key_wo = Value::Null;
+        own == *stored && !self.certificates.ca_private_key_wo.is_unknown()
+    }
+}
+
 impl HasCertificates for ClusterArguments {
     fn clear_certificates(&mut self) {
         self.shared.ca_certificate = Value::Null;
         self.member.items_mut().for_each(MemberArguments::clear_certificates);
         let certificates = &mut self.certificates;
         (certificates.pki_yaml, certificates.ca_private_key) = (Value::Null, Value::Null);
-        certificates.extra_ca_certificates = Value::Null;
+        (certificates.extra_ca_certificates, certificates.ca_private_key_wo) = (Value::Null, Value::Null);
         (certificates.extra_sans, certificates.client_cns) = (Value::Null, Value::Null);
     }
 }

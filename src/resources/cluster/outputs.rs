@@ -6,26 +6,27 @@ use crate::cluster::observer::report::Report;
 use crate::cluster::planner::inventory::Inventory;
 use crate::compat::hosted_containers::{ContainerStatus, HostedContainer};
 use crate::compat::libflexkube;
-use crate::pki::{Chain, Identity};
+use crate::pki::{Chain, Identity, pem};
 use crate::resources::common::member_status::MemberStatus;
 use crate::runtime::Container;
 use crate::support::yaml;
 use serde_json::json;
 
 impl ClusterOutputs {
-    /// Sets `endpoints`, `access` and the clients' certificates. While a new CA waits for member resources to be
+    /// Sets `endpoints`, `access` and the outputs with keys. While a new CA waits for member resources to be
     /// applied, clients must also trust the old CA, which only `inventory` still has.
     pub fn set_from_spec(&mut self, spec: &Spec, inventory: Option<&Inventory>) {
         let bundles = spec.cas_for_clients();
         let current_cas = || bundles.iter().flat_map(Chain::iter);
         let old_cas = inventory.into_iter().flat_map(|inventory| inventory.signers_beyond(current_cas()));
         let ca_certificate = Chain::of(current_cas().chain(old_cas).cloned()).map(|bundle| bundle.pem()).into();
-        let root = spec.authority.root.as_ref().map(key_pair).unwrap_or_default();
+        let root = spec.authority.root.as_ref().filter(|_| !spec.has_keys_on_hosts()).map(key_pair).unwrap_or_default();
         self.endpoints = spec.endpoints().into_iter().collect();
         self.metrics_endpoints = spec.metrics_endpoints().into_iter().collect();
         self.client_credentials = ClientCredentials { ca_certificate, root }.into();
         self.client_certificates =
             spec.authority.clients.iter().map(|(name, client)| (name, key_pair(client))).collect();
+        self.member_keys = spec.for_state().member_keys().into_iter().collect();
         self.access = spec.to_access().into();
     }
 
@@ -40,7 +41,8 @@ impl ClusterOutputs {
         let container = |member: &Member| {
             let observed = inventory.and_then(|inventory| observed_container(spec, member, inventory));
             let missing = || HostedContainer { status: ContainerStatus::of(None), ..desired_container(spec, member) };
-            let hosted = observed.or_else(|| stored.get(&member.name).cloned()).unwrap_or_else(missing);
+            let mut hosted = observed.or_else(|| stored.get(&member.name).cloned()).unwrap_or_else(missing);
+            hosted.files.retain(|_, text| !(spec.has_keys_on_hosts() && pem::holds_private_key(text)));
             // The route is configured and not observed, so a stored one may be out of date.
             (member.name.clone(), HostedContainer { route: member.route.clone(), ..hosted })
         };

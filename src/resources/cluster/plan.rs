@@ -33,7 +33,7 @@ pub fn plan_create(context: &Context, diags: &mut Diagnostics, arguments: Cluste
     let subject = Subject { name: format!("the cluster {}", spec.name), id: "" };
     report_forecast(context, diags, subject, forecast.as_ref(), certainty);
     let change = PlannedChange {
-        spec: &spec,
+        spec: &spec.for_state(),
         old: None,
         certainty,
         picks_ports: picks_its_ports(&config),
@@ -59,6 +59,11 @@ pub fn plan_update(
     if had_members {
         protection::refuse_unplanned_emptying(diags, &old, private_state, has_no_members)?;
     }
+    if has_no_members == Some(true) && certainty.knows_all() && spec.has_keys_on_hosts() != old.has_keys_on_hosts() {
+        let detail = "Change key_storage while the cluster has members, since only their hosts can hold its keys.";
+        diags.error("The cluster's keys would be lost", detail);
+        return None;
+    }
     let is_emptied = had_members && has_no_members == Some(true);
     let actor = private_state.cluster_actor(&spec, &old);
     let forecast = match restore {
@@ -70,12 +75,15 @@ pub fn plan_update(
 
     if is_emptied {
         refuse_if_protected(diags, &[&prior.arguments, &arguments], "remove every member")?;
-        warnings::warn_of_emptying(diags, &spec.name, arguments.purge_data);
+        warnings::warn_of_emptying(diags, &spec, arguments.purge_data);
     } else if let Some(restore) = restore {
         if private_state.restoring() != Some(&restore.id) {
             refuse_if_protected(diags, &[&prior.arguments, &arguments], "replace its data")?;
         }
         warnings::warn_of_restore(diags, &spec.name, restore);
+    }
+    if !spec.members.is_empty() && certainty.knows_all() {
+        warnings::warn_of_new_ca(diags, &spec, &old, &private_state.hints, restore.is_some() || !had_members);
     }
     if forecast.is_some() && restore.is_none() && !private_state.unfinished {
         refuse_impossible_change(diags, &actor, private_state)?;
@@ -103,7 +111,8 @@ pub fn plan_update(
     }
 
     let is_idle = !private_state.unfinished && forecast.as_ref().is_none_or(|forecast| forecast.is_idle());
-    if is_idle && spec == old && arguments == prior.arguments {
+    let spec = spec.for_state();
+    if is_idle && spec == old && arguments.equals_stored(&prior.arguments) {
         return Some(prior);
     }
     let may_restore = restore.is_some() || arguments.restore.has_unknown();

@@ -5,6 +5,7 @@ use super::outputs::config_yaml;
 use super::outputs::{desired_container, with_addresses};
 use crate::cluster::config::{Member, Spec};
 use crate::compat::hosted_containers::HostedContainer;
+use crate::pki::Identity;
 use crate::plugin::{List, Object, Value};
 use crate::resources::common::certainty::Certainty;
 use crate::resources::common::container_state::{self, ContainerState};
@@ -13,6 +14,7 @@ use std::collections::BTreeSet;
 
 /// What a plan knows of the apply that will follow it.
 pub struct PlannedChange<'a> {
+    /// As the state will have it.
     pub spec: &'a Spec,
     /// The cluster as it was last applied, or `None` for a create.
     pub old: Option<&'a Spec>,
@@ -38,16 +40,11 @@ impl PlannedChange<'_> {
         new.set_from_spec(self.spec, None);
         // New keys are random, and the apply makes its own. So only credentials that do not change can be known.
         if let Some(old) = self.old.filter(|_| self.certainty.knows_all()) {
-            planned.client_credentials =
-                keep_if(new.client_credentials == prior.client_credentials, &prior.client_credentials);
-            planned.client_certificates =
-                keep_if(new.client_certificates == prior.client_certificates, &prior.client_certificates);
-            planned.access = match self.spec.is_reached_like(old) {
-                true if self.spec == old => prior.access.clone(),
-                true => new.access,
-                false => Value::Unknown,
-            };
             planned.containers.config_yaml = config_yaml(self.spec, self.pki_yaml.as_str()).into();
+            // A create or a restore makes a new CA if no host has the key of the old one.
+            if self.keeps_data || !old.has_keys_on_hosts() {
+                self.keep_credentials(&mut planned, (prior, old), &new);
+            }
         }
         if !self.picks_ports {
             (planned.endpoints, planned.metrics_endpoints) = (new.endpoints, new.metrics_endpoints);
@@ -57,6 +54,28 @@ impl PlannedChange<'_> {
             planned.containers.state = self.state(prior);
         }
         planned
+    }
+
+    fn keep_credentials(
+        &self,
+        planned: &mut ClusterOutputs,
+        (prior, old): (&ClusterOutputs, &Spec),
+        new: &ClusterOutputs,
+    ) {
+        planned.client_credentials =
+            keep_if(new.client_credentials == prior.client_credentials, &prior.client_credentials);
+        planned.client_certificates =
+            keep_if(new.client_certificates == prior.client_certificates, &prior.client_certificates);
+        let identities = || self.spec.members.values().flat_map(Member::identities);
+        let keeps_certificates = identities().eq(old.members.values().flat_map(Member::identities));
+        // The apply puts into the state whatever keys it can read from the hosts.
+        let keeps_keys = self.spec.has_keys_on_hosts() || identities().all(Identity::is_complete);
+        planned.member_keys = keep_if(keeps_keys && new.member_keys == prior.member_keys, &prior.member_keys);
+        planned.access = match self.spec.is_reached_like(old) && keeps_certificates && keeps_keys {
+            true if self.spec == old => prior.access.clone(),
+            true => new.access.clone(),
+            false => Value::Unknown,
+        };
     }
 
     fn member(&self, member: &Member, prior: &ClusterOutputs) -> MemberStatus {

@@ -1,6 +1,6 @@
 //! Reads the `Spec` from a cluster's state, and makes a state for a cluster that this provider did not create.
 
-use super::model::{self, ClusterArguments, ClusterModel};
+use super::model::{self, CertificateArguments, ClusterArguments, ClusterModel};
 use super::outputs::config_yaml;
 use crate::cluster::config::{Spec, flags};
 use crate::import;
@@ -20,6 +20,7 @@ pub fn stored_spec(diags: &mut Diagnostics, state: &ClusterModel) -> Option<Spec
             pair.certificate.as_str().zip(pair.key.as_str()).and_then(|(chain, key)| Identity::parse(chain, key));
         spec.authority.clients.extend(identity.map(|identity| (name.clone(), identity)));
     }
+    spec.add_member_keys(state.outputs.member_keys.entries().map(|(_, key)| key.as_str()));
     Some(spec)
 }
 
@@ -32,6 +33,10 @@ pub fn imported_state(spec: &Spec) -> ClusterModel {
             image: has_containers.then(|| image.clone()).into(),
             runtime: (!runtime.is_docker()).then(|| runtime.name().to_owned()).into(),
             ..SharedArguments::default()
+        },
+        certificates: CertificateArguments {
+            key_storage: spec.has_keys_on_hosts().then(|| "hosts".to_owned()).into(),
+            ..CertificateArguments::default()
         },
         member: spec.members.values().map(|member| MemberArguments::imported(member, &spec.defaults)).collect(),
         ..ClusterArguments::default()

@@ -1,6 +1,6 @@
 //! What every resource gets from the provider.
 
-use crate::cluster::config::{Member, Spec};
+use crate::cluster::config::{Authority, Member, Spec};
 use crate::env::SystemEnv;
 use crate::import::{self, Imported};
 use crate::plugin::Diagnostics;
@@ -73,6 +73,11 @@ impl Context {
             attempt().await
         })
         .await
+    }
+
+    /// The cluster's CA and root certificate with their keys, wherever those are stored.
+    pub async fn authority_with_keys(&self, spec: &Spec) -> Result<Authority> {
+        self.unless_stopped(crate::cluster::observer::authority_with_keys(self.env.clone(), spec)).await
     }
 
     /// Splits an import ID of the form `<the cluster's import ID>#<name>`, and finds the cluster.

@@ -66,13 +66,20 @@ pub fn refuse_impossible_change(diags: &mut Diagnostics, actor: &Actor, private_
     checked.map_err(|error| diags.error(error.summary, error.detail)).ok()
 }
 
-/// Warns of the problems that a refresh found, and saves its observation in the private state.
-pub fn report_refresh(diags: &mut Diagnostics, actor: &Actor, inventory: &Inventory, private_state: &mut PrivateState) {
-    private_state.note_refresh(inventory, actor, now());
-    let notes = planner::notes(&DesiredState::of(actor, now()), &inventory.observation);
+/// Warns of the problems that a refresh found, and saves its observation in the private state. Returns what
+/// `PrivateState::note_refresh` does.
+pub fn report_refresh(
+    diags: &mut Diagnostics,
+    actor: &Actor,
+    inventory: &Inventory,
+    private_state: &mut PrivateState,
+) -> Actor {
+    let actor = private_state.note_refresh(inventory, actor, now());
+    let notes = planner::notes(&DesiredState::of(&actor, now()), &inventory.observation);
     for note in notes.iter().filter(|note| !matches!(note, Note::Deferred { .. })) {
         diags.warn(note.summary(), note);
     }
+    actor
 }
 
 /// Reports an apply's warnings and error, and saves its last observation in the private state. Returns whether the

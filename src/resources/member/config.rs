@@ -4,6 +4,7 @@ use super::model::MemberModel;
 use crate::cluster::config::{ConfigError, Member, Spec};
 use crate::resources::common::access::read_access;
 use crate::resources::common::config_errors;
+use crate::resources::common::key_storage::refuse_secrets_of_member;
 use crate::resources::common::member_config::read_member;
 use crate::resources::model::ConfigReader;
 use crate::support::Timestamp;
@@ -15,6 +16,9 @@ pub fn resolve(config: &ConfigReader<MemberModel>, old: Option<&Member>, now: Ti
     let (spec, member_config) = read_access(&config.cluster()).zip(read_member(&config.member()))?;
     if !certainty.knows_members() {
         return None;
+    }
+    if spec.has_keys_on_hosts() {
+        refuse_secrets_of_member(&config.member());
     }
     let mut errors = vec![];
     let member = spec.member(&member_config, old, !certainty.knows_all(), now, &mut errors);

@@ -143,7 +143,7 @@ impl Resource for EtcdMember {
             outputs: MemberOutputs::default(),
         };
         let resource_id = imported.record.and_then(|record| record.entry(&member.key())?.resource_id.clone());
-        let host_keys = imported.spec.host_keys;
+        let (member, host_keys) = (imported.spec.member_for_state(&member), imported.spec.host_keys);
         Some((state, PrivateState { member: Some(member), resource_id, host_keys, ..PrivateState::default() }))
     }
 }
@@ -167,9 +167,9 @@ impl EtcdMember {
             old.iter().for_each(|old| self.report(diags, old, private_state, None, &config));
             return Some(MemberModel { outputs: MemberOutputs::unknown(), ..config });
         };
-        let actor = private_state.member_actor(&spec, Some(&member))?;
-        let forecast = private_state.forecast(&actor);
         let earlier = prior.as_ref().and_then(|prior| Spec::from_access(prior.cluster.as_str()?).ok());
+        let actor = private_state.member_actor(&spec, Some(&member))?.with_earlier_access(earlier.clone());
+        let forecast = private_state.forecast(&actor);
         // A restore may take the whole cluster to another version.
         if !private_state.unfinished && earlier.as_ref().is_some_and(|earlier| earlier.is_reached_like(&spec)) {
             refuse_impossible_change(diags, &actor, private_state)?;
@@ -236,6 +236,7 @@ impl EtcdMember {
             return Some((state, private_state));
         }
         host_keys.retain(|name, _| member.route.may_need_key(name));
+        let member = spec.member_for_state(reconciler.observer.actor.wanted.first()?);
         let state = with_observed_outputs(planned, &member, reconciler.last.as_ref());
         Some((state, PrivateState { member: Some(member), host_keys, ..private_state }))
     }

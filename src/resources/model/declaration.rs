@@ -22,6 +22,10 @@ pub fn optional<T: Typed>(description: &str) -> Declaration<Value<T>> {
     attribute(Mode::Optional, description)
 }
 
+pub fn write_only(description: &str) -> Declaration<Value<String>> {
+    attribute(Mode::WriteOnly, description).sensitive()
+}
+
 pub fn optional_computed<T: Typed>(description: &str) -> Declaration<Value<T>> {
     attribute(Mode::OptionalComputed, description)
 }

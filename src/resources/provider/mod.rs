@@ -6,7 +6,7 @@ use super::certificate;
 use super::common::context::Context;
 use super::common::ssh::{SshBlock, read_ssh};
 use super::model::read_config;
-use super::{cluster, containers, member, pki, role, snapshot, status, user};
+use super::{cluster, containers, credentials, member, pki, role, snapshot, status, user};
 use crate::plugin::schema::Block;
 use crate::plugin::{AnyValue, Diagnostics, DynDataSource, DynResource, List, Object, Provider};
 use model::ProviderModel;
@@ -52,6 +52,11 @@ impl Provider for Flexkube {
     fn data_sources(&self) -> BTreeMap<&'static str, Box<dyn DynDataSource>> {
         let status = status::Status { context: self.context.clone() };
         BTreeMap::from([("flexkube_etcd_status", Box::new(status) as Box<dyn DynDataSource>)])
+    }
+
+    fn ephemeral_resources(&self) -> BTreeMap<&'static str, Box<dyn DynDataSource>> {
+        let credentials = credentials::Credentials { context: self.context.clone() };
+        BTreeMap::from([("flexkube_etcd_credentials", Box::new(credentials) as Box<dyn DynDataSource>)])
     }
 
     fn stop(&self) {

@@ -20,9 +20,13 @@ pub struct UserConfig {
 pub fn read_user(user: &ConfigReader<UserModel>) -> Option<UserConfig> {
     let name = user.name().required(parse::single_line);
     let roles = user.roles().parse_each(parse::single_line);
-    let password = user.password().secret();
+    let argument = if user.password_wo().is_set() { user.password_wo() } else { user.password() };
+    let password = argument.secret();
+    if password.is_some() && user.password_wo().is_set() && user.password().secret().is_some() {
+        argument.error("Set either password or password_wo.");
+    }
     if password.as_ref().is_some_and(|password| password.0.len() > LONGEST_PASSWORD) {
-        user.password().error("etcd takes passwords of up to 72 bytes. Use a shorter one.");
+        argument.error("etcd takes passwords of up to 72 bytes. Use a shorter one.");
     }
     Some(UserConfig { spec: read_access(&user.cluster())?, name: name?, password, roles })
 }

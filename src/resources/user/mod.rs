@@ -6,9 +6,10 @@ mod model;
 use super::common::account::{self, ImportedAccount};
 use super::common::context::Context;
 use super::model::{path_of, read_config, reread_config};
+use crate::cluster::config::Spec;
 use crate::etcd::auth::{self, ROOT};
 use crate::plugin::schema::Block;
-use crate::plugin::{AttributePath, Diagnostics, Refreshed, Resource, Value};
+use crate::plugin::{AnyValue, AttributePath, Diagnostics, Refreshed, Resource, Value};
 use crate::resources::common::access::planned_access;
 use crate::resources::common::account::AuthState;
 use async_trait::async_trait;
@@ -83,7 +84,6 @@ impl Resource for User {
         auth_state: &AuthState,
     ) -> Option<UserModel> {
         auth_state.warn_if_off(&self.context, diags, &config.cluster);
-
         Some(UserModel { cluster: planned_access(&prior.cluster, &config.cluster), ..config })
     }
 
@@ -103,7 +103,10 @@ impl Resource for User {
         _: AuthState,
     ) -> Option<(UserModel, AuthState)> {
         let UserConfig { spec, name, password, roles } = reread_config(diags, &planned, read_user)??;
-        let password_changed = prior.password != planned.password;
+        // No refresh shows that a restore has brought back an older write-only password.
+        let password_changed = prior.password != planned.password
+            || prior.password_wo_version != planned.password_wo_version
+            || planned.password_wo.is_set() && restore_id(&prior) != Some(spec.restore_id.clone());
         let write = self.context.with_etcd(&spec, 3, async |etcd| {
             auth::write_user(&etcd, &name, password.as_ref(), password_changed, &roles).await?;
             AuthState::read(&etcd).await
@@ -132,4 +135,9 @@ impl Resource for User {
             account::import(&self.context, diags, "The user cannot be imported", id).await?;
         Some((UserModel { cluster, name, ..UserModel::default() }, AuthState::default()))
     }
+}
+
+/// That of the cluster, as the state has it. None if the state has no `cluster`.
+fn restore_id(state: &UserModel) -> Option<Option<String>> {
+    Some(Spec::from_access(state.cluster.as_str()?).ok()?.restore_id)
 }

@@ -80,6 +80,7 @@ impl Checker {
         self.take_incidents(Some(run), world);
         self.follow_restores(world);
         self.note_staleness(run, world);
+        self.check_ca_key_is_kept(run, world);
         if effect == Effect::Members {
             self.check_right_to_act(run, world);
         }

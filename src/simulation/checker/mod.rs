@@ -2,6 +2,7 @@
 
 mod clients;
 mod effects;
+pub mod keys;
 mod runs;
 
 pub use clients::Restore;

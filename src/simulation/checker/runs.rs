@@ -1,6 +1,8 @@
 //! What must hold between runs, and at the end of each. A run is one operation of one resource.
 
+use super::keys::is_ca_key_lost;
 use super::{Checker, Restore, RunId, leader_of, newest_state};
+use crate::cluster::config::Spec;
 use crate::simulation::process::Process;
 use crate::simulation::world::{Condition, EtcdProcess, HostNumber, Store, StoreId, World};
 use crate::support::{ErrorKind, UserError, lock};
@@ -33,6 +35,8 @@ pub struct Intent {
     pub restore: Option<Restore>,
     /// False if a later state has been saved.
     pub has_newest_state: bool,
+    /// Set if that state has a cluster whose keys are on its hosts.
+    pub spec_in_state: Option<Spec>,
 }
 
 pub struct Run {
@@ -48,6 +52,7 @@ pub struct Run {
     /// No member could make a new connection whatever the run did, so it may restart them all at once.
     pub has_met_expired_ca: bool,
     pub began_with_expired_certificates: bool,
+    pub began_without_ca_key: bool,
     /// Another run has had a side effect while this one was frozen, and this one has taken no inventory since.
     pub is_stale: bool,
     /// The members that it has promoted. Unless it succeeds, the cluster takes them for abandoned.
@@ -97,6 +102,7 @@ impl Checker {
         let stores = crashing.flat_map(|host| host.disk.stores_below("/var")).map(|(_, store)| store);
         let began_without_lease = intent.restore.is_some() || !self.before_effect(world).can_grant_lease();
         self.runs.push(Run {
+            began_without_ca_key: intent.spec_in_state.as_ref().is_some_and(|spec| is_ca_key_lost(world, spec)),
             intent,
             began: world.now,
             overtaken: Overtaken::No,

@@ -94,6 +94,7 @@ async fn check_the_fakes(runtime: RuntimeKind) {
         unchanged_members: Default::default(),
         restore: None,
         has_newest_state: true,
+        spec_in_state: None,
     };
     let run = {
         let shared = &mut *simulation.lock();

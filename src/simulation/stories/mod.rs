@@ -1,6 +1,7 @@
 //! Stories that are written by hand. Each has its transcript in `tests/scenarios/`, and ends as `ending.rs` says.
 
 mod day_two;
+mod keys;
 
 use super::checker::Restore;
 use super::commands::Chore;
@@ -42,6 +43,7 @@ pub fn all() -> Vec<Written> {
         day_two::drains,
         day_two::defragmentations,
         day_two::downgrades,
+        keys::stories,
     ];
     groups.iter().flat_map(|group| group()).collect()
 }
