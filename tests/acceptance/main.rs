@@ -7,6 +7,7 @@ mod access;
 mod backups;
 mod bad_certificates;
 mod bad_changes;
+mod ca_generation;
 mod certificates;
 mod clients;
 mod compatibility;
@@ -24,6 +25,7 @@ mod imported_containers;
 mod imported_units;
 mod install;
 mod interruptions;
+mod key_storage;
 mod lab_checks;
 mod lifecycle;
 mod locking;
@@ -55,6 +57,7 @@ mod systemd_access;
 mod systemd_stories;
 mod takeover;
 mod users_and_roles;
+mod write_only;
 
 use libtest_mimic::{Arguments, Trial};
 
@@ -87,6 +90,9 @@ fn main() -> std::process::ExitCode {
         install::TESTS,
         survival::TESTS,
         examples::TESTS,
+        key_storage::TESTS,
+        ca_generation::TESTS,
+        write_only::TESTS,
         doctor::TESTS,
         draining::TESTS,
         divergence::TESTS,

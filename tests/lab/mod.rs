@@ -8,6 +8,7 @@ mod journal;
 pub mod load;
 mod quorum;
 pub mod running;
+pub mod secrets;
 pub mod systemd;
 pub mod terraform;
 pub mod wrapper;
