@@ -38,8 +38,11 @@ impl Situation<'_> {
         }
         let leaf_certificates = self.leaf_certificates_for(member, member.host_state.as_ref().ok()?);
         let recreate = self.recreate(member, leaf_certificates);
-        let is_part_of_this_repair =
-            |other: &ObservedMember| self.history.recreated.contains(&other.key) || self.needs_new_container(other);
+        let is_part_of_this_repair = |other: &ObservedMember| {
+            self.history.recreated.contains(&other.key)
+                || self.needs_new_container(other)
+                || self.is_cut_off_by_its_peers(other)
+        };
         let mut down = self.observation.voters().filter(|peer| !self.observation.serves(peer));
         match self.observation.peer_at(member) {
             Some(peer) if self.can_spare(peer) => Some(self.restart_safely(member, peer, |_| recreate)),
@@ -67,10 +70,11 @@ impl Situation<'_> {
             && !self.can_reload(member)
             && self.leaf_certificates_for(member, host_state) != LeafCertificates::Keep;
         // An ordinary restart can be undone, and does the job where the member will be able to reach its peers afterwards.
-        let peers_are_sound = self
-            .observation
-            .current_members()
-            .all(|other| other.key == member.key || !is_voter(other) || !has_broken_certificate(other));
+        let peers_are_sound = self.observation.current_members().all(|other| {
+            other.key == member.key
+                || !is_voter(other)
+                || !has_broken_certificate(other) && !self.is_cut_off_by_its_peers(other)
+        });
         let can_roll =
             peers_are_sound && self.observation.peer_at(member).is_some_and(|peer| self.observation.serves(peer));
         member.runs()
@@ -78,6 +82,17 @@ impl Situation<'_> {
             && is_voter(member)
             && !self.history.recreated.contains(&member.key)
             && (misses_good_files || misses_new_files)
+    }
+
+    /// A run that was killed may have left this member with a good certificate, and with no peer that it can connect to.
+    /// A peer that cannot reload its files may still show an old certificate, whatever the files hold.
+    fn is_cut_off_by_its_peers(&self, member: &ObservedMember) -> bool {
+        let may_be_broken = |other: &ObservedMember| has_broken_certificate(other) || !self.can_reload(other);
+        let mut serving = self.observation.voters().filter(|peer| self.observation.serves(peer));
+        member.runs()
+            && !has_broken_certificate(member)
+            && self.observation.peer_at(member).is_some_and(|peer| !self.observation.serves(peer))
+            && serving.all(|peer| self.observation.member_of(peer).is_some_and(may_be_broken))
     }
 
     /// Enough members run and still form no quorum. etcd may reject their certificates for a reason that

@@ -9,7 +9,7 @@ use super::config::{Config, Flags, Placement};
 use super::faults::Fault;
 use super::faults::FaultKind::{self, *};
 use super::process::Disturbance::*;
-use super::process::When::{After, Step};
+use super::process::When::{After, Effect, Step};
 use super::story::{Command, Event, Story, WhichState};
 use super::terraform::Action;
 use super::world::{Environment, HostNumber};
@@ -215,6 +215,9 @@ fn certificates() -> Vec<Written> {
     let with_auth = || Config { auth_enabled: Some(true), ..three() };
     let torn_renewal = command(three()).with(Step("write the certificates"), TearWrite);
     let single_files = [1, 2, 3].map(|host| fault(SingleFilesMounted, host));
+    // m2 has its new container then, and m3 has new files under its old one.
+    let killed_repair = Event::Run(command(three()).with(Effect(13), Kill));
+    let single_files_with_kill = single_files.clone().into_iter().chain([Event::PassDays(400), killed_repair]);
     let locked_out = [fault(RootRoleRevoked, 1), apply(with_auth()), fault(RootRoleGranted, 1)];
     vec![
         story("new-ca", three(), [apply(new_ca(three()))])
@@ -235,6 +238,7 @@ fn certificates() -> Vec<Written> {
         story("single-files-expired", three(), single_files.into_iter().chain([Event::PassDays(400), apply(three())]))
             .with_lasting_connections()
             .needs(RecreateOneAtATime, "two voters were stopped"),
+        story("repair-of-single-files-is-killed", three(), single_files_with_kill).with_lasting_connections(),
         story("peers-reject-new-certificates", three(), [apply(Config { names_nat_addresses: false, ..three() })])
             .with_lasting_connections()
             .behind_nat()
