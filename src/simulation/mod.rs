@@ -133,15 +133,21 @@ fn written_stories_survive_kills() {
     for stories::Written { name, story, .. } in stories::all() {
         // All stories begin with a create, which is killed in those that are about nothing else.
         let first = if story.events.len() == 1 { 0 } else { 1 };
-        for (index, count) in story.play(None).effects.into_iter().enumerate().skip(first) {
-            for effect in 0..count {
-                let mut story = Story { events: story.events[..=index].to_vec(), ..story.clone() };
+        for (index, run) in story.play(None).runs.into_iter().enumerate().skip(first) {
+            // What follows a run that fails is its way out.
+            let events = if run.has_failed { &story.events[..] } else { &story.events[..=index] };
+            for effect in 0..run.side_effects {
+                let mut story = Story { events: events.to_vec(), ..story.clone() };
                 if let Event::Run(command) = &mut story.events[index] {
                     command.disturbances.push((When::Effect(effect), Disturbance::Kill));
                 }
                 killed.push((format!("{name}, event {index}, side effect {effect}"), story));
             }
         }
+    }
+    if let Ok(wanted) = std::env::var("KILL") {
+        killed.retain(|(name, _)| *name == wanted);
+        assert!(!killed.is_empty(), "no kill has that name");
     }
     let killed: Vec<_> =
         killed.into_iter().step_by(setting("KILL_EVERY").unwrap_or(KILL_EVERY_BY_DEFAULT) as usize).collect();

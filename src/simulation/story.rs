@@ -86,8 +86,14 @@ impl Command {
 pub struct Played {
     pub transcript: String,
     pub violation: Option<String>,
-    /// For each event, the number of side effects of its command.
-    pub effects: Vec<usize>,
+    /// One for each event.
+    pub runs: Vec<RunSummary>,
+}
+
+#[derive(Default)]
+pub struct RunSummary {
+    pub side_effects: usize,
+    pub has_failed: bool,
 }
 
 impl Story {
@@ -98,18 +104,19 @@ impl Story {
         WAIVED.set(waived);
         let played = runtime.block_on(async {
             let simulation = Simulation::new(self.environment, self.seed);
-            let mut player = Player { simulation, states: vec![State::default()], config: None, last_effects: 0 };
-            let mut effects = vec![];
+            let mut player =
+                Player { simulation, states: vec![State::default()], config: None, last_run: RunSummary::default() };
+            let mut runs = vec![];
             for event in &self.events {
                 player.play(event).await;
-                effects.push(std::mem::take(&mut player.last_effects));
+                runs.push(std::mem::take(&mut player.last_run));
             }
             ending::converge(&mut player).await;
             let shared = &mut *player.simulation.lock();
             Played {
                 transcript: std::mem::take(&mut shared.transcript),
                 violation: shared.checker.violation.take(),
-                effects,
+                runs,
             }
         });
         WAIVED.set(None);
@@ -123,7 +130,7 @@ pub struct Player {
     pub states: Vec<State>,
     /// Of the last command.
     pub config: Option<Config>,
-    last_effects: usize,
+    last_run: RunSummary,
 }
 
 impl Player {
@@ -204,7 +211,8 @@ impl Player {
         let is_found_again = command.state != WhichState::Newest && !matches!(outcome, Some(Ok(())));
         self.states.push(if is_found_again { self.state(0).clone() } else { last_saved });
         self.config = Some(command.config.clone());
-        self.last_effects = lock(&process.progress).effects;
+        self.last_run =
+            RunSummary { side_effects: lock(&process.progress).effects, has_failed: matches!(outcome, Some(Err(_))) };
         outcome
     }
 

@@ -63,7 +63,6 @@ impl WaysOut {
             || self.move_away_foreign_data(player)
             || self.give_the_restore_a_new_id(player, config)
             || self.delete_old_data(player, config)
-            || self.remove_v2_data(player)
             || self.restore(player, config).await
             || self.repair_before_editing(player).await
             || self.change_the_ca_before_adding_members(player, config).await
@@ -334,14 +333,6 @@ impl WaysOut {
                     faults::wipe_data(world, host);
                 }
             });
-            true
-        }
-    }
-
-    fn remove_v2_data(&mut self, player: &Player) -> bool {
-        let has_v2_data = player.simulation.lock().world.stores.iter().any(|store| store.state.has_v2_data);
-        self.takes(player, "the v2 data is removed", has_v2_data) && {
-            change_world(player, |world| Fault(FaultKind::V2DataRemoved, 1).strike(world));
             true
         }
     }
