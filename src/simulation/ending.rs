@@ -12,6 +12,7 @@ use super::story::{Command, Event, Player};
 use super::terraform::Action;
 use super::ways_out::{APPLIES_WITH_MEMBER_RESOURCES, WaysOut, correct_mistakes};
 use super::world::{Condition, Host, address};
+use crate::cluster::record::KeyFile;
 use crate::runtime::InspectedContainer;
 
 fn works(host: &Host) -> bool {
@@ -27,7 +28,11 @@ pub fn is_predictable(shared: &Shared, config: &Config) -> bool {
     };
     let is_tidy = |host: &Host| {
         let certificates = host.disk.below("/etc").filter(|(path, _)| path.ends_with("/peer.crt"));
+        let key_files = host.disk.below("/etc").filter(|(path, _)| path.ends_with(KeyFile::NAME)).count();
+        // A frozen run may have written a key file that the record does not tell of.
+        let expected_key_files = if shared.checker.has_had_stale_effect() { 0 } else { host.containers.len() };
         works(host)
+            && key_files <= expected_key_files
             && host.containers.iter().all(|container| is_member(&container.inspected))
             && certificates.count() <= host.containers.len()
     };

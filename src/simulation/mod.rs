@@ -52,6 +52,8 @@ const SEEDS_THAT_FOUND_FAULTS: &[(u64, &str)] = &[
     (66252, "a restarted member waited for member resources whose certificates only the cluster's success would renew"),
     (92023, "a restart relied on a member whose host's clock had gone back behind the start of its certificate"),
     (95016, "a member that a supervisor had started during a restore went on running on its old data"),
+    (2_000_417, "a member that was leaving got its sealed key file back in plain text"),
+    (2_001_609, "a member resource of a replaced cluster tried to seal a key file, and could never join"),
 ];
 
 fn setting(name: &str) -> Option<u64> {

@@ -273,7 +273,7 @@ impl Terraform<'_> {
         let in_use = private.observation.iter().flat_map(|observation| observation.peer_certificates_in_use());
         let knows_every_ca = in_use.flat_map(|peer| &peer.signers).all(|ca| actor.cas().contains_key(&ca.fingerprint));
         // Nor can a plan know the CA that a restore makes in place of one whose key is lost.
-        let keeps_ca = !checker::keys::is_ca_key_lost(&self.simulation.lock().world, &spec);
+        let keeps_ca = !checker::keys::is_ca_key_lost(&self.simulation.lock().world, &old);
         let has_all_facts = has_all_facts && (knows_every_ca && keeps_ca || restore.is_none());
         let mut staged =
             private.record.iter().flat_map(|record| &record.restoring).flat_map(|restoring| &restoring.entries);

@@ -47,7 +47,11 @@ pub struct DesiredKeyFile {
 impl DesiredKeyFile {
     pub fn of(actor: &Actor) -> Self {
         let (spec, keys) = (&actor.spec, actor.spec.cluster_keys());
-        let was_on_hosts = actor.earlier.first().is_some_and(|prior| prior.has_keys_on_hosts());
+        // A member resource's state may be that of an earlier cluster.
+        let was_on_hosts = actor
+            .earlier
+            .first()
+            .is_some_and(|prior| prior.has_keys_on_hosts() && prior.incarnation == spec.incarnation);
         let form = match () {
             _ if spec.has_keys_on_hosts() => KeyFileForm::Plain,
             _ if was_on_hosts && Rule::KeyFilesAreSealed.holds() => KeyFileForm::Sealed,
@@ -116,7 +120,9 @@ impl Situation<'_> {
                 KeyFileForm::Absent => is_plain,
                 KeyFileForm::Sealed => is_plain || lacks_a_key,
                 KeyFileForm::Plain => {
-                    is_sealed || lacks_a_key || forbidden.iter().any(|digest| member.holds_key(digest))
+                    is_sealed && self.is_wanted(member)
+                        || lacks_a_key
+                        || forbidden.iter().any(|digest| member.holds_key(digest))
                 }
             }
         };
