@@ -3,7 +3,7 @@
 use super::checker::Operation;
 use super::state::State;
 use super::terraform::{TIME_LIMIT, Terraform};
-use super::world::{HostNumber, address};
+use super::world::{Condition, HostNumber, address};
 use crate::cluster::Actor;
 use crate::cluster::config::{MemberKey, Spec};
 use crate::cluster::observer::Observer;
@@ -43,6 +43,7 @@ impl Terraform<'_> {
 
     async fn drain(&self, spec: &Spec, host: HostNumber) -> Result<()> {
         self.simulation.lock().checker.may_be_drained.insert(host);
+        self.simulation.lock().checker.has_had_drain = true;
         let work = async |run: &mut Reconciler| {
             let members = members_on(run, host).await?;
             drain::drain(run, &members, TIME_LIMIT).await
@@ -60,7 +61,10 @@ impl Terraform<'_> {
             drain::lift(run, &members, TIME_LIMIT).await.map(|()| members)
         };
         let members = self.maintain(spec, work).await?;
-        self.simulation.lock().checker.may_be_drained.remove(&host);
+        // A drain that was killed may have reached only a host that is away.
+        if self.simulation.lock().world.hosts.values().all(|host| host.condition == Condition::Up) {
+            self.simulation.lock().checker.may_be_drained.remove(&host);
+        }
         let repairer = |(actor, mode)| {
             let env = self.begin(Operation::Repair(self.state.borrow().saved), &actor);
             (Arc::new(Observer::new(Arc::new(env), actor)), mode)

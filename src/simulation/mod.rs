@@ -54,6 +54,9 @@ const SEEDS_THAT_FOUND_FAULTS: &[(u64, &str)] = &[
     (95016, "a member that a supervisor had started during a restore went on running on its old data"),
     (2_000_417, "a member that was leaving got its sealed key file back in plain text"),
     (2_001_609, "a member resource of a replaced cluster tried to seal a key file, and could never join"),
+    (2_003_454, "the plan left out a step on the sealed key file of a member that was leaving"),
+    (2_004_578, "a member that had lost its data could not join again, as its host had the last key file"),
+    (2_005_179, "a restore deleted key files without the steps that its plan showed"),
 ];
 
 fn setting(name: &str) -> Option<u64> {

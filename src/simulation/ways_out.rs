@@ -31,7 +31,14 @@ pub fn correct_mistakes(player: &Player, config: &mut Config) {
     // A member resource cannot get a certificate from a CA whose key is write-only.
     config.has_keys_on_hosts &= config.ca.is_none() || config.member_resources.is_empty();
     config.names_nat_addresses |= shared.world.environment.is_behind_nat;
-    if shared.world.stores.iter().any(|store| store.state.minor_version > 4) {
+    if shared
+        .world
+        .stores
+        .iter()
+        .map(|store| &store.state)
+        .chain(&shared.world.snapshots)
+        .any(|state| state.minor_version > 4)
+    {
         config.version = config.version.max(1);
     }
     let can_be_read = |restore: &Restore| matches!(restore, Restore::Snapshot { snapshot, .. } if *snapshot < shared.world.snapshots.len());
@@ -70,6 +77,7 @@ impl WaysOut {
             || self.restart_members_with_other_cas_than_labelled(player)
             || self.remove_containers_of_rejected_member_resources(player).await
             || self.start_member_resources_by_hand(player)
+            || self.give_up_member_resources(player, config)
     }
 
     fn takes(&mut self, player: &Player, way_out: &'static str, has_cause: bool) -> bool {
@@ -251,6 +259,31 @@ impl WaysOut {
                     world.start_container(*host, id).ok();
                 }
             });
+            true
+        }
+    }
+
+    /// The refusals say so where a member resource that is down keeps one of the cluster's own from joining again, and
+    /// where a disk that was mounted late has put old data under it.
+    fn give_up_member_resources(&mut self, player: &Player, config: &mut Config) -> bool {
+        let down: Vec<_> = {
+            let Shared { world, checker, .. } = &*player.simulation.lock();
+            let state = checker::newest_state(world, checker.clients.cluster);
+            let mut own = player.state(0).cluster.iter().flat_map(|cluster| cluster.spec.members.values());
+            let is_out = |member: &Member| {
+                state.is_some_and(|state| state.members.iter().all(|peer| peer.peer_url != member.peer.url()))
+            };
+            let has_cause = own.any(is_out) || checker.has_had_unmounted_disk;
+            let serves = |host| world.processes.iter().any(|process| process.host == host && world.serves(process));
+            config
+                .member_resources
+                .iter()
+                .map(|member| member.host)
+                .filter(|host| has_cause && !serves(*host))
+                .collect()
+        };
+        self.takes(player, "the member resources that are down are given up", !down.is_empty()) && {
+            config.member_resources.retain(|member| !down.contains(&member.host));
             true
         }
     }
@@ -438,7 +471,11 @@ impl WaysOut {
                     .peer_certificate(process)
                     .is_some_and(|own| !world.accepts(process, own) || lacks_nat_address(world, process, own))
             };
-            has_member_resources(player, world, checker.clients.cluster) && checker.has_had_fault_since(Duration::ZERO)
+            // Only the key of a write-only CA can replace the certificates of that CA.
+            let needs_old_key =
+                player.state(0).cluster.iter().any(|cluster| cluster.spec.authority.is_signer_write_only);
+            (has_member_resources(player, world, checker.clients.cluster) || needs_old_key)
+                && (checker.has_had_fault_since(Duration::ZERO) || checker.has_had_drain)
                 || world.processes.iter().any(is_rejected)
                 || player
                     .state(0)

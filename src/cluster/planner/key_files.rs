@@ -86,6 +86,11 @@ impl ObservedMember {
         self.host_state.as_ref().ok()?.key_file.as_ref().filter(|_| self.ownership != Ownership::Unrecorded)
     }
 
+    fn can_take_a_key_file(&self) -> bool {
+        self.ownership != Ownership::Unrecorded
+            && self.host_state.as_ref().is_ok_and(|host_state| !host_state.name_taken)
+    }
+
     fn holds_key(&self, digest: &String) -> bool {
         self.key_file().is_some_and(|file| file.digests.contains(digest))
     }
@@ -122,12 +127,12 @@ impl Situation<'_> {
                 KeyFileForm::Plain => {
                     is_sealed && self.is_wanted(member)
                         || lacks_a_key
-                        || forbidden.iter().any(|digest| member.holds_key(digest))
+                        || is_plain && forbidden.iter().any(|digest| member.holds_key(digest))
                 }
             }
         };
         let own = self.observation.observed_members.iter().filter(|member| member.ownership == Ownership::Own);
-        let writable = own.filter(|member| member.host_state.as_ref().is_ok_and(|host_state| !host_state.name_taken));
+        let writable = own.filter(|member| member.can_take_a_key_file());
         all(writable.filter(is_outdated).map(|member| Step::WriteKeyFile(member.key.clone(), *form)))
     }
 
@@ -138,17 +143,21 @@ impl Situation<'_> {
             .then_some(Decision::Refuse(Refusal::KeysNotStored))
     }
 
-    /// Whether a key would be on no host that can be seen, once this member is cleaned up.
-    pub fn has_last_key_file(&self, member_key: &MemberKey) -> bool {
-        let Some(member) = self.observation.member(member_key) else { return false };
+    /// Comes before a member is cleaned up. If a key would then be on no host that can be seen, the host of another member
+    /// gets it first, even if that one is leaving too or is another resource's.
+    pub fn hand_over_last_key_file(&self, member_key: &MemberKey) -> Option<Decision> {
+        let member = self.observation.member(member_key).filter(|_| Rule::LastKeyFileIsKept.holds())?;
         let has_other_file = |other: &&ObservedMember| {
             (&other.key.name, &other.location.host_id) != (&member.key.name, &member.location.host_id)
         };
-        let is_only_here = |digest: &String| {
-            member.holds_key(digest)
-                && !self.observation.observed_members.iter().filter(has_other_file).any(|other| other.holds_key(digest))
-        };
-        self.keys_to_store().any(is_only_here) && Rule::LastKeyFileIsKept.holds()
+        let others = || self.observation.observed_members.iter().filter(has_other_file);
+        self.keys_to_store()
+            .find(|digest| member.holds_key(digest) && !others().any(|other| other.holds_key(digest)))?;
+        let stays = |other: &&ObservedMember| other.can_take_a_key_file() && self.observation.peer_at(other).is_some();
+        Some(match others().find(stays) {
+            Some(other) => Decision::Do(vec![Step::WriteKeyFile(other.key.clone(), self.desired.key_file.form)]),
+            None => Decision::Refuse(Refusal::LastKeyFile(member_key.clone())),
+        })
     }
 }
 

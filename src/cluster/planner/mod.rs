@@ -104,9 +104,7 @@ fn plan_members(situation: &Situation) -> Decision {
     match rules.iter().find_map(|rule| rule(situation)) {
         Some(Decision::Refuse(refusal)) if situation.is_left_to_others(&refusal) => done(),
         Some(Decision::Do(steps)) => match &steps[0] {
-            Step::CleanUp(key, _) if situation.has_last_key_file(key) => {
-                Decision::Refuse(Refusal::LastKeyFile(key.clone()))
-            }
+            Step::CleanUp(key, _) => situation.hand_over_last_key_file(key).unwrap_or(Decision::Do(steps)),
             _ => Decision::Do(steps),
         },
         Some(Decision::Done) | None => done(),

@@ -273,7 +273,7 @@ impl fmt::Display for Refusal {
             Self::LastKeyFile(member_key) => write!(
                 f,
                 "The host of {member_key} is the only one that can be reached and has the cluster's keys, so it is not cleaned up yet. \
-                 Bring another member's host back. If {member_key} is a flexkube_etcd_member, apply the cluster first, with -target."
+                 Bring another member's host back, and apply again."
             ),
             Self::WillNotServe(member_key) => write!(
                 f,

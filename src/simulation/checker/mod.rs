@@ -33,6 +33,7 @@ pub struct Checker {
     pub drained: BTreeMap<HostNumber, BTreeSet<u64>>,
     /// Those, and the hosts whose drain or resume has failed or was killed.
     pub may_be_drained: BTreeSet<HostNumber>,
+    pub has_had_drain: bool,
     runs: Vec<Run>,
     last_fault: Option<Duration>,
     /// The hosts that came up without their disk during a create, which notes the mount points only at its end.

@@ -222,6 +222,7 @@ impl Checker {
                 } else if UserError::kind_of(error) == ErrorKind::Quorum
                     && !self.has_had_create_without_state()
                     && !self.has_only_abandoned_voters(run, world)
+                    && self.may_be_drained.is_empty()
                     && self.before_effect(world).is_healthy()
                 {
                     self.fail("a cluster that serves was said to have no quorum");
