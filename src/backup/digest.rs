@@ -3,7 +3,8 @@
 use anyhow::Result;
 use aws_lc_rs::digest::{Context, SHA256};
 
-const HASH: usize = 32;
+pub const HASH: usize = 32;
+pub const CORRUPT: &str = "is corrupt: its content does not match its SHA-256";
 
 pub struct Digest {
     body: Context,
@@ -39,7 +40,7 @@ impl Digest {
             return Err("is cut off, or is not a snapshot: it does not end in a hash");
         }
         if self.body.clone().finish().as_ref() != self.tail {
-            return Err("is corrupt: its content does not match its SHA-256");
+            return Err(CORRUPT);
         }
         self.body.update(&self.tail);
         Ok((self.size, hex::encode(self.body.finish())))

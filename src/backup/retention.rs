@@ -1,9 +1,11 @@
 //! Names a cluster's snapshots, and prunes them.
 
-use super::Verified;
 use super::digest::looks_whole;
-use super::store::{PARTIAL, StorageLocation};
-use crate::support::{Timestamp, lock, now, parse_rfc3339, rfc3339};
+use super::encryption::{self, Recipients};
+use super::save::Saved;
+use super::store::StorageLocation;
+use super::{Identities, Time, unpack};
+use crate::support::lock;
 use anyhow::{Context, Result};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -15,6 +17,7 @@ pub struct SnapshotSet {
     pub location: StorageLocation,
     /// Tells this cluster's files from another's, whatever the two are called.
     pub incarnation: String,
+    pub recipients: Recipients,
 }
 
 impl SnapshotSet {
@@ -28,52 +31,38 @@ impl SnapshotSet {
         client: &etcd_client::Client,
         stop: &tokio_util::sync::CancellationToken,
         progress: impl Fn(u64, u64),
-    ) -> Result<Verified> {
-        let millis = time::OffsetDateTime::now_utc().millisecond();
-        let time = rfc3339(now()).replace(['-', ':'], "").replace('Z', &format!(".{millis:03}Z"));
-        super::take(
-            client,
-            |revision| self.location.child(&format!("{}{time}-r{revision}.db", self.prefix())),
-            stop,
-            progress,
-        )
-        .await
+    ) -> Result<Saved> {
+        let (prefix, suffix) = (self.prefix(), self.recipients.suffix());
+        let name =
+            |revision, time: Time| self.location.child(&format!("{prefix}{}-r{revision}.db{suffix}", time.for_name()));
+        super::take(client, name, &self.recipients, stop, progress).await
     }
 
-    fn taken_at(&self, name: &str) -> Option<Timestamp> {
-        let (time, _) = name.strip_prefix(&self.prefix())?.strip_suffix(".db")?.split_once("Z-r")?;
-        let part = |range: std::ops::Range<usize>| time.get(range);
-        parse_rfc3339(&format!("{}-{}-{}:{}:{}Z", part(0..4)?, part(4..6)?, part(6..11)?, part(11..13)?, part(13..15)?))
+    fn taken_at(&self, name: &str) -> Option<Time> {
+        let name = name.strip_suffix(encryption::SUFFIX).unwrap_or(name);
+        Time::from_name(name.strip_prefix(&self.prefix())?.strip_suffix(".db")?.split_once("-r")?.0)
     }
 
-    /// Newest first. A file gets such a name only after it was verified, and one that was cut off since shows by its
-    /// size.
+    /// Newest first. A file gets such a name only after it was verified, and a plain one that was cut off since shows by
+    /// its size.
     async fn snapshots(&self) -> Result<Vec<String>> {
-        let listed = self
-            .location
-            .list()
-            .await?
-            .into_iter()
-            .filter(|(name, size)| self.taken_at(name).is_some() && looks_whole(*size));
-        let mut names: Vec<_> = listed.map(|(name, _)| name).collect();
+        let is_whole = |name: &str, size| if name.ends_with(encryption::SUFFIX) { size > 0 } else { looks_whole(size) };
+        let files = self.location.list().await?.files.into_iter();
+        let own = files.filter(|(name, size)| self.taken_at(name).is_some() && is_whole(name, *size));
+        let mut names: Vec<_> = own.map(|(name, _)| name).collect();
         names.sort_by(|a, b| b.cmp(a));
         Ok(names)
     }
 
-    pub async fn newest(&self) -> Result<Option<Timestamp>> {
+    pub async fn newest(&self) -> Result<Option<Time>> {
         Ok(self.snapshots().await?.first().and_then(|name| self.taken_at(name)))
     }
 
     /// Deletes all but `keep` snapshots, counting `new` first. On disk, one that has gone bad is neither counted nor
     /// deleted.
-    pub async fn prune(&self, new: &Verified, keep: usize) -> Result<()> {
-        let older: Vec<_> = self
-            .snapshots()
-            .await?
-            .iter()
-            .map(|name| self.location.child(name))
-            .filter(|old| *old != new.location)
-            .collect();
+    pub async fn prune(&self, new: &Saved, keep: usize) -> Result<()> {
+        let all = self.snapshots().await?.into_iter().map(|name| self.location.child(&name));
+        let older: Vec<_> = all.filter(|old| old.to_string() != new.location.to_string()).collect();
         let mut kept = 1;
         for old in older.iter().filter(|_| older.len() >= keep) {
             if kept >= keep {
@@ -82,33 +71,18 @@ impl SnapshotSet {
                 kept += 1;
             }
         }
-        // A killed run leaves a partial file. It is deleted once it is too old to belong to a snapshot in progress.
-        if let StorageLocation::File(directory) = &self.location {
-            let stale = |path: &PathBuf| {
-                path.metadata()
-                    .and_then(|file| file.modified())
-                    .is_ok_and(|at| at.elapsed().is_ok_and(|age| age > super::STALL * 60))
-            };
-            let partials = self
-                .location
-                .list()
-                .await?
-                .into_iter()
-                .filter(|(name, _)| name.starts_with(PARTIAL))
-                .map(|(name, _)| directory.join(name));
-            partials.filter(stale).for_each(|path| drop(std::fs::remove_file(path)));
-        }
-        Ok(())
+        self.location.delete_abandoned_files().await
     }
 }
 
-/// A file is verified only once while it is unchanged. Otherwise the supervisor would reread all after each snapshot.
-async fn is_sound(snapshot: &StorageLocation) -> bool {
+/// Only a plain file on disk can be verified. That is done only once while it is unchanged, or the supervisor would
+/// reread all after each snapshot.
+pub(super) async fn is_sound(snapshot: &StorageLocation) -> bool {
     static VERIFIED: Mutex<BTreeMap<PathBuf, SystemTime>> = Mutex::new(BTreeMap::new());
     let StorageLocation::File(path) = snapshot else { return true };
     let Ok(modified) = path.metadata().and_then(|file| file.modified()) else { return false };
-    let known = lock(&VERIFIED).get(path) == Some(&modified);
-    let sound = known || super::verify(snapshot).await.is_ok();
+    let known = snapshot.to_string().ends_with(encryption::SUFFIX) || lock(&VERIFIED).get(path) == Some(&modified);
+    let sound = known || unpack(snapshot, &Identities::default()).await.is_ok_and(|database| database.had_hash);
     let mut verified = lock(&VERIFIED);
     verified.retain(|path, _| path.exists());
     verified.extend(sound.then(|| (path.clone(), modified)));

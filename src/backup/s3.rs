@@ -1,15 +1,30 @@
-//! Reaches S3, or anything that speaks it.
+//! Reaches a bucket of S3, or of anything that speaks it.
 
-use crate::support::{Secret, tidy_lines};
+use super::STALL;
+use super::aws_settings::AwsSettings;
+use crate::support::{Secret, boxed};
 use anyhow::{Context, Result};
-use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
-use object_store::{ClientOptions, RetryConfig};
-use std::collections::BTreeMap;
-use std::path::PathBuf;
-use std::time::Duration;
+use bytes::Bytes;
+use futures::StreamExt;
+use futures::stream::BoxStream;
+use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey, AwsCredential, AwsCredentialProvider, Checksum};
+use object_store::path::Path as Key;
+use object_store::{
+    Certificate, ClientOptions, GetOptions, GetRange, ObjectStore, RetryConfig, StaticCredentialProvider,
+};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use tokio::sync::Mutex;
+
+/// After this long the settings are read again, so that a supervisor notices new credentials.
+const REUSE_CLIENTS_FOR: Duration = Duration::from_secs(300);
+/// An upload fails only if it is slower than this, in bytes a second.
+const SLOWEST_UPLOAD: u64 = 16 << 10;
+/// A download ends after so many failures in a row without a byte in between.
+const MOST_FAILURES: u32 = 3;
 
 /// What is left out comes from AWS's usual sources.
-#[derive(Clone, Default, PartialEq)]
+#[derive(Clone, Default)]
 pub struct S3 {
     pub bucket: String,
     pub region: Option<String>,
@@ -18,78 +33,117 @@ pub struct S3 {
     pub keys: Option<(String, Secret)>,
 }
 
-impl S3 {
-    /// Tries the block, the environment, the shared credentials file, and then whatever role the machine has.
-    pub(super) fn connect(&self) -> Result<AmazonS3> {
-        let retry = RetryConfig { max_retries: 4, retry_timeout: Duration::from_secs(30), ..RetryConfig::default() };
-        // A download of gigabytes is one request, so the timeout applies to each read and not to the request.
-        let options =
-            ClientOptions::new().with_timeout_disabled().with_read_timeout(super::STALL).with_allow_http(true);
-        let mut builder =
-            AmazonS3Builder::from_env().with_bucket_name(&self.bucket).with_retry(retry).with_client_options(options);
-        let has = |builder: &AmazonS3Builder, key| builder.get_config_value(&key).is_some();
-        let mut profile = shared_profile();
-        if let Some((access_key, secret_key)) = &self.keys {
-            // A session token from the environment belongs to other keys.
-            let credential = object_store::aws::AwsCredential {
-                key_id: access_key.clone(),
-                secret_key: secret_key.0.clone(),
-                token: None,
-            };
-            builder =
-                builder.with_credentials(std::sync::Arc::new(object_store::StaticCredentialProvider::new(credential)));
-        } else if !has(&builder, AmazonS3ConfigKey::AccessKeyId) {
-            for (name, value) in profile.iter().filter(|(name, _)| name.starts_with("aws_")) {
-                if let Ok(key) = name.parse() {
-                    builder = builder.with_config(key, value);
-                }
-            }
-        }
-        let from_profile = profile.remove("region").filter(|_| !has(&builder, AmazonS3ConfigKey::Region));
-        if let Some(region) = self.region.clone().or(from_profile) {
-            builder = builder.with_region(region);
-        }
-        if let Some(endpoint) = &self.endpoint {
-            let endpoint = if endpoint.contains("://") { endpoint.clone() } else { format!("https://{endpoint}") };
-            // This key wins over both of the environment's.
-            builder = builder.with_config(AmazonS3ConfigKey::S3Endpoint, endpoint.trim_end_matches('/'));
-        }
-        builder.build().context("the S3 settings are incomplete")
+/// Its clones share their connections and credentials.
+#[derive(Clone)]
+pub struct Bucket {
+    pub settings: S3,
+    clients: Arc<Mutex<Option<Clients>>>,
+}
+
+#[derive(Clone)]
+pub(super) struct Clients {
+    pub general: AmazonS3,
+    /// It has no time limit of its own, since the library's would count the time that sending takes. See `time_to_send`.
+    pub for_uploads: AmazonS3,
+    made: Instant,
+}
+
+pub(super) fn time_to_send(bytes: usize) -> Duration {
+    STALL + Duration::from_secs(bytes as u64 / SLOWEST_UPLOAD)
+}
+
+impl Bucket {
+    pub(super) fn new(settings: S3) -> Self {
+        Self { settings, clients: Arc::default() }
+    }
+
+    pub(super) async fn connect(&self) -> Result<Clients> {
+        let mut cached = self.clients.lock().await;
+        let clients = match cached.take().filter(|clients| clients.made.elapsed() < REUSE_CLIENTS_FOR) {
+            Some(clients) => clients,
+            None => self.settings.clients().await?,
+        };
+        Ok(cached.insert(clients).clone())
+    }
+
+    /// A download that breaks off goes on where it was, unless the object has changed.
+    pub(super) async fn download(&self, key: &str) -> Result<BoxStream<'static, std::io::Result<Bytes>>> {
+        let (client, key) = (self.connect().await?.general, Key::parse(key)?);
+        let first = client.get_opts(&key, GetOptions::default()).await?;
+        let (size, tag) = (first.meta.size, first.meta.e_tag.clone());
+        let download = Download { client, key, tag, size, offset: 0, body: first.into_stream() };
+        let chunks = futures::stream::try_unfold(download, async |mut download| {
+            let chunk = download.next_chunk().await.map_err(std::io::Error::other)?;
+            Ok(chunk.map(|chunk| (chunk, download)))
+        });
+        Ok(chunks.boxed())
     }
 }
 
-/// The settings of `AWS_PROFILE` in AWS's two shared files.
-fn shared_profile() -> BTreeMap<String, String> {
-    let name = std::env::var("AWS_PROFILE").unwrap_or("default".into());
-    let read = |variable, file: &str| {
-        let path = std::env::var_os(variable)
-            .map(PathBuf::from)
-            .or(std::env::home_dir().map(|home| home.join(".aws").join(file)))?;
-        std::fs::read(path).ok().map(|bytes| crate::support::decode_text(&bytes))
-    };
-    let files = [read("AWS_CONFIG_FILE", "config"), read("AWS_SHARED_CREDENTIALS_FILE", "credentials")];
-    files.into_iter().flatten().flat_map(|text| section(&text, &name)).collect()
+struct Download {
+    client: AmazonS3,
+    key: Key,
+    tag: Option<String>,
+    size: u64,
+    offset: u64,
+    body: BoxStream<'static, object_store::Result<Bytes>>,
 }
 
-fn section(text: &str, name: &str) -> Vec<(String, String)> {
-    let text = tidy_lines(text);
-    let heading = |line: &str| {
-        line.strip_prefix('[')
-            .and_then(|rest| rest.split(']').next())
-            .map(|title| title.trim().trim_start_matches("profile ").trim() == name)
-    };
-    let body =
-        text.lines().skip_while(|line| heading(line) != Some(true)).skip(1).take_while(|line| heading(line).is_none());
-    body.filter_map(|line| line.split_once('='))
-        .map(|(key, value)| (key.trim().to_lowercase(), value.trim().to_owned()))
-        .collect()
+impl Download {
+    async fn next_chunk(&mut self) -> object_store::Result<Option<Bytes>> {
+        let mut failures = 0;
+        while self.offset < self.size {
+            match self.body.next().await.transpose() {
+                Ok(chunk) => return Ok(chunk.inspect(|chunk| self.offset += chunk.len() as u64)),
+                Err(error) if failures == MOST_FAILURES => return Err(error),
+                Err(_) => failures += 1,
+            }
+            let range = Some(GetRange::Offset(self.offset));
+            let rest = GetOptions { range, if_match: self.tag.clone(), ..GetOptions::default() };
+            self.body = match self.client.get_opts(&self.key, rest).await {
+                Ok(rest) => rest.into_stream(),
+                Err(error) => futures::stream::iter([Err(error)]).boxed(),
+            };
+        }
+        Ok(None)
+    }
 }
 
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn finds_one_profile() {
-        let text = "\u{feff}[default]\r\nregion = a\r\n\r\n[profile work]\r\n  Region=b\r\n[other]\r\nregion = c";
-        assert_eq!(super::section(text, "work"), [("region".to_owned(), "b".to_owned())]);
+impl S3 {
+    #[boxed]
+    async fn clients(&self) -> Result<Clients> {
+        let found = AwsSettings::load(self.region.as_deref()).await?;
+        let credentials: AwsCredentialProvider = match self.keys.clone() {
+            Some((key_id, Secret(secret_key))) => {
+                Arc::new(StaticCredentialProvider::new(AwsCredential { key_id, secret_key, token: None }))
+            }
+            None => Arc::new(found.credentials),
+        };
+        let retry = RetryConfig { max_retries: 4, retry_timeout: Duration::from_secs(30), ..RetryConfig::default() };
+        // Google's S3 has no bulk delete, and a bucket with Object Lock refuses an upload that has no checksum.
+        let mut builder = AmazonS3Builder::from_env()
+            .with_bucket_name(&self.bucket)
+            .with_region(found.region)
+            .with_credentials(credentials)
+            .with_retry(retry)
+            .with_disable_bulk_delete(true)
+            .with_checksum_algorithm(Checksum::SHA256);
+        if let Some(endpoint) = self.endpoint.clone().or(found.endpoint) {
+            let endpoint = if endpoint.contains("://") { endpoint } else { format!("https://{endpoint}") };
+            // This key wins over both of the environment's.
+            builder = builder.with_config(AmazonS3ConfigKey::S3Endpoint, endpoint.trim_end_matches('/'));
+        }
+        // A download of gigabytes is one request, so the time limit applies to each read and not to the request.
+        let mut options = ClientOptions::new().with_timeout_disabled().with_allow_http(true);
+        for ca in Certificate::from_pem_bundle(&found.ca_bundle.unwrap_or_default())? {
+            options = options.with_root_certificate(ca);
+        }
+        let build =
+            |options| builder.clone().with_client_options(options).build().context("the S3 settings are incomplete");
+        Ok(Clients {
+            general: build(options.clone().with_read_timeout(STALL))?,
+            for_uploads: build(options.with_read_timeout_disabled())?,
+            made: Instant::now(),
+        })
     }
 }

@@ -1,30 +1,43 @@
-//! Where snapshots are kept: a directory or an S3 prefix.
+//! Where backups are kept: a directory or an S3 prefix.
 
-use super::S3;
+use super::s3::{Bucket, time_to_send};
+use super::{S3, STALL};
 use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
+use futures::StreamExt;
 use futures::stream::BoxStream;
-use futures::{StreamExt, TryStreamExt};
 use object_store::path::Path as Key;
 use object_store::{MultipartUpload, ObjectStore, ObjectStoreExt, PutPayloadMut};
 use std::fmt;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use tokio::io::AsyncWriteExt;
 use tokio::task::JoinSet;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 /// With S3's 10,000 parts this allows 78 GiB.
 const PART_BYTES: usize = 8 << 20;
 const PARTS_IN_FLIGHT: usize = 2;
-pub(super) const PARTIAL: &str = ".flexkube-partial-";
+/// S3 may take minutes to join the parts of a large file.
+const TIME_TO_COMPLETE: Duration = Duration::from_secs(600);
+const TIMED_OUT: &str = "the upload timed out";
+const PARTIAL: &str = ".flexkube-partial-";
 
-/// One file.
-#[derive(Clone, PartialEq)]
+/// One file, or one directory.
+#[derive(Clone)]
 pub enum StorageLocation {
     File(PathBuf),
-    Object(S3, String),
+    Object(Bucket, String),
+}
+
+/// What lies directly below a directory or a prefix.
+#[derive(Default)]
+pub(super) struct Listing {
+    /// With their sizes.
+    pub files: Vec<(String, u64)>,
+    pub directories: Vec<String>,
 }
 
 impl StorageLocation {
@@ -37,7 +50,7 @@ impl StorageLocation {
                 Key::parse(key).map_err(|_| {
                     format!("{key:?} is not a usable S3 key. Leave out empty parts, \"..\" and control characters.")
                 })?;
-                Ok(Self::Object(S3 { bucket: bucket.into(), ..s3.clone() }, key.trim_matches('/').into()))
+                Ok(Self::Object(Bucket::new(S3 { bucket: bucket.into(), ..s3.clone() }), key.trim_matches('/').into()))
             }
             None if text.contains("://") || text.is_empty() => {
                 Err(format!("{text:?} is neither a path nor an s3:// URL."))
@@ -51,8 +64,8 @@ impl StorageLocation {
     pub(super) fn child(&self, name: &str) -> Self {
         match self {
             Self::File(directory) => Self::File(directory.join(name)),
-            Self::Object(s3, prefix) => {
-                Self::Object(s3.clone(), format!("{prefix}/{name}").trim_start_matches('/').into())
+            Self::Object(bucket, prefix) => {
+                Self::Object(bucket.clone(), format!("{prefix}/{name}").trim_start_matches('/').into())
             }
         }
     }
@@ -62,9 +75,7 @@ impl StorageLocation {
             Self::File(path) => {
                 tokio_util::io::ReaderStream::with_capacity(tokio::fs::File::open(path).await?, 256 << 10).boxed()
             }
-            Self::Object(s3, key) => {
-                s3.connect()?.get(&Key::parse(key)?).await?.into_stream().map_err(std::io::Error::other).boxed()
-            }
+            Self::Object(bucket, key) => bucket.download(key).await?,
         })
     }
 
@@ -75,42 +86,75 @@ impl StorageLocation {
                 Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
                 found => Ok(Some(found?.len())),
             },
-            Self::Object(s3, key) => match s3.connect()?.head(&Key::parse(key)?).await {
+            Self::Object(bucket, key) => match bucket.connect().await?.general.head(&Key::parse(key)?).await {
                 Err(object_store::Error::NotFound { .. }) => Ok(None),
                 found => Ok(Some(found?.size)),
             },
         }
     }
 
-    pub(super) async fn delete(&self) -> Result<()> {
+    /// False for a directory or a prefix, and where there is nothing.
+    pub async fn is_file(&self) -> Result<bool> {
         match self {
-            Self::File(path) => Ok(tokio::fs::remove_file(path).await?),
-            Self::Object(s3, key) => Ok(s3.connect()?.delete(&Key::parse(key)?).await?),
+            Self::File(path) => Ok(!path.is_dir() && self.size().await?.is_some()),
+            // Some servers show a prefix as an empty object.
+            Self::Object(_, key) => Ok(!key.is_empty() && self.size().await?.is_some_and(|size| size > 0)),
         }
     }
 
-    /// The names and sizes of the files directly below.
-    pub(super) async fn list(&self) -> Result<Vec<(String, u64)>> {
+    pub(super) async fn delete(&self) -> Result<()> {
         match self {
-            Self::File(directory) => {
-                let entries = match std::fs::read_dir(directory) {
-                    Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(vec![]),
-                    entries => entries?,
-                };
-                Ok(entries
-                    .flatten()
-                    .filter_map(|entry| Some((entry.file_name().into_string().ok()?, entry.metadata().ok()?.len())))
-                    .collect())
-            }
-            Self::Object(s3, prefix) => {
-                let listed = s3.connect()?.list_with_delimiter(Some(&Key::parse(prefix)?)).await?;
-                Ok(listed
-                    .objects
-                    .iter()
-                    .filter_map(|object| Some((object.location.filename()?.to_owned(), object.size)))
-                    .collect())
+            Self::File(path) => Ok(tokio::fs::remove_file(path).await?),
+            Self::Object(bucket, key) => Ok(bucket.connect().await?.general.delete(&Key::parse(key)?).await?),
+        }
+    }
+
+    pub(super) async fn list(&self) -> Result<Listing> {
+        match self.clone() {
+            Self::File(directory) => Ok(tokio::task::spawn_blocking(move || list_directory(&directory)).await??),
+            Self::Object(bucket, prefix) => {
+                let listed = bucket.connect().await?.general.list_with_delimiter(Some(&Key::parse(prefix)?)).await?;
+                let name = |key: &Key| key.filename().map(String::from);
+                Ok(Listing {
+                    files: listed.objects.iter().filter_map(|file| Some((name(&file.location)?, file.size))).collect(),
+                    directories: listed.common_prefixes.iter().filter_map(name).collect(),
+                })
             }
         }
+    }
+
+    /// A killed run leaves a partial file in a directory. It is deleted once it is too old to be still in use.
+    pub(super) async fn delete_abandoned_files(&self) -> Result<()> {
+        let Self::File(directory) = self else { return Ok(()) };
+        let is_abandoned = |path: &PathBuf| {
+            path.metadata()
+                .and_then(|file| file.modified())
+                .is_ok_and(|at| at.elapsed().is_ok_and(|age| age > STALL * 60))
+        };
+        let partial = self.list().await?.files.into_iter().filter(|(name, _)| name.starts_with(PARTIAL));
+        partial
+            .map(|(name, _)| directory.join(name))
+            .filter(is_abandoned)
+            .for_each(|path| drop(std::fs::remove_file(path)));
+        Ok(())
+    }
+
+    /// A directory's device and inode, which change when its volume is unmounted. None in S3, or if there is no such directory.
+    pub(super) fn inode(&self) -> Option<(u64, u64)> {
+        let Self::File(path) = self else { return None };
+        path.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()))
+    }
+
+    /// For a small file, which appears whole or not at all.
+    pub(super) async fn put(&self, bytes: Vec<u8>) -> Result<()> {
+        if let Self::Object(bucket, key) = self {
+            let (client, key) = (bucket.connect().await?.for_uploads, Key::parse(key)?);
+            timeout(time_to_send(bytes.len()), client.put(&key, bytes.into())).await.context(TIMED_OUT)??;
+            return Ok(());
+        }
+        let mut sink = self.create().await?;
+        sink.write(bytes).await?;
+        sink.commit(&CancellationToken::new()).await
     }
 
     pub(super) async fn create(&self) -> Result<Sink> {
@@ -121,12 +165,32 @@ impl StorageLocation {
                 let (file, partial) = tempfile::Builder::new().prefix(PARTIAL).tempfile_in(directory)?.into_parts();
                 Ok(Sink::File { file: file.into(), partial, path: path.clone() })
             }
-            Self::Object(s3, key) => {
-                let upload = s3.connect()?.put_multipart(&Key::parse(key)?).await?;
+            Self::Object(bucket, key) => {
+                let (client, key) = (bucket.connect().await?.for_uploads, Key::parse(key)?);
+                let upload = timeout(STALL, client.put_multipart(&key)).await.context(TIMED_OUT)??;
                 Ok(Sink::Object { upload, part: PutPayloadMut::new(), sending: JoinSet::new() })
             }
         }
     }
+}
+
+fn list_directory(directory: &Path) -> std::io::Result<Listing> {
+    let mut listing = Listing::default();
+    let entries = match std::fs::read_dir(directory) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(listing),
+        entries => entries?,
+    };
+    for entry in entries {
+        let entry = entry?;
+        // A file may have been deleted since it was listed.
+        let (Ok(name), Ok(metadata)) = (entry.file_name().into_string(), entry.path().metadata()) else { continue };
+        if metadata.is_dir() {
+            listing.directories.push(name);
+        } else {
+            listing.files.push((name, metadata.len()));
+        }
+    }
+    Ok(listing)
 }
 
 fn directory_of(path: &Path) -> &Path {
@@ -137,7 +201,7 @@ impl fmt::Display for StorageLocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::File(path) => write!(f, "{}", path.display()),
-            Self::Object(s3, key) => write!(f, "s3://{}/{key}", s3.bucket),
+            Self::Object(bucket, key) => write!(f, "s3://{}/{key}", bucket.settings.bucket),
         }
     }
 }
@@ -180,7 +244,7 @@ impl Sink {
                 }
                 let complete = async {
                     settle(sending, 0).await?;
-                    Ok(upload.complete().await.map(drop)?)
+                    Ok(timeout(TIME_TO_COMPLETE, upload.complete()).await.context(TIMED_OUT)?.map(drop)?)
                 };
                 stop.run_until_cancelled(complete).await.unwrap_or(Err(anyhow!("interrupted")))
             }
@@ -194,14 +258,14 @@ impl Sink {
     pub async fn abort(self) {
         if let Self::Object { mut upload, mut sending, .. } = self {
             sending.shutdown().await;
-            tokio::time::timeout(Duration::from_secs(5), upload.abort()).await.ok();
+            timeout(Duration::from_secs(5), upload.abort()).await.ok();
         }
     }
 }
 
 async fn settle(sending: &mut JoinSet<object_store::Result<()>>, most: usize) -> Result<()> {
     while sending.len() > most {
-        let sent = tokio::time::timeout(super::STALL * 5, sending.join_next()).await.context("the upload timed out")?;
+        let sent = timeout(time_to_send(PART_BYTES * PARTS_IN_FLIGHT), sending.join_next()).await.context(TIMED_OUT)?;
         sent.ok_or(anyhow!("the task that uploads a part has gone"))???;
     }
     Ok(())

@@ -11,6 +11,7 @@ mod space;
 mod state;
 mod status;
 mod supervise;
+mod verify;
 mod watch;
 
 use anyhow::{Context, Result};
@@ -49,6 +50,8 @@ enum Command {
     Credentials(credentials::Options),
     /// Take one verified snapshot
     Snapshot(snapshot::Options),
+    /// Check a snapshot or an archive, and print what it can restore; exit 1 if anything is damaged or missing
+    Verify(verify::Options),
     /// Print puts and deletes as JSON lines
     Watch(watch::Options),
     /// Watch, repair and back up every cluster in a state
@@ -79,6 +82,9 @@ pub async fn run() -> Result<ExitCode> {
         Command::Logs(options) => stop.run_until_cancelled(logs::run(options)).await.unwrap_or(Ok(()))?,
         Command::Credentials(options) => credentials::run(options).await?,
         Command::Snapshot(options) => snapshot::run(options, &stop).await?,
+        Command::Verify(options) => {
+            return stop.run_until_cancelled(verify::run(options)).await.context("interrupted")?;
+        }
         Command::Watch(options) => stop.run_until_cancelled(watch::run(options)).await.unwrap_or(Ok(()))?,
         Command::Supervise(options) => supervise::run(options, &stop).await?,
     }

@@ -1,9 +1,9 @@
 //! `snapshot`, and the flags that say where snapshots go.
 
 use super::state::Source;
-use crate::backup::{self, S3, SnapshotSet, StorageLocation};
+use crate::backup::{self, Recipients, S3, SnapshotSet, StorageLocation};
 use crate::cluster::observer::Observer;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use std::num::NonZeroUsize;
 use tokio_util::sync::CancellationToken;
@@ -19,7 +19,22 @@ pub struct Options {
     #[arg(long, value_name = "N")]
     keep: Option<NonZeroUsize>,
     #[command(flatten)]
+    encryption: EncryptionOptions,
+    #[command(flatten)]
     s3: S3Options,
+}
+
+#[derive(clap::Args)]
+pub struct EncryptionOptions {
+    /// Encrypt to this age public key. Repeat it for several
+    #[arg(long, value_name = "AGE_KEY")]
+    recipient: Vec<String>,
+}
+
+impl EncryptionOptions {
+    pub fn recipients(&self) -> Result<Recipients> {
+        Recipients::parse(self.recipient.iter().map(String::as_str)).map_err(|cause| anyhow!("--recipient: {cause}"))
+    }
 }
 
 #[derive(Clone, clap::Args)]
@@ -43,7 +58,7 @@ impl S3Options {
 }
 
 pub async fn run(options: Options, stop: &CancellationToken) -> Result<()> {
-    let location = options.s3.locate(&options.to)?;
+    let (location, recipients) = (options.s3.locate(&options.to)?, options.encryption.recipients()?);
     let dotted = |name: &str| !options.to.trim().ends_with('/') && std::path::Path::new(name).extension().is_some();
     let is_file = match &location {
         StorageLocation::File(path) => path.is_file() || !path.is_dir() && dotted(&options.to),
@@ -65,9 +80,9 @@ pub async fn run(options: Options, stop: &CancellationToken) -> Result<()> {
         bar.set_length(total);
         bar.set_position(done);
     };
-    let snapshots = SnapshotSet { location: location.clone(), incarnation: cluster.spec.incarnation };
+    let snapshots = SnapshotSet { location: location.clone(), incarnation: cluster.spec.incarnation, recipients };
     let taken = if is_file {
-        backup::take(&etcd.client()?, |_| location, stop, progress).await
+        backup::take(&etcd.client()?, |_, _| location, &snapshots.recipients, stop, progress).await
     } else {
         snapshots.add(&etcd.client()?, stop, progress).await
     };

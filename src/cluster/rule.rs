@@ -105,6 +105,8 @@ rules! {
     RevertCancelsTheDowngrade,
     /// No member starts on etcd 3.6 while the data holds anything of the v2 API.
     V2DataBlocksTheUpgrade,
+    /// No member is restored onto the data of a newer minor version.
+    SnapshotFitsTheVersion,
     /// An apply that leaves the keys out of the state succeeds only once a host has them.
     KeysReachAHost,
     /// The last key file that can be seen is not deleted with its member.

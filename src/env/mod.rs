@@ -9,7 +9,7 @@ mod system;
 pub use process::ProviderProcess;
 pub use system::SystemEnv;
 
-use crate::backup::{StorageLocation, Verified};
+use crate::backup::{Backup, Restorable, Summary};
 use crate::etcd::{Etcd, Url};
 use crate::pki::{Certificate, Identity};
 use crate::runtime::{ByteStream, Runtime, RuntimeKind};
@@ -41,8 +41,8 @@ pub trait Env: Send + Sync {
     /// The hosts, for a resource that knows these SSH host keys.
     fn network(&self, known_keys: HostKeys) -> Arc<dyn Network>;
 
-    /// Reads a stored snapshot once, to verify it.
-    async fn open_snapshot(&self, location: &StorageLocation) -> Result<Box<dyn SnapshotFile>>;
+    /// Checks a backup, and makes a snapshot of its point. `incarnation` is that of the cluster to restore.
+    async fn open_backup(&self, backup: &Backup, incarnation: &str) -> Result<Restorable<Box<dyn SnapshotFile>>>;
 
     /// Saves a snapshot for as long as the result lives.
     async fn take_snapshot(&self, etcd: &Etcd) -> Result<Box<dyn SnapshotFile>>;
@@ -68,9 +68,8 @@ pub trait Network: Send + Sync {
 }
 
 /// A whole snapshot, whose embedded hash is right.
-#[async_trait]
 pub trait SnapshotFile: Send + Sync {
-    fn summary(&self) -> &Verified;
+    fn summary(&self) -> &Summary;
 
-    async fn read(&self) -> Result<ByteStream>;
+    fn read(&self) -> ByteStream;
 }

@@ -1,7 +1,7 @@
 //! The real world: this machine's clock and disk, SSH, the runtimes and etcd.
 
 use super::{Env, Network, ProviderProcess, SnapshotFile};
-use crate::backup::{self, StorageLocation, Verified};
+use crate::backup::{self, Backup, Database, Restorable, Summary};
 use crate::etcd::{Etcd, GrpcClient, Url};
 use crate::pki::{Certificate, Identity};
 use crate::runtime::systemd::Downloads;
@@ -63,13 +63,13 @@ impl Env for SystemEnv {
         Arc::new(self.runtimes(known_keys))
     }
 
-    async fn open_snapshot(&self, location: &StorageLocation) -> Result<Box<dyn SnapshotFile>> {
-        Ok(Box::new(StoredSnapshot { file: backup::verify(location).await?, _directory: None }))
+    async fn open_backup(&self, backup: &Backup, incarnation: &str) -> Result<Restorable<Box<dyn SnapshotFile>>> {
+        let Restorable { snapshot, highest_revision, warnings } = backup.open(incarnation).await?;
+        Ok(Restorable { snapshot: Box::new(snapshot), highest_revision, warnings })
     }
 
     async fn take_snapshot(&self, etcd: &Etcd) -> Result<Box<dyn SnapshotFile>> {
-        let (directory, file) = backup::take_temporary(&etcd.client()?).await?;
-        Ok(Box::new(StoredSnapshot { file, _directory: Some(directory) }))
+        Ok(Box::new(backup::take_temporary(&etcd.client()?).await?))
     }
 }
 
@@ -102,19 +102,12 @@ impl Network for HostRuntimes {
     }
 }
 
-struct StoredSnapshot {
-    file: Verified,
-    /// Set for a temporary file, which is deleted with it.
-    _directory: Option<tempfile::TempDir>,
-}
-
-#[async_trait]
-impl SnapshotFile for StoredSnapshot {
-    fn summary(&self) -> &Verified {
-        &self.file
+impl SnapshotFile for Database {
+    fn summary(&self) -> &Summary {
+        &self.summary
     }
 
-    async fn read(&self) -> Result<ByteStream> {
-        self.file.read().await
+    fn read(&self) -> ByteStream {
+        Self::read(self)
     }
 }

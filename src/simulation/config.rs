@@ -127,7 +127,7 @@ impl Config {
             restore: self.restore.map(|restore| input::Restore {
                 id: restore.id().to_string(),
                 source: match restore {
-                    Restore::Snapshot { snapshot, .. } => Source::Snapshot(FakeEnv::snapshot_location(snapshot)),
+                    Restore::Snapshot { snapshot, .. } => Source::Backup(FakeEnv::backup(snapshot)),
                     Restore::FromMember { name, .. } => Source::Member(format!("m{name}")),
                 },
             }),

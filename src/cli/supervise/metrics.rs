@@ -1,5 +1,6 @@
 //! The supervisor's metrics. They are built anew at each scrape, so those of a removed cluster or member disappear.
 
+use crate::backup::Time;
 use crate::cluster::observer::report::Report;
 use crate::support::{Timestamp, lock, now};
 use prometheus_client::metrics::counter::Counter;
@@ -19,6 +20,9 @@ struct Watched {
     standing_down: bool,
     failing: bool,
     snapshot_time: Option<Timestamp>,
+    /// The archive has every change up to then. Until that is known, it is the time at which archiving started.
+    archived_until: Option<Time>,
+    archive_gaps: u64,
     /// Failures, then successes.
     repairs: [u64; 2],
     snapshots: [u64; 2],
@@ -73,12 +77,33 @@ impl Metrics {
         self.update(address, |watched| watched.snapshot_time = time);
     }
 
+    pub fn archive_started(&self, address: &str) {
+        self.update(address, |watched| watched.archived_until = watched.archived_until.or(Some(Time::now())));
+    }
+
+    pub fn archived(&self, address: &str, until: Time) {
+        self.update(address, |watched| watched.archived_until = Some(until));
+    }
+
+    pub fn archive_has_gap(&self, address: &str) {
+        self.update(address, |watched| watched.archive_gaps += 1);
+    }
+
     pub fn defragmented(&self, address: &str, members: usize) {
         self.update(address, |watched| watched.defragmentations += members as u64);
     }
 
     pub fn found_divergence(&self, address: &str) {
         self.update(address, |watched| watched.divergences += 1);
+    }
+
+    /// According to the last check.
+    pub fn has_diverged(&self, address: &str, name: &str) -> bool {
+        let clusters = lock(&self.clusters);
+        let report = clusters.get(address).and_then(|watched| watched.report.as_ref());
+        report.is_some_and(|report| {
+            report.members.iter().any(|member| member.name == name && member.status == "diverged")
+        })
     }
 
     pub fn state_was_read(&self) {
@@ -138,6 +163,9 @@ impl Metrics {
         gauge("snapshot_age_seconds", "The age of the newest snapshot", &|w| {
             whole(w.snapshot_time.map(|time| now() - time))
         });
+        gauge("archive_lag_seconds", "How long ago the archive last had every change", &|w| {
+            whole(w.archived_until.map(|until| (Time::now().0 - until.0) / 1000))
+        });
         gauge("member_healthy", "1 if the member serves", &|w| {
             each(w, |member| Some((member.status == "healthy").into()))
         });
@@ -171,6 +199,9 @@ impl Metrics {
         };
         counter("repairs", "Repairs, by outcome", &|w| by_outcome(w.repairs));
         counter("snapshots", "Snapshots, by outcome", &|w| by_outcome(w.snapshots));
+        counter("archive_gaps", "Times that etcd compacted changes before they were archived", &|w| {
+            whole(w.archived_until.map(|_| w.archive_gaps as i64))
+        });
         counter("divergences", "Times that a member's data was found to differ", &|w| {
             whole(Some(w.divergences as i64))
         });

@@ -1,13 +1,14 @@
-//! The command `supervise`, which repairs clusters between applies, and can take snapshots and defragment. It runs one
+//! The command `supervise`, which repairs clusters between applies, and can back them up and defragment. It runs one
 //! `ClusterSupervisor` for each cluster in the state, and rereads the state at intervals.
 
+mod archive;
 mod backoff;
 mod http;
 mod metrics;
 mod reconcile;
 mod snapshots;
 
-use super::snapshot::S3Options;
+use super::snapshot::{EncryptionOptions, S3Options};
 use super::state::{Cluster, Source};
 use crate::env::Env;
 use crate::support::{duration, stamp};
@@ -23,6 +24,8 @@ use tokio_util::sync::CancellationToken;
 use tracing_subscriber::layer::SubscriberExt;
 
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("backups").multiple(true))]
+#[command(mut_arg("recipient", |recipient| recipient.requires("backups")))]
 pub struct Options {
     #[command(flatten)]
     source: Source,
@@ -36,14 +39,19 @@ pub struct Options {
     #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = duration::parse_positive)]
     compare_interval: Duration,
     /// Take snapshots into this directory or s3:// prefix
-    #[arg(long, value_name = "PATH_OR_S3_URL")]
+    #[arg(long, value_name = "PATH_OR_S3_URL", group = "backups")]
     snapshot_to: Option<String>,
+    /// Keep snapshots and every change between them in this directory or s3:// prefix, for a restore to any point
+    #[arg(long, value_name = "PATH_OR_S3_URL", group = "backups")]
+    archive_to: Option<String>,
     /// How often to take a snapshot
-    #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = duration::parse_positive, requires = "snapshot_to")]
+    #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = duration::parse_positive, requires = "backups")]
     snapshot_interval: Duration,
-    /// How many of each cluster's snapshots to keep [default: all]
-    #[arg(long, value_name = "N", requires = "snapshot_to")]
+    /// How many of each cluster's snapshots to keep, with the changes since the oldest of them [default: all]
+    #[arg(long, value_name = "N", requires = "backups")]
     snapshot_keep: Option<NonZeroUsize>,
+    #[command(flatten)]
+    encryption: EncryptionOptions,
     #[command(flatten)]
     s3: S3Options,
     /// Defragment a member whose database file is more than half unused, or that is too large during a space alarm
@@ -60,6 +68,8 @@ pub async fn run(options: Options, stop: &CancellationToken) -> Result<()> {
         interval: options.interval,
         compare_interval: options.compare_interval,
         snapshots: options.snapshot_to.as_deref().map(|location| options.s3.locate(location)).transpose()?,
+        archive: options.archive_to.as_deref().map(|location| options.s3.locate(location)).transpose()?,
+        recipients: options.encryption.recipients()?,
         snapshot_interval: options.snapshot_interval,
         keep: options.snapshot_keep.map(NonZeroUsize::get),
         defragment_above_bytes: options.defragment.then_some(i64::from(options.defragment_above) << 20),

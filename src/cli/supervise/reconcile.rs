@@ -2,7 +2,7 @@
 
 use super::backoff::Backoff;
 use super::metrics::Metrics;
-use crate::backup::StorageLocation;
+use crate::backup::{Recipients, StorageLocation};
 use crate::cli::state::Cluster;
 use crate::cluster::observer::Observer;
 use crate::cluster::observer::report::Report;
@@ -34,6 +34,8 @@ pub struct SupervisorSettings {
     pub interval: Duration,
     pub compare_interval: Duration,
     pub snapshots: Option<StorageLocation>,
+    pub archive: Option<StorageLocation>,
+    pub recipients: Recipients,
     pub snapshot_interval: Duration,
     pub keep: Option<usize>,
     /// In bytes.
@@ -86,9 +88,9 @@ impl ClusterSupervisor {
         Self { address: cluster.address, observers, settings, metrics, stop }
     }
 
-    /// Repairs and snapshots run concurrently, so that a long snapshot does not delay a repair.
+    /// Repairs and backups run concurrently, so that a long snapshot does not delay a repair.
     pub async fn run(self) {
-        tokio::join!(self.watch(), self.back_up());
+        tokio::join!(self.watch(), self.back_up(), self.archive());
     }
 
     async fn watch(&self) {

@@ -2,7 +2,7 @@
 
 use super::backoff::Backoff;
 use super::reconcile::ClusterSupervisor;
-use crate::backup::SnapshotSet;
+use crate::backup::{SnapshotSet, Time};
 use crate::support::{Timestamp, now};
 use std::time::Duration;
 use tokio::time::Instant;
@@ -12,9 +12,10 @@ impl ClusterSupervisor {
     /// snapshot.
     pub(super) async fn back_up(&self) {
         let (Some(location), (observer, _)) = (self.settings.snapshots.clone(), &self.observers[0]) else { return };
-        let snapshots = SnapshotSet { location, incarnation: observer.actor.spec.incarnation.clone() };
+        let (incarnation, recipients) = (observer.actor.spec.incarnation.clone(), self.settings.recipients.clone());
+        let snapshots = SnapshotSet { location, incarnation, recipients };
         let mut newest: Option<Timestamp> =
-            self.stop.run_until_cancelled(snapshots.newest()).await.and_then(Result::ok).flatten();
+            self.stop.run_until_cancelled(snapshots.newest()).await.and_then(Result::ok).flatten().map(Time::seconds);
         let mut backoff = Backoff::default();
         loop {
             self.metrics.set_snapshot_time(&self.address, newest);
@@ -33,7 +34,7 @@ impl ClusterSupervisor {
                     .ok_or(anyhow::anyhow!("interrupted"))??;
                 let taken = snapshots.add(&source.client()?, &self.stop, |_, _| {}).await?;
                 tracing::info!("{}: saved {}", self.address, taken.location);
-                newest = Some(taken.taken_at);
+                newest = Some(taken.taken_at.seconds());
                 let Some(keep) = self.settings.keep else { return Ok(()) };
                 self.stop.run_until_cancelled(snapshots.prune(&taken, keep)).await.unwrap_or(Ok(()))
             };

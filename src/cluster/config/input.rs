@@ -1,7 +1,7 @@
 //! A configuration as it was written: checked, but with no defaults and nothing generated.
 
 use super::{Args, Binary, KeyStorage};
-use crate::backup::StorageLocation;
+use crate::backup::Backup;
 use crate::pki::tree::Tree;
 use crate::pki::{Chain, Identity, PrivateKey};
 use crate::runtime::Limits;
@@ -108,7 +108,7 @@ pub struct Restore {
 
 #[derive(Clone)]
 pub enum Source {
-    Snapshot(StorageLocation),
+    Backup(Backup),
     /// The name of the member whose data the cluster is rebuilt from, with `--force-new-cluster`.
     Member(String),
 }

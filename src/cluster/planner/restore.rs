@@ -9,7 +9,7 @@ use crate::cluster::config::MemberKey;
 use crate::cluster::config::input::Source;
 use crate::cluster::record::{Entry, Owner, Phase, Record, Restoring};
 use crate::cluster::rule::Rule;
-use crate::etcd::Peer;
+use crate::etcd::{Peer, Version};
 use crate::support::{Timestamp, UserError};
 use anyhow::Result;
 
@@ -66,9 +66,28 @@ pub fn generation(record: &Record, now: Timestamp) -> u64 {
     record.generation.max(now.unsigned_abs())
 }
 
-/// With no member to ask, each earlier restore may have taken the revision one bump further than the snapshot knows.
-pub fn revision_bump(observation: &Observation, record: &Record) -> i64 {
-    REVISION_BUMP + observation.revision().unwrap_or(REVISION_BUMP * record.restored.len() as i64)
+/// What etcd is to add to the revision of the snapshot's `last_change`, to be one bump above any revision that a client has
+/// seen. With no member to ask, each earlier restore is taken to have added one bump.
+pub fn revision_bump(observation: &Observation, record: &Record, highest_in_backup: i64, last_change: i64) -> i64 {
+    let of_cluster = observation.revision().unwrap_or(REVISION_BUMP * record.restored.len() as i64);
+    let highest = of_cluster.max(highest_in_backup).max(last_change);
+    REVISION_BUMP.saturating_add(highest.saturating_sub(last_change))
+}
+
+/// etcd may fail to start on the data of a newer minor version, or misread it. A snapshot from the middle of a downgrade
+/// names the older version once etcd has converted the data.
+pub fn check_version_of_snapshot(of_data: Option<Version>, of_members: &[Version]) -> Result<(), UserError> {
+    match of_data.zip(of_members.iter().min()) {
+        Some((of_data, oldest)) if of_data.minor() > oldest.minor() && Rule::SnapshotFitsTheVersion.holds() => {
+            let detail = format!(
+                "The backup is of etcd {0}, and etcd {oldest} cannot safely run on that data. Nothing was changed. Restore it \
+                 with {0}, or take a backup from before the upgrade.",
+                of_data.minor_text()
+            );
+            Err(UserError::new("The backup is of a newer etcd", detail))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// The member named in `from_member`, if it has data.

@@ -4,6 +4,7 @@
 use super::interrupt::interrupted;
 use super::member_host::MemberHost;
 use super::{Reconciler, clean_up, force_new_cluster, keys, preflight};
+use crate::backup::Restorable;
 use crate::cluster::config::Member;
 use crate::cluster::config::input::{Restore, Source};
 use crate::cluster::observer::{Observer, data_dir};
@@ -41,11 +42,18 @@ pub(super) async fn restore(run: &mut Reconciler, restore: &Restore) -> Result<(
     rules::check_members_can_stop(actor, &inventory.observation, &restore.source).map_err(UserError::from)?;
     inventory.record.generation = rules::generation(&inventory.record, observer.env.now());
     let versions = check_hosts(run, &inventory).await?;
-    let snapshot = match &restore.source {
-        Source::Snapshot(location) => observer.env.open_snapshot(location).await?,
+    let Restorable { snapshot, highest_revision, warnings } = match &restore.source {
+        Source::Backup(backup) => {
+            let opened =
+                run.interruption.stop.run_until_cancelled(observer.env.open_backup(backup, &actor.spec.incarnation));
+            let opened = opened.await.ok_or_else(|| interrupted("the restore, which changed no data"))??;
+            rules::check_version_of_snapshot(opened.snapshot.summary().version, &versions)?;
+            opened
+        }
         Source::Member(name) => {
             run.lock.raise_fence(&inventory).await?;
-            force_new_cluster::snapshot_of_survivor(run, &inventory, name).await?
+            let snapshot = force_new_cluster::snapshot_of_survivor(run, &inventory, name).await?;
+            Restorable { snapshot, highest_revision: 0, warnings: vec![] }
         }
     };
     run.lock.raise_fence(&inventory).await?;
@@ -60,7 +68,12 @@ pub(super) async fn restore(run: &mut Reconciler, restore: &Restore) -> Result<(
         snapshot: &*snapshot,
         entries: all_ok(entries).await?,
         token: random_id(),
-        revision_bump: rules::revision_bump(&inventory.observation, &record),
+        revision_bump: rules::revision_bump(
+            &inventory.observation,
+            &record,
+            highest_revision.max(snapshot.summary().revision),
+            snapshot.summary().last_change,
+        ),
     };
     run.lock.update_record(&inventory, |record| record.staging = Some(data_path.clone())).await?;
     tracing::info!("{}: {}", record.name, Step::StageSnapshot);
@@ -78,6 +91,7 @@ pub(super) async fn restore(run: &mut Reconciler, restore: &Restore) -> Result<(
         discard_staged(run, &inventory).await;
         return may_switch;
     }
+    warnings.into_iter().for_each(|(summary, detail)| run.warn(summary, detail));
     if versions.iter().any(|version| !version.bumps_revisions()) {
         let detail = "That takes etcd 3.4.27 or 3.5.10. Revisions may go back, so restart every client that watches, \
                       Kubernetes above all.";
@@ -158,7 +172,7 @@ impl Staging<'_> {
             let for_wal = member.wal_dir.as_deref().map(|wal_dir| (wal_dir, directories[..1].to_vec()));
             let all: Vec<_> = [(&*member.data_dir, directories.into())].into_iter().chain(for_wal).collect();
             files.write_owned(&all, member.owner()).await?;
-            let (path, content) = (format!("{}/{scratch}/snapshot.db", member.data_dir), self.snapshot.read().await?);
+            let (path, content) = (format!("{}/{scratch}/snapshot.db", member.data_dir), self.snapshot.read());
             files.write_stream(&path, self.snapshot.summary().size, member.owner(), content).await?;
             let tool = self.tool(member, version, data_path);
             let finished = self.observer.runtime_of(member).run(&tool).await?;

@@ -1,9 +1,9 @@
 //! Validates a cluster's arguments, and converts them to a `ClusterConfig` and a `Spec`.
 
 use super::certificates;
-use super::model::{ClusterArguments, RegistryAuthBlock, RestoreBlock, TimeoutsBlock};
-use crate::backup::StorageLocation;
-use crate::cluster::config::input::{ClusterConfig, MemberConfig, Restore, Sizing, Source};
+use super::model::{ClusterArguments, RegistryAuthBlock, TimeoutsBlock};
+use super::restore_block::read_restore;
+use crate::cluster::config::input::{ClusterConfig, MemberConfig, Restore, Sizing};
 use crate::cluster::config::placement::Hints;
 use crate::cluster::config::{Spec, is_name};
 use crate::etcd::Version;
@@ -13,7 +13,6 @@ use crate::resources::common::config_errors;
 use crate::resources::common::member_config::{parse_data_dir, parse_listen_address};
 use crate::resources::common::member_config::{read_member, read_shared};
 use crate::resources::common::runtime::{MayUse, check_member};
-use crate::resources::common::s3::read_s3;
 use crate::resources::common::ssh::read_ssh;
 use crate::resources::model::{ConfigReader, parse, read_config, reread_config};
 use crate::runtime::RegistryAuth;
@@ -240,14 +239,4 @@ fn read_registry_auth(block: &ConfigReader<RegistryAuthBlock>) -> Option<Registr
         username: username?,
         password: block.password().secret().unwrap_or_default(),
     })
-}
-
-fn read_restore(block: &ConfigReader<RestoreBlock>) -> Option<Restore> {
-    let (id, from, from_member) = (block.id().required(parse::single_line), block.from(), block.from_member());
-    if from.is_set() == from_member.is_set() && !from.is_unknown() && !from_member.is_unknown() {
-        block.error("Set one of from and from_member.");
-    }
-    let s3 = block.s3().first().map(|s3| read_s3(&s3)).unwrap_or_default();
-    let snapshot = from.parse(|text| StorageLocation::parse(text, &s3)).map(Source::Snapshot);
-    Some(Restore { id: id?, source: snapshot.or(from_member.single_line().map(Source::Member))? })
 }

@@ -10,6 +10,7 @@ mod plan;
 mod planned_outputs;
 mod ports;
 mod protection;
+mod restore_block;
 mod stored;
 mod warnings;
 

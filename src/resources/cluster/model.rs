@@ -129,7 +129,14 @@ model! {
     pub struct RestoreBlock {
         id: Value<String> =
             required("Any text. The restore runs when this appears or changes, and never twice for one value."),
-        from: Value<String> = optional("A snapshot: a path on this machine, or `s3://bucket/key`."),
+        from: Value<String> = optional(
+            "A snapshot, or the directory of an archive: a path on this machine, or `s3://bucket/key`. A snapshot may be \
+             in gzip or zip, encrypted with age, or a copy of a member's `db`."
+        ),
+        revision: Value<Number> = optional("Restores the keys as they were at this revision. Default: the latest."),
+        time: Value<String> = optional("Restores the keys of an archive as they were at this time, in RFC 3339."),
+        identity_file: Value<String> =
+            optional("The path of the age identity with which to decrypt the backup. Only the path is stored."),
         from_member: Value<String> = optional("The survivor to rebuild from, after the quorum is lost for good."),
         s3: List<S3Block> = S3Block::schema().at_most_one("How to reach the bucket that `from` names."),
     }

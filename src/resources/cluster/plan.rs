@@ -30,6 +30,7 @@ pub fn plan_create(context: &Context, diags: &mut Diagnostics, arguments: Cluste
     let forecast = certainty
         .knows_members()
         .then(|| Forecast::of_create(&Actor::for_cluster(&spec, None, None), config.restore.as_ref(), now()));
+    warnings::warn_of_earlier_point(diags, &spec.name, config.restore.as_ref());
     let subject = Subject { name: format!("the cluster {}", spec.name), id: "" };
     report_forecast(context, diags, subject, forecast.as_ref(), certainty);
     let change = PlannedChange {

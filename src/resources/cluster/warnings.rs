@@ -1,5 +1,6 @@
 //! The warnings that a cluster's plan gives when its data or its CA will be replaced, or its data deleted or exposed.
 
+use crate::backup::Point;
 use crate::cluster::config::Spec;
 use crate::cluster::config::input::{Restore, Source};
 use crate::cluster::config::placement::Hints;
@@ -8,8 +9,8 @@ use crate::plugin::{Diagnostics, Value};
 
 pub fn warn_of_restore(diags: &mut Diagnostics, name: &str, restore: &Restore) {
     let detail = match &restore.source {
-        Source::Snapshot(location) => format!(
-            "Every member stops, and starts again from {location}. All writes since that snapshot are lost. The old data stays on disk."
+        Source::Backup(backup) => format!(
+            "Every member stops, and starts again from {backup}. All writes since then are lost. The old data stays on disk."
         ),
         Source::Member(member) => format!(
             "The cluster is rebuilt from {member}, under a new cluster ID. Writes that {member} missed are lost. Members that \
@@ -17,6 +18,18 @@ pub fn warn_of_restore(diags: &mut Diagnostics, name: &str, restore: &Restore) {
         ),
     };
     diags.warn(format!("The data of the cluster {name} will be replaced"), detail);
+}
+
+/// For a new cluster, whose plan would not show otherwise that it leaves the later changes of its backup out.
+pub fn warn_of_earlier_point(diags: &mut Diagnostics, name: &str, restore: Option<&Restore>) {
+    if let Some(Restore { source: Source::Backup(backup), .. }) = restore
+        && backup.point != Point::Latest
+    {
+        diags.warn(
+            format!("The cluster {name} will start at an earlier point"),
+            format!("It gets the data of {backup}."),
+        );
+    }
 }
 
 pub fn warn_of_unfinished_restore(diags: &mut Diagnostics, name: &str, id: &str) {

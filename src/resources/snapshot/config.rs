@@ -1,7 +1,7 @@
 //! Validates a snapshot's arguments.
 
 use super::model::SnapshotModel;
-use crate::backup::{S3, StorageLocation};
+use crate::backup::{Recipients, S3, StorageLocation};
 use crate::cluster::config::Spec;
 use crate::resources::common::access::read_access;
 use crate::resources::common::s3::{S3Block, read_s3};
@@ -12,6 +12,7 @@ use std::time::Duration;
 pub struct SnapshotConfig {
     pub spec: Option<Spec>,
     pub location: Option<StorageLocation>,
+    pub recipients: Recipients,
     pub max_age: Option<Duration>,
     pub keep: Option<usize>,
 }
@@ -25,9 +26,17 @@ pub fn read_snapshot(snapshot: &ConfigReader<SnapshotModel>) -> SnapshotConfig {
     SnapshotConfig {
         spec: read_access(&snapshot.cluster()),
         location: directory.parse(|text| StorageLocation::parse(text, &S3::default())).or(s3_location),
+        recipients: read_recipients(snapshot),
         max_age: snapshot.max_age().duration(),
         keep: snapshot.keep().integer(1..=100_000),
     }
+}
+
+fn read_recipients(snapshot: &ConfigReader<SnapshotModel>) -> Recipients {
+    let items = snapshot.recipients().items();
+    // An empty or null item is an error, or a missing key would mean a snapshot in plain text.
+    let texts = items.iter().filter(|item| !item.is_unknown()).map(|item| item.as_str().unwrap_or_default());
+    Recipients::parse(texts).inspect_err(|cause| snapshot.recipients().error(cause)).unwrap_or_default()
 }
 
 fn read_s3_location(block: &ConfigReader<S3Block>) -> Option<StorageLocation> {

@@ -53,7 +53,7 @@ impl Resource for Snapshot {
         _: LastRefresh,
     ) -> Option<Refreshed<SnapshotModel, LastRefresh>> {
         let s3 = match reread_config(diags, &state, read_snapshot)?.location {
-            Some(StorageLocation::Object(s3, _)) => s3,
+            Some(StorageLocation::Object(bucket, _)) => bucket.settings,
             _ => S3::default(),
         };
         let location = StorageLocation::parse(state.outputs.url.as_str()?, &s3).ok()?;
@@ -89,7 +89,14 @@ impl Resource for Snapshot {
             config.directory.has_unknown() || config.s3.has_unknown() || config.max_age.has_unknown();
         // A null map and an empty map both mean that there are no triggers.
         let is_triggered = config.triggers != prior.triggers && (config.triggers.is_set() || prior.triggers.is_set());
-        let is_due = last_refresh.vanished || is_too_old || has_moved || may_move_or_expire || is_triggered;
+        let has_new_recipients =
+            config.recipients != prior.recipients && (config.recipients.is_set() || prior.recipients.is_set());
+        let is_due = last_refresh.vanished
+            || is_too_old
+            || has_moved
+            || may_move_or_expire
+            || is_triggered
+            || has_new_recipients;
         let cluster = planned_access(&prior.cluster, &config.cluster);
         Some(SnapshotModel {
             cluster,
@@ -99,10 +106,10 @@ impl Resource for Snapshot {
     }
 
     async fn create(&self, diags: &mut Diagnostics, planned: SnapshotModel) -> Option<(SnapshotModel, LastRefresh)> {
-        let SnapshotConfig { spec, location, keep, .. } = reread_config(diags, &planned, read_snapshot)?;
+        let SnapshotConfig { spec, location, recipients, keep, .. } = reread_config(diags, &planned, read_snapshot)?;
         let (spec, location) = spec.zip(location)?;
         let observer = Observer::new(self.context.env.clone(), Actor::as_applied(&spec));
-        let snapshots = SnapshotSet { location, incarnation: spec.incarnation };
+        let snapshots = SnapshotSet { location, incarnation: spec.incarnation, recipients };
         let take = async {
             let source = self.context.unless_stopped(observer.snapshot_source()).await?;
             snapshots.add(&source.client()?, &self.context.stop, |_, _| {}).await
@@ -118,7 +125,7 @@ impl Resource for Snapshot {
             revision: taken.revision.into(),
             sha256: taken.sha256.into(),
             size_bytes: (taken.size as i64).into(),
-            taken_at: rfc3339(taken.taken_at).into(),
+            taken_at: rfc3339(taken.taken_at.seconds()).into(),
         };
         Some((SnapshotModel { outputs, ..planned }, LastRefresh::default()))
     }

@@ -3,9 +3,9 @@
 use super::Effect;
 use super::etcd_api::FakeEtcd;
 use super::runtime::FakeRuntime;
-use crate::backup::{StorageLocation, Verified};
+use crate::backup::{Backup, Point, Restorable, StorageLocation, Summary};
 use crate::env::{Env, Network, ProviderProcess, SnapshotFile};
-use crate::etcd::{Etcd, Url};
+use crate::etcd::{Etcd, Url, Version};
 use crate::pki::{Certificate, Identity};
 use crate::runtime::RuntimeKind;
 use crate::runtime::{ByteStream, Runtime};
@@ -59,10 +59,14 @@ impl Env for FakeEnv {
     }
 
     /// The file's name is its index in `World::snapshots`.
-    async fn open_snapshot(&self, location: &StorageLocation) -> Result<Box<dyn SnapshotFile>> {
-        let index = location.to_string().rsplit('/').next().and_then(|name| name.parse().ok());
+    async fn open_backup(&self, backup: &Backup, _: &str) -> Result<Restorable<Box<dyn SnapshotFile>>> {
+        let index = backup.location.to_string().rsplit('/').next().and_then(|name| name.parse().ok());
         let index = index.filter(|index| *index < self.simulation.lock().world.snapshots.len());
-        Ok(self.snapshot_file(index.context("no such snapshot")?))
+        Ok(Restorable {
+            snapshot: self.snapshot_file(index.context("no such snapshot")?),
+            highest_revision: 0,
+            warnings: vec![],
+        })
     }
 
     /// The member's ID leads back to its process.
@@ -82,32 +86,38 @@ impl Env for FakeEnv {
 }
 
 impl FakeEnv {
-    pub fn snapshot_location(index: usize) -> StorageLocation {
-        StorageLocation::parse(&format!("/snapshots/{index}"), &Default::default()).expect("the path is well formed")
+    pub fn backup(index: usize) -> Backup {
+        let location = StorageLocation::File(format!("/snapshots/{index}").into());
+        Backup { location, point: Point::Latest, identity_file: None }
     }
 
     fn snapshot_file(&self, index: usize) -> Box<dyn SnapshotFile> {
-        let (location, content) = (Self::snapshot_location(index), index.to_string());
-        let revision = self.simulation.lock().world.snapshots[index].revision;
-        let summary =
-            Verified { location, size: content.len() as u64, sha256: String::new(), revision, taken_at: EPOCH };
+        let (shared, content) = (self.simulation.lock(), index.to_string());
+        let state = &shared.world.snapshots[index];
+        let version = Some(Version(3, state.minor_version, 0));
+        let summary = Summary {
+            size: content.len() as u64,
+            revision: state.revision,
+            last_change: state.revision,
+            version,
+            ..Summary::default()
+        };
         Box::new(FakeSnapshot { summary, content })
     }
 }
 
 struct FakeSnapshot {
-    summary: Verified,
+    summary: Summary,
     content: String,
 }
 
-#[async_trait]
 impl SnapshotFile for FakeSnapshot {
-    fn summary(&self) -> &Verified {
+    fn summary(&self) -> &Summary {
         &self.summary
     }
 
-    async fn read(&self) -> Result<ByteStream> {
-        Ok(Box::pin(futures::stream::iter([Ok(self.content.clone().into())])))
+    fn read(&self) -> ByteStream {
+        Box::pin(futures::stream::iter([Ok(self.content.clone().into())]))
     }
 }
 

@@ -93,6 +93,7 @@ pub fn downgrades() -> Vec<Written> {
     let older = |config| Config { version: 2, allow_downgrade: true, ..config };
     let killed = |when| Event::Run(command(older(three())).with(when, Kill));
     let mixed = || Config { runtime: RuntimeKind::Systemd, ..with_resources(&[3], on(&[1, 2])) };
+    let newer_snapshot = [Event::TakeSnapshot, apply(restoring(older(three()))), apply(restoring(newer(three())))];
     let v2_data = [fault(V2DataWritten, 1), apply(newer(three())), fault(V2DataRemoved, 1)];
     vec![
         story("downgrade-is-allowed", newer(three()), [apply(older(three()))])
@@ -112,6 +113,8 @@ pub fn downgrades() -> Vec<Written> {
         story("downgrade-is-reverted", newer(three()), [killed(After("enable the downgrade")), apply(newer(three()))])
             .needs(RevertCancelsTheDowngrade, "a downgrade or auth is not"),
         story("downgrade-is-reverted-halfway", newer(three()), [killed(Step("restart m3")), apply(newer(three()))]),
+        story("snapshot-is-of-a-newer-version", newer(three()), newer_snapshot)
+            .needs(SnapshotFitsTheVersion, "a version that it cannot use"),
         story("upgrade-meets-v2-data", Config { version: 3, ..three() }, v2_data)
             .needs(V2DataBlocksTheUpgrade, "a version that it cannot use"),
     ]

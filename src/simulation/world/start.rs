@@ -248,7 +248,8 @@ impl World {
         if disk.below(&data_dir).next().is_some() {
             return Err("data-dir is not empty".into());
         }
-        let mut state = ClusterState { minor_version: tool.version.1, ..self.snapshots[index].clone() };
+        let mut state = self.snapshots[index].clone();
+        state.minor_version = state.minor_version.max(tool.version.1);
         state.revision += tool.flags.get("bump-revision").and_then(|bump| bump.parse().ok()).unwrap_or(0);
         state.restored_from = Some(index);
         let store = self.first_store(tool, state)?;

@@ -1,7 +1,7 @@
 //! Asks the images for their versions, and prepares a change of the minor version.
 
 use super::MemberChecks;
-use crate::backup::Verified;
+use crate::backup::Summary;
 use crate::cluster::config::{Member, flags};
 use crate::cluster::observer::Observer;
 use crate::cluster::planner::inspection::Inspection;
@@ -133,9 +133,9 @@ async fn save_snapshot(run: &Reconciler, inventory: &Inventory, to: Version) -> 
     let stays = |inspection: &&Inspection| observer.actor.wanted_member(&inspection.entry.key).is_some();
     let entry = &inventory.serving_inspections().max_by_key(stays).context("no host can be reached")?.entry;
     let snapshot = observer.env.take_snapshot(&source).await?;
-    let Verified { revision, size, sha256, .. } = snapshot.summary();
+    let Summary { revision, size, sha256, .. } = snapshot.summary();
     let path = format!("{}/{PROVIDER_DIR}/before-{}.{}-revision-{revision}.db", entry.key.data_dir, to.0, to.1);
-    let content = snapshot.read().await?;
+    let content = snapshot.read();
     observer.files(entry, None).write_stream(&path, *size, FileOwner::ROOT, content).await?;
     Ok(Some(format!("It is {path} on {}, with SHA-256 {sha256}. Delete it once you trust etcd {to}.", entry.route)))
 }

@@ -1,0 +1,113 @@
+//! Streams a snapshot from etcd into a store, and checks it on the way.
+
+use super::digest::Digest;
+use super::encryption::{Encryptor, Recipients};
+use super::store::Sink;
+use super::{Database, STALL, StorageLocation, Time, unpack};
+use crate::support::UserError;
+use anyhow::{Context, Result, anyhow};
+use aws_lc_rs::digest::{self, SHA256};
+use tokio_util::sync::CancellationToken;
+
+/// etcd sends 32 KiB at a time, which is too little to hand to a disk or to S3.
+const BATCH_BYTES: usize = 1 << 20;
+
+/// A whole snapshot, whose embedded hash was right.
+pub struct Saved {
+    pub location: StorageLocation,
+    /// These two are of the file as it is stored.
+    pub size: u64,
+    pub sha256: String,
+    /// etcd's revision just before the snapshot, which has at least that revision.
+    pub revision: i64,
+    pub taken_at: Time,
+}
+
+/// `name` is called with the revision and the time. The file gets that name only once it is complete. `progress` is
+/// called with the bytes so far and the total.
+pub async fn take(
+    client: &etcd_client::Client,
+    name: impl FnOnce(i64, Time) -> StorageLocation,
+    recipients: &Recipients,
+    stop: &CancellationToken,
+    progress: impl Fn(u64, u64),
+) -> Result<Saved> {
+    let mut client = client.clone();
+    let (revision, taken_at) = (client.status().await?.header().map_or(0, |header| header.revision()), Time::now());
+    let location = name(revision, taken_at);
+    let mut stream = client.snapshot().await.context("etcd did not start the snapshot")?;
+    let mut encrypted = recipients.begin()?.map(Encrypted::new);
+    let mut sink = location.create().await.with_context(|| format!("Cannot write {location}"))?;
+    let copy = async {
+        let (mut digest, mut batch) = (Digest::default(), Vec::with_capacity(BATCH_BYTES));
+        // The hash comes in a message of its own, after the one that says that nothing remains.
+        while let Some(message) = tokio::time::timeout(STALL, stream.message())
+            .await
+            .context("etcd stopped sending")?
+            .context("etcd broke off")?
+        {
+            digest.update(message.blob());
+            progress(digest.size(), digest.size() + message.remaining_bytes());
+            batch.extend_from_slice(message.blob());
+            if batch.len() >= BATCH_BYTES {
+                store(std::mem::replace(&mut batch, Vec::with_capacity(BATCH_BYTES)), &mut encrypted, &mut sink)
+                    .await?;
+            }
+        }
+        store(batch, &mut encrypted, &mut sink).await?;
+        let plain = digest.finish().map_err(|cause| anyhow!("what etcd sent {cause}"))?;
+        match encrypted.take() {
+            Some(encrypted) => encrypted.finish(&mut sink).await,
+            None => Ok(plain),
+        }
+    };
+    let stored = match stop.run_until_cancelled(copy).await.unwrap_or(Err(anyhow!("interrupted"))) {
+        Ok(summary) => sink.commit(stop).await.map(|()| summary),
+        Err(error) => {
+            sink.abort().await;
+            Err(error)
+        }
+    };
+    let (size, sha256) = stored.map_err(|error| {
+        let outcome = "Nothing was stored under that name, and no older snapshot was deleted.";
+        UserError::new("The snapshot failed", format!("Cannot save {location}: {error:#}. {outcome}"))
+    })?;
+    Ok(Saved { location, size, sha256, revision, taken_at })
+}
+
+async fn store(batch: Vec<u8>, encrypted: &mut Option<Encrypted>, sink: &mut Sink) -> Result<()> {
+    let Some(Encrypted { encryptor, hash, size }) = encrypted else { return sink.write(batch).await };
+    let bytes = encryptor.update(&batch)?;
+    hash.update(&bytes);
+    *size += bytes.len() as u64;
+    sink.write(bytes).await
+}
+
+struct Encrypted {
+    encryptor: Encryptor,
+    hash: digest::Context,
+    size: u64,
+}
+
+impl Encrypted {
+    fn new(encryptor: Encryptor) -> Self {
+        Self { encryptor, hash: digest::Context::new(&SHA256), size: 0 }
+    }
+
+    /// Gives the size and the SHA-256 of the encrypted file.
+    async fn finish(mut self, sink: &mut Sink) -> Result<(u64, String)> {
+        let rest = self.encryptor.finish()?;
+        self.hash.update(&rest);
+        let size = self.size + rest.len() as u64;
+        sink.write(rest).await?;
+        Ok((size, hex::encode(self.hash.finish())))
+    }
+}
+
+/// The file has no name, and lasts as long as the result.
+pub async fn take_temporary(client: &etcd_client::Client) -> Result<Database> {
+    let directory = tempfile::tempdir().context("Cannot make a temporary directory. Check TMPDIR")?;
+    let name = |_, _| StorageLocation::File(directory.path().join("snapshot.db"));
+    let saved = take(client, name, &Recipients::default(), &CancellationToken::new(), |_, _| {}).await?;
+    unpack(&saved.location, &Default::default()).await
+}
