@@ -67,6 +67,18 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.cluster }} has no recent snapshot."
+      - alert: EtcdArchiveBehind
+        expr: flexkube_archive_lag_seconds > 60
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "The archive of {{ $labels.cluster }} lacks the latest changes. The supervisor's log says why."
+      - alert: EtcdArchiveGap
+        # A supervisor that starts after an outage may count the gap before its first scrape.
+        expr: increase(flexkube_archive_gaps_total[1h]) > 0 or (flexkube_archive_gaps_total > 0 unless flexkube_archive_gaps_total offset 1h)
+        labels: { severity: warning }
+        annotations:
+          summary: "Changes of {{ $labels.cluster }} were compacted before they were archived. The command verify shows which."
       - alert: EtcdCertificateEnding
         expr: flexkube_certificate_expiry_timestamp_seconds - time() < 21 * 86400
         labels: { severity: warning }

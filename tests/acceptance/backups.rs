@@ -1,10 +1,10 @@
 //! Snapshots, on disk and in S3.
 
+use crate::lab::s3::seaweed;
 use crate::lab::terraform::{Said, Terraform, cluster, members};
-use crate::lab::{Daemon, Lab, etcd_tool, eventually, read, run, shell, write};
+use crate::lab::{Lab, etcd_tool, eventually, read, run, shell, write};
 use crate::runbook::{in_lab, runbook};
 use std::os::unix::fs::PermissionsExt;
-use std::process::Command;
 
 crate::tests![
     a_snapshot_comes_from_a_follower_and_is_whole_and_private,
@@ -99,22 +99,6 @@ fn the_snapshot_command_saves_and_prunes_and_a_destroy_keeps_the_files() {
     Said::of(&mut tf.cli("snapshot --to backups --keep 1")).exits(0);
     tf.destroy();
     assert_eq!((first.exists(), stranger.exists(), count_files(&tf, "backups")), (false, true, 2));
-}
-
-fn seaweed(lab: &Lab) -> Daemon {
-    let identities = r#"{"identities": [{"name": "lab", "credentials": [{"accessKey": "lab", "secretKey": "lab-secret"}], "actions": ["Admin", "Read", "Write", "List"]}]}"#;
-    write(lab.file("s3/identities.json"), identities);
-    let mut command = Command::new("weed");
-    command.current_dir(lab.file("s3")).args("server -ip=127.0.0.1 -dir=. -s3 -s3.config=identities.json -master.volumeSizeLimitMB=256 -volume.max=40 -master.raftHashicorp".split(' '));
-    let server = Daemon::start(&command, &lab.file("s3.log"));
-    let curl = |path: &str| {
-        Said::of(Command::new("curl").args("-sf --noproxy * -m 5 --aws-sigv4 aws:amz:us-east-1:s3 -u lab:lab-secret -H x-amz-content-sha256:UNSIGNED-PAYLOAD -X PUT -d x".split(' ')).arg(format!("http://127.0.0.1:8333/{path}")))
-    };
-    eventually("the S3 server", || {
-        curl("backups");
-        curl("backups/probe").code == 0
-    });
-    server
 }
 
 fn snapshots_in_s3_survive_its_death_and_seed_a_new_cluster() {

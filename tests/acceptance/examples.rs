@@ -69,7 +69,7 @@ fn prometheus_has_every_metric_that_the_alerts_and_the_dashboard_use() {
     tf.apply();
     write(tf.directory.join("etcd-targets.json"), output(&tf, "targets"));
     shell(&format!("cp '{PROJECT}'/examples/prometheus/*.yml '{}'", tf.directory.display()));
-    let _supervisor = Daemon::start(&tf.cli("supervise --snapshot-to backups"), &lab.file("supervisor.log"));
+    let _supervisor = Daemon::start(&tf.cli("supervise --archive-to backups"), &lab.file("supervisor.log"));
     let _prometheus =
         Daemon::start(tf.tool("prometheus").arg("--web.listen-address=127.0.0.1:9090"), &lab.file("prometheus.log"));
     let query =

@@ -4,6 +4,8 @@
 pub mod lab;
 
 mod access;
+mod archiving;
+mod backup_files;
 mod backups;
 mod bad_certificates;
 mod bad_changes;
@@ -37,6 +39,7 @@ mod operator;
 mod placement;
 mod plain_containers;
 mod plans;
+mod point_in_time;
 mod protection;
 mod rebuilding;
 mod repairs;
@@ -44,6 +47,7 @@ mod replaced_clusters;
 mod restoring;
 mod runbook;
 mod runtimes;
+mod s3_access;
 mod secrets;
 mod short_form;
 mod sized_clusters;
@@ -93,6 +97,10 @@ fn main() -> std::process::ExitCode {
         key_storage::TESTS,
         ca_generation::TESTS,
         write_only::TESTS,
+        s3_access::TESTS,
+        archiving::TESTS,
+        point_in_time::TESTS,
+        backup_files::TESTS,
         doctor::TESTS,
         draining::TESTS,
         divergence::TESTS,

@@ -1,10 +1,10 @@
-//! The configurations in the guide to disasters, so that the tests prove the guide.
+//! The configurations in the guides to backups and disasters, so that the tests prove those guides.
 
 use crate::lab::{PROJECT, read};
 
 /// The HCL under one of the runbook's headings.
 pub fn runbook(heading: &str) -> String {
-    let guide = read(format!("{PROJECT}/docs/guides/disasters.md"));
+    let guide = ["backups", "disasters"].map(|name| read(format!("{PROJECT}/docs/guides/{name}.md"))).concat();
     guide
         .split(&format!("## {heading}\n"))
         .nth(1)

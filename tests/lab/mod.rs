@@ -3,11 +3,13 @@
 //! A lab moves the thread that makes it into a new network namespace, so every lab has the same addresses, several
 //! run side by side, and nothing that a test starts can reach beyond its lab.
 
+pub mod backups;
 pub mod events;
 mod journal;
 pub mod load;
 mod quorum;
 pub mod running;
+pub mod s3;
 pub mod secrets;
 pub mod systemd;
 pub mod terraform;

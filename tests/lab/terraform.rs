@@ -137,6 +137,7 @@ impl Terraform {
             .env("TF_IN_AUTOMATION", "1")
             .envs(super::go_settings());
         command
+            .env("AWS_EC2_METADATA_DISABLED", "true")
             .env("AWS_ACCESS_KEY_ID", "lab")
             .env("AWS_SECRET_ACCESS_KEY", "lab-secret")
             .env("AWS_ENDPOINT_URL", "http://127.0.0.1:8333");
