@@ -3,6 +3,7 @@
 #[path = "../../tests/lab/mod.rs"]
 pub mod lab;
 
+mod archive;
 mod endurance;
 mod floor;
 mod scale;
@@ -13,12 +14,13 @@ use std::time::{Duration, Instant};
 
 fn main() {
     lab::wrapper::run_if_started_as_provider();
-    let parts: [(&str, fn()); 9] = [
+    let parts: [(&str, fn()); 10] = [
         ("speed", speed::against_the_floor),
         ("systemd", systemd::against_systemctl),
         ("latency", speed::with_latency),
         ("scale", scale::many_resources),
         ("snapshot", scale::a_large_database),
+        ("archive", archive::archiving_and_replaying),
         ("compare", scale::comparing_data),
         ("supervisor", endurance::supervisor),
         ("soak", endurance::killed_applies_under_docker),

@@ -59,8 +59,17 @@ pub fn a_large_database() {
             "{base}resource \"flexkube_etcd_snapshot\" \"main\" {{\ncluster = flexkube_etcd_cluster.main.access\ndirectory = \"backups\"\nkeep = 1\ntriggers = {{ run = {run} }}\n}}"
         )
     };
-    let (theirs, ours): (Vec<_>, Vec<_>) =
-        (0..5).map(|run| (timed(|| by_hand(&login)), timed(|| tf.set(&snapshot(run)).apply_only()))).unzip();
+    let encrypting = format!("recipients = [{:?}]\nkeep", tf.age_key("key.txt"));
+    let (mut theirs, mut ours, mut encrypted) = (vec![], vec![], vec![]);
+    for run in 0..5 {
+        theirs.push(timed(|| by_hand(&login)));
+        ours.push(timed(|| tf.set(&snapshot(run)).apply_only()));
+        encrypted.push(timed(|| tf.set(&snapshot(run).replace("keep", &encrypting)).apply_only()));
+    }
+    println!(
+        "Saving it encrypted: {:.1} s; all five: {encrypted:.1?}, and plain: {ours:.1?}",
+        median(encrypted.clone())
+    );
     let (theirs, ours, saving) =
         (median(theirs), median(ours), peak_memory(tf.set(&snapshot(9)), "apply -auto-approve"));
     let taken = tf.resource("flexkube_etcd_snapshot.main");
