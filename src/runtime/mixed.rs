@@ -57,6 +57,10 @@ impl Runtime for Mixed {
         self.host.is_connected()
     }
 
+    fn is_silent(&self) -> bool {
+        self.host.is_silent()
+    }
+
     fn unreachable_for(&self) -> Duration {
         self.host.unreachable_for()
     }

@@ -50,6 +50,9 @@ pub trait Runtime: Send + Sync {
     /// For how long this process has been failing to connect.
     fn unreachable_for(&self) -> Duration;
 
+    /// Whether the host has neither accepted nor refused the TCP connection that is being made to it. A slow login is not silent.
+    fn is_silent(&self) -> bool;
+
     /// Drops a connection that has stopped answering.
     fn disconnect(&self);
 

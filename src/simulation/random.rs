@@ -60,6 +60,7 @@ pub fn story(seed: u64) -> Story {
         has_data_disks: random.bool(),
         is_behind_nat: random.u8(..8) == 0,
         connections_last: random.bool(),
+        dead_hosts_are_silent: seed % 5 == 2,
         catch_up: Duration::from_millis(random.u64(..2000)),
     };
     let size = [1, 1, 2, 3, 3, 3, 3, 3, 4, 5][random.usize(..10)];

@@ -64,6 +64,8 @@ pub(super) struct Link {
     attempt: Mutex<Option<(Attempt, Instant)>>,
     /// When the first of the current series of failed attempts began.
     pub trying_since: Mutex<Option<Instant>>,
+    /// The host has neither accepted nor refused the TCP connection yet.
+    pub is_dialing: AtomicBool,
 }
 
 impl Link {
@@ -77,6 +79,7 @@ impl Link {
             password_refused: AtomicBool::new(false),
             attempt: Mutex::default(),
             trying_since: Mutex::default(),
+            is_dialing: AtomicBool::new(false),
         }
     }
 
@@ -176,7 +179,10 @@ impl Link {
     async fn open(&self, bastion: Option<&dyn Session>, policy: &Policy) -> Result<Opened<'_>, HostError> {
         let (endpoint, mut certificates, mut earlier) = (self.ssh.endpoint(), policy.has_authorities(), None);
         loop {
-            let stream = self.dial(bastion).await?;
+            self.is_dialing.store(true, Ordering::Relaxed);
+            let dialed = self.dial(bastion).await;
+            self.is_dialing.store(false, Ordering::Relaxed);
+            let stream = dialed?;
             let permit = match &self.bastion {
                 Some(bastion) => bastion.logins_behind.acquire().await.ok(),
                 None => None,

@@ -31,6 +31,7 @@ use anyhow::Result;
 use link::{Link, Trusted};
 use session::Session;
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -112,6 +113,10 @@ impl Host {
     /// For how long this process has been failing to connect.
     pub fn unreachable_for(&self) -> Duration {
         self.link().and_then(|(link, _)| *lock(&link.trying_since)).map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
+    pub fn is_silent(&self) -> bool {
+        self.link().is_some_and(|(link, _)| link.is_dialing.load(Ordering::Relaxed))
     }
 
     pub fn time_limit(&self) -> Duration {

@@ -5,6 +5,7 @@ use crate::lab::{Lab, eventually, image};
 
 crate::tests![
     a_dead_host_is_replaced_without_it,
+    only_a_host_that_its_peers_cannot_reach_either_is_given_up_early,
     neither_a_space_alarm_nor_a_failed_disk_holds_up_a_replacement,
     a_larger_quota_clears_the_space_alarm_and_one_too_small_is_refused,
     the_last_member_to_get_its_quota_clears_the_alarm,
@@ -34,6 +35,22 @@ fn a_dead_host_is_replaced_without_it() {
     lab.plug(3);
     tf.set(&config(&THREE, "")).apply().says(&["Old data was left in place"]);
     load.verify(&tf.credentials(), &THREE);
+}
+
+fn only_a_host_that_its_peers_cannot_reach_either_is_given_up_early() {
+    let lab = Lab::new(3);
+    let tf = lab.terraform();
+    tf.set(&cluster(&members(&THREE))).apply_only();
+    let leader = tf.leader(&THREE);
+    let follower = leader % 3 + 1;
+    let drop_ports = |ports: &str| {
+        let chain = "nft add table ip dead; nft add chain ip dead in '{ type filter hook input priority 0; }'";
+        lab.on(follower, &format!("{chain}; nft add rule ip dead in tcp dport {ports} drop"));
+    };
+    drop_ports("22");
+    tf.has_no_changes().says(&["does not answer within 10s"]);
+    drop_ports("2379-2380");
+    tf.has_no_changes().says(&["the other members cannot connect to it either"]);
 }
 
 fn nothing_changes_while_most_hosts_are_dead() {

@@ -16,6 +16,7 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 use tokio::time::error::Elapsed;
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 
 /// Whatever the retry settings say: a host that is unreachable is reported, and not waited for.
 const HOST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -34,7 +35,13 @@ pub(super) enum Listing {
     Candidate,
 }
 
-pub(super) async fn member_facts(observer: &Observer, entry: Entry, listing: Listing) -> MemberFacts {
+/// `given_up` ends the wait for the host before its time limit.
+pub(super) async fn member_facts(
+    observer: &Observer,
+    entry: Entry,
+    listing: Listing,
+    given_up: CancellationToken,
+) -> MemberFacts {
     let inspector = Inspector::new(observer, &entry);
     let (runtime, host_id) = (&*inspector.runtime, inspector.runtime.route().host_id());
     let known_failure = lock(&observer.unreachable).get(&host_id).cloned().filter(|_| !runtime.is_connected());
@@ -53,15 +60,21 @@ pub(super) async fn member_facts(observer: &Observer, entry: Entry, listing: Lis
             outcome => outcome,
         }
     };
-    let (inspection, connected) =
-        tokio::join!(timeout(time_limit, inspect_twice), connect_early(observer, early_inspection));
-    let inspection = inspection.unwrap_or_else(|_| {
+    let (inspection, connected) = tokio::join!(
+        given_up.run_until_cancelled(timeout(time_limit, inspect_twice)),
+        connect_early(observer, early_inspection)
+    );
+    let unreachable = |cause: String| {
         runtime.disconnect();
-        let cause =
-            format!("{} does not answer within {:.0?}", runtime.route(), time_limit.max(runtime.unreachable_for()));
         lock(&observer.unreachable).insert(host_id.clone(), cause.clone());
         Err(HostError::Unreachable(cause).into())
-    });
+    };
+    let (route, waited) = (runtime.route(), time_limit.max(runtime.unreachable_for()));
+    let inspection = match inspection {
+        Some(Ok(inspection)) => inspection,
+        Some(Err(_)) => unreachable(format!("{route} does not answer within {waited:.0?}")),
+        None => unreachable(format!("{route} does not answer, and the other members cannot connect to it either")),
+    };
     let mut answer = None;
     match &inspection {
         Ok(inspection) => {

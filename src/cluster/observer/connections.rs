@@ -165,6 +165,11 @@ impl Connections {
         }
     }
 
+    /// No inventory waits to ask this member through another host.
+    pub(super) fn note_failure(&self, peer_url: &str) {
+        self.set(peer_url, Connection::Failed);
+    }
+
     fn set(&self, peer_url: &str, connection: Connection) {
         lock(&self.by_peer_url).insert(peer_url.into(), connection);
     }

@@ -6,6 +6,7 @@ mod collect;
 mod compare;
 mod connections;
 pub mod data_dir;
+mod dead_hosts;
 mod inspect;
 mod logins;
 mod peer_links;

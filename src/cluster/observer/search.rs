@@ -1,7 +1,7 @@
 //! Finds the newest record, on the hosts that the state names and then on those that their records name.
 
 use super::collect::{self, Listing};
-use super::{ETCD_TIMEOUT, Observer};
+use super::{ETCD_TIMEOUT, Observer, dead_hosts};
 use crate::cluster::Actor;
 use crate::cluster::config::MemberKey;
 use crate::cluster::config::{CONFIG_ROOT, labels};
@@ -19,6 +19,7 @@ use futures::stream::FuturesUnordered;
 use std::collections::BTreeMap;
 use std::collections::btree_map;
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 
 /// The record is None if no host that answers has one.
 #[boxed]
@@ -30,15 +31,27 @@ pub(super) async fn newest_record(
     let (mut newest, mut collected) = (held.cloned(), FactsByMember::new());
     let (mut queue, mut started, mut pending) =
         (first_entries(observer, held), BTreeMap::new(), FuturesUnordered::new());
-    let mut has_tried_neighbours = false;
+    let (mut has_tried_neighbours, mut waits) = (false, BTreeMap::<_, CancellationToken>::new());
     loop {
         for (entry, listing) in queue.drain(..) {
             if let btree_map::Entry::Vacant(unstarted) = started.entry(entry.key.clone()) {
                 unstarted.insert(entry.runtimes.clone());
-                pending.push(collect::member_facts(observer, entry, listing));
+                let given_up = waits.entry(entry.key.clone()).or_default().clone();
+                pending.push(collect::member_facts(observer, entry, listing, given_up));
             }
         }
-        if let Some(facts) = pending.next().await {
+        let give_up_on_dead_hosts = async {
+            if let Some(record) = &newest {
+                dead_hosts::give_up(observer, record, &collected, &waits).await;
+            }
+            std::future::pending().await
+        };
+        let next = tokio::select! {
+            biased;
+            next = pending.next() => next,
+            next = give_up_on_dead_hosts => next,
+        };
+        if let Some(facts) = next {
             if let Ok(inspection) = &facts.inspection
                 && let Some(copy) = inspection.files.record.as_ref().map_err(UserError::clone)?
                 && held.is_none()

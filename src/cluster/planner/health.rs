@@ -16,6 +16,11 @@ pub struct PeerLink {
     pub round_trip: Option<Duration>,
 }
 
+/// `links` lead to one of so many `members`, from the hosts of those that serve.
+pub fn others_agree_it_is_down(links: &[PeerLink], members: usize) -> bool {
+    links.len() >= crate::etcd::quorum(members) && links.iter().all(|link| link.round_trip.is_none())
+}
+
 /// None if the cluster has a quorum. Otherwise it completes a sentence whose subject is the cluster.
 pub fn lack_of_quorum(observation: &Observation) -> Option<&'static str> {
     if observation.member_list.is_some() {

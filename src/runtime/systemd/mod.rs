@@ -146,6 +146,10 @@ impl Runtime for Systemd {
         self.shell.host.is_connected()
     }
 
+    fn is_silent(&self) -> bool {
+        self.shell.host.is_silent()
+    }
+
     fn unreachable_for(&self) -> Duration {
         self.shell.host.unreachable_for()
     }

@@ -73,6 +73,11 @@ impl Runtime for FakeRuntime {
         self.env.simulation.lock().world.has_ssh(self.host)
     }
 
+    fn is_silent(&self) -> bool {
+        let world = &self.env.simulation.lock().world;
+        world.environment.dead_hosts_are_silent && world.is_cut_off(self.host)
+    }
+
     fn unreachable_for(&self) -> Duration {
         lock(&self.env.process.unreachable_since).get(&self.host).map_or(Duration::ZERO, |since| since.elapsed())
     }
@@ -84,7 +89,10 @@ impl Runtime for FakeRuntime {
     }
 
     async fn port_is_open(&self, address: &str, port: u16) -> Result<bool> {
-        let is_open = |world: &mut World, host| Ok(world.listener(host_at(address).unwrap_or(host), port).is_some());
+        let is_open = |world: &mut World, host| {
+            let target = host_at(address).unwrap_or(host);
+            Ok(!world.is_cut_off(target) && world.listener(target, port).is_some())
+        };
         self.call(Effect::None, "probe a port", is_open).await
     }
 

@@ -66,6 +66,11 @@ impl Written {
         self
     }
 
+    fn with_silent_dead_hosts(mut self) -> Self {
+        self.story.environment.dead_hosts_are_silent = true;
+        self
+    }
+
     fn behind_nat(mut self) -> Self {
         self.story.environment.is_behind_nat = true;
         self
@@ -175,6 +180,8 @@ fn dead_hosts() -> Vec<Written> {
     let last_copy = [fault(ContainerStopped, 3), fault(DataWiped, 1), fault(DataWiped, 2), apply(on(&[1, 2]))];
     vec![
         story("dead-host-is-replaced", three(), [fault(PoweredOff, 3), apply(on(&[1, 2, 4]))]),
+        story("silent-host-is-replaced", three(), [fault(Unplugged, 3), apply(on(&[1, 2, 4]))])
+            .with_silent_dead_hosts(),
         story("unreachable-host-is-left-alone", three(), [fault(SshDown, 3), apply(three())]),
         story(
             "restart-would-cost-the-quorum",

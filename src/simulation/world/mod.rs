@@ -67,6 +67,8 @@ pub struct Environment {
     pub is_behind_nat: bool,
     /// Peers keep their connections, and so need no valid certificate until one of them restarts.
     pub connections_last: bool,
+    /// Otherwise something in front of a dead host, such as a proxy, accepts the connection to its sshd.
+    pub dead_hosts_are_silent: bool,
     /// How long a new member takes to get the leader's data.
     pub catch_up: Duration,
 }
@@ -132,6 +134,10 @@ impl World {
 
     pub fn clock_of(&self, host: HostNumber) -> Timestamp {
         EPOCH + self.now.as_secs() as i64 + self.hosts[&host].clock_offset
+    }
+
+    pub fn is_cut_off(&self, host: HostNumber) -> bool {
+        self.hosts.get(&host).is_some_and(|host| matches!(host.condition, Condition::Unplugged | Condition::Off))
     }
 
     pub fn has_ssh(&self, host: HostNumber) -> bool {
