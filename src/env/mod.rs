@@ -3,6 +3,7 @@
 //! They sleep and time out through tokio, whose clock the simulation pauses. Their random numbers only make names
 //! unique, and steer nothing.
 
+mod network;
 mod process;
 mod system;
 
@@ -62,6 +63,9 @@ pub trait Network: Send + Sync {
     /// A rejected login can be downcast to a `ConnectionFailure`.
     async fn connect(&self, from: &Route, url: &Url, anchors: &[Certificate], login: Option<&Identity>)
     -> Result<Etcd>;
+
+    /// Says that `connect` is likely to be called with these in a moment. That may make it quicker, and changes no outcome.
+    fn expect_connection(&self, _from: &Route, _url: Url, _anchors: Vec<Certificate>, _login: Identity) {}
 
     /// Makes a new TLS connection from the host at `from`, and gives the certificate that the member showed, in DER.
     async fn handshake(&self, from: &Route, url: &Url, login: &Identity) -> Result<Vec<u8>>;

@@ -1,12 +1,12 @@
 //! The real world: this machine's clock and disk, SSH, the runtimes and etcd.
 
+use super::network::SystemNetwork;
 use super::{Env, Network, ProviderProcess, SnapshotFile};
 use crate::backup::{self, Backup, Database, Restorable, Summary};
-use crate::etcd::{Etcd, GrpcClient, Url};
-use crate::pki::{Certificate, Identity};
+use crate::etcd::Etcd;
 use crate::runtime::systemd::Downloads;
-use crate::runtime::{ByteStream, HostRuntimes, Runtime, RuntimeKind};
-use crate::ssh::{HostKeys, Hosts, Pool, Route};
+use crate::runtime::{ByteStream, HostRuntimes};
+use crate::ssh::{HostKeys, Hosts, Pool};
 use crate::support::pending_create::{PendingCreates, WorkingDirectory};
 use anyhow::Result;
 use async_trait::async_trait;
@@ -60,7 +60,7 @@ impl Env for SystemEnv {
     }
 
     fn network(&self, known_keys: HostKeys) -> Arc<dyn Network> {
-        Arc::new(self.runtimes(known_keys))
+        Arc::new(SystemNetwork::new(self.runtimes(known_keys)))
     }
 
     async fn open_backup(&self, backup: &Backup, incarnation: &str) -> Result<Restorable<Box<dyn SnapshotFile>>> {
@@ -70,35 +70,6 @@ impl Env for SystemEnv {
 
     async fn take_snapshot(&self, etcd: &Etcd) -> Result<Box<dyn SnapshotFile>> {
         Ok(Box::new(backup::take_temporary(&etcd.client()?).await?))
-    }
-}
-
-#[async_trait]
-impl Network for HostRuntimes {
-    fn runtime(&self, route: &Route, kind: RuntimeKind) -> Arc<dyn Runtime> {
-        self.open(route, kind)
-    }
-
-    fn host_keys(&self) -> HostKeys {
-        self.hosts.keys()
-    }
-
-    fn host_keys_for(&self, route: &Route) -> HostKeys {
-        self.hosts.keys_for(route)
-    }
-
-    async fn connect(
-        &self,
-        from: &Route,
-        url: &Url,
-        anchors: &[Certificate],
-        login: Option<&Identity>,
-    ) -> Result<Etcd> {
-        Ok(Arc::new(GrpcClient::connect(&self.hosts.get(from), url, anchors, login).await?))
-    }
-
-    async fn handshake(&self, from: &Route, url: &Url, login: &Identity) -> Result<Vec<u8>> {
-        crate::etcd::handshake(&self.hosts.get(from), url, login).await
     }
 }
 

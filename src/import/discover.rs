@@ -12,7 +12,7 @@ use crate::cluster::observer::{ConnectOptions, ETCD_TIMEOUT};
 use crate::cluster::planner::inspection::Inspection;
 use crate::cluster::record::{KeyFile, Owner, Record};
 use crate::compat::hosted_containers::{ContainerStatus, HostedContainer};
-use crate::env::{Network, SystemEnv};
+use crate::env::{Env, Network, SystemEnv};
 use crate::etcd::{ConnectionFailure, Peer, Url};
 use crate::pki::{Chain, Identity, PrivateKey};
 use crate::runtime::{HostRuntimes, InspectedContainer, RuntimeKind};
@@ -71,7 +71,7 @@ pub async fn cluster(env: &SystemEnv, origin: Origin) -> Result<Imported> {
             join(several.iter().map(|etcd| &etcd.found.config.name), ", ")
         ),
     };
-    let (cluster_id, member_list) = read_member_list(&hosts, &first)
+    let (cluster_id, member_list) = read_member_list(&*env.network(hosts.hosts.keys()), &first)
         .await
         .with_context(|| format!("cannot ask {} for its member list", first.member.name))?;
     let all = all_ok(member_list.iter().map(async |peer| {
@@ -100,7 +100,7 @@ pub async fn cluster(env: &SystemEnv, origin: Origin) -> Result<Imported> {
         take_keys_from(&mut spec, key_files);
     }
     spec.defaults.pinned.client_cas = first.client_tls.map(|tls| tls.cas);
-    spec.remember_hosts(hosts.host_keys());
+    spec.remember_hosts(hosts.hosts.keys());
     let Some(record) = record else { return Ok(Imported { spec, member_resources: Default::default(), record: None }) };
     (spec.name, spec.next_index) = (record.name.clone(), record.next_index);
     let member_resources = spec

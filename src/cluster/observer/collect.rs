@@ -8,6 +8,7 @@ use crate::cluster::planner::inventory::{FactsByMember, MemberFacts};
 use crate::cluster::planner::record_choice;
 use crate::cluster::planner::runtimes;
 use crate::cluster::record::{Entry, Record};
+use crate::etcd::Url;
 use crate::runtime::Runtime;
 use crate::ssh::HostError;
 use crate::support::{boxed, lock};
@@ -49,6 +50,9 @@ pub(super) async fn member_facts(
         return MemberFacts { entry, inspection: Err(HostError::Unreachable(cause).into()), answer: None };
     }
     let (time_limit, cached) = (time_limit(observer, runtime), observer.cache.get(&entry.key));
+    if listing == Listing::Recorded && cached.is_none() {
+        expect_connection(observer, &entry);
+    }
     let (containers_found, early_inspection) = oneshot::channel();
     // Twice, since a connection that was idle may turn out to have died.
     let inspect_twice = async {
@@ -131,6 +135,17 @@ async fn inspect(
     let data_path = inspection.mounted_data_path().unwrap_or(inspection.entry.data_path.clone());
     inspector.check_data(&mut inspection, &data_path).await?;
     Ok(inspection)
+}
+
+/// Most members listen where the record says, and accept the actor's first login.
+fn expect_connection(observer: &Observer, entry: &Entry) {
+    let actor = &observer.actor;
+    if observer.connections.get(&entry.key.peer_url).is_none()
+        && let Some(url) = Url::parse(&entry.client_url).filter(|url| !url.plain)
+        && let Some(login) = actor.logins(observer.env.now()).into_iter().next()
+    {
+        observer.network.expect_connection(&actor.route_to(entry), url, actor.cas().into_values().collect(), login);
+    }
 }
 
 /// Connects to the member while its files are read, with the certificates that the actor already has.

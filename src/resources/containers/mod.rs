@@ -10,7 +10,7 @@ use super::common::ssh::HostBlock;
 use super::model::{read_config, reread_config, without_go_zero_values};
 use crate::compat::hosted_containers::{self, HostedContainer, HostedContainers};
 use crate::compat::libflexkube;
-use crate::env::{Env, Network};
+use crate::env::Env;
 use crate::import::Origin;
 use crate::plugin::schema::Block;
 use crate::plugin::{AnyValue, Diagnostics, List, Object, Refreshed, Resource, Value};
@@ -227,7 +227,7 @@ fn desired_containers(
 /// Sets the outputs that describe the hosts.
 fn with_outputs(mut state: ContainersModel, current: &HostedContainers, hosts: &HostRuntimes) -> ContainersModel {
     let is_in_use = |host: &String| current.values().any(|hosted| hosted.route.may_need_key(host));
-    state.host_keys = hosts.host_keys().into_iter().filter(|(host, _)| is_in_use(host)).collect();
+    state.host_keys = hosts.hosts.keys().into_iter().filter(|(host, _)| is_in_use(host)).collect();
     state.containers.set_containers(current);
     state
 }

@@ -74,7 +74,18 @@ impl Transport {
         let ping = Request::get("/_ping")
             .body(bollard::body_full(bytes::Bytes::new()))
             .map_err(|error| self.unreachable(&error))?;
-        let response = self.exchange(ping).await?;
+        // An inventory goes on with two requests at once, so the second connection is opened meanwhile.
+        let open_spare = async {
+            if self.host.route.ssh.is_some()
+                && let Ok(spare) = self.connect().await
+            {
+                lock(&self.connections).push((spare, Instant::now()));
+            }
+        };
+        let response = match self.dialer.is_relayed() {
+            true => self.exchange(ping).await?,
+            false => tokio::join!(self.exchange(ping), open_spare).0?,
+        };
         let stated = response.headers().get("api-version").and_then(|header| header.to_str().ok()?.split_once('.'));
         let daemon_version = stated.and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()));
         http_body_util::BodyExt::collect(response.into_body()).await.ok();
@@ -94,13 +105,7 @@ impl Transport {
         };
         let mut connection = match idle.filter(|_| self.host.is_connected()) {
             Some(connection) => connection,
-            None => {
-                let (sender, driver) = http1::handshake(TokioIo::new(self.dialer.dial().await?))
-                    .await
-                    .map_err(|e| self.unreachable(&e))?;
-                tokio::spawn(driver);
-                sender
-            }
+            None => self.connect().await?,
         };
         let response = connection.send_request(request).await.map_err(|error| self.unreachable(&error))?;
         self.note_date(&response);
@@ -113,6 +118,13 @@ impl Transport {
             });
         }
         Ok(response)
+    }
+
+    async fn connect(&self) -> Result<SendRequest<Body>, HostError> {
+        let handshake = http1::handshake(TokioIo::new(self.dialer.dial().await?));
+        let (sender, driver) = handshake.await.map_err(|error| self.unreachable(&error))?;
+        tokio::spawn(driver);
+        Ok(sender)
     }
 
     fn unreachable(&self, cause: &dyn std::fmt::Display) -> HostError {
