@@ -2,7 +2,8 @@
 # Zips a binary as the registry wants, and renews the manifest and checksums: package.sh <binary> <os>_<arch> <directory>
 set -euo pipefail
 
-version=$(sed -n 's/^version = "\(.*\)"$/\1/p' "$(dirname "$0")/../Cargo.toml")
+scripts=$(cd "$(dirname "$0")" && pwd)
+version=$(sed -n 's/^version = "\(.*\)"$/\1/p' "$scripts/../Cargo.toml")
 name=terraform-provider-flexkube
 staging=$(mktemp -d)
 trap 'rm -rf "$staging"' EXIT
@@ -12,5 +13,4 @@ cd "$3"
 rm -f "${name}_${version}_$2.zip"
 zip -qj "${name}_${version}_$2.zip" "$staging/${name}_v$version"
 echo '{"version": 1, "metadata": {"protocol_versions": ["5.0"]}}' >"${name}_${version}_manifest.json"
-if command -v sha256sum >/dev/null; then sum=(sha256sum); else sum=(shasum -a 256); fi
-"${sum[@]}" "${name}_${version}"_*.zip "${name}_${version}_manifest.json" >"${name}_${version}_SHA256SUMS"
+"$scripts/checksums.sh" . "$version"

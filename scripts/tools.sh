@@ -206,7 +206,7 @@ case ${1:-} in
     packages sshd=openssh-server ssh=openssh-client ip=iproute2 nft=nftables openssl=openssl git=git zip=zip curl=curl \
       shellcheck=shellcheck docker-registry=docker-registry htpasswd=apache2-utils faketime=faketime \
       /lib/systemd/systemd=systemd podman=podman crun=crun sudo=sudo tcsh=tcsh rootlesskit=rootlesskit \
-      slirp4netns=slirp4netns newuidmap=uidmap iptables=iptables strace=strace unzip=unzip age=age
+      slirp4netns=slirp4netns newuidmap=uidmap iptables=iptables strace=strace unzip=unzip age=age gpg=gpg gpg-agent=gpg-agent
     program terraform terraform
     terraform_release terraform-oldest 0.12.31
     terraform_release terraform-newest 1.15.5

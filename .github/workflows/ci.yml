@@ -47,12 +47,15 @@ jobs:
     permissions:
       contents: write
     steps:
+      - uses: actions/checkout@v4
       - uses: actions/download-artifact@v4
         with:
+          path: dist
           merge-multiple: true
       - env:
+          GPG_PRIVATE_KEY: ${{ secrets.GPG_PRIVATE_KEY }}
+          GPG_PASSPHRASE: ${{ secrets.GPG_PASSPHRASE }}
+        run: scripts/checksums.sh dist "${GITHUB_REF_NAME#v}"
+      - env:
           GH_TOKEN: ${{ github.token }}
-        run: |
-          sums="terraform-provider-flexkube_${GITHUB_REF_NAME#v}_SHA256SUMS"
-          sha256sum -- *.zip *_manifest.json >"$sums"
-          gh release create "$GITHUB_REF_NAME" --repo "$GITHUB_REPOSITORY" --draft --generate-notes -- *.zip *_manifest.json "$sums"
+        run: gh release create "$GITHUB_REF_NAME" --draft --generate-notes -- dist/*

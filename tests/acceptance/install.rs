@@ -5,7 +5,8 @@ use crate::lab::{BUILT_PROVIDER, Lab, PROJECT, provider, run, shell};
 use std::process::Command;
 
 crate::tests![
-    the_zip_works_from_a_local_mirror;
+    the_zip_works_from_a_local_mirror,
+    the_checksums_are_signed_if_there_is_a_key;
     slow:
     cargo_installs_from_git,
 ];
@@ -34,6 +35,21 @@ fn the_zip_works_from_a_local_mirror() {
     ));
     assert!(checked.contains("manifest.json: OK") && checked.contains(".zip: OK"), "{checked}");
     init_and_apply(&lab);
+}
+
+fn the_checksums_are_signed_if_there_is_a_key() {
+    let lab = Lab::new(0);
+    let tf = lab.terraform();
+    let listed = tf.shell(&format!(
+        r#"export GNUPGHOME=$(mktemp -d); trap 'gpgconf --kill gpg-agent; rm -r "$GNUPGHOME"' EXIT
+        gpg() {{ command gpg -q --batch --pinentry-mode loopback --passphrase "it's locked" "$@" 2>/dev/null; }}
+        gpg --quick-generate-key release@lab.invalid rsa2048 sign
+        mkdir dist; touch dist/terraform-provider-flexkube_2.0.0_{{linux_arm64.zip,manifest.json}}
+        '{PROJECT}/scripts/checksums.sh' dist 2.0.0; ls dist | wc -l
+        GPG_PRIVATE_KEY=$(gpg --armor --export-secret-keys) GPG_PASSPHRASE="it's locked" '{PROJECT}/scripts/checksums.sh' dist 2.0.0
+        gpg --verify dist/*_SHA256SUMS.sig dist/*_SHA256SUMS; grep -c 'BEGIN PGP' dist/*.sig || true"#
+    ));
+    assert_eq!(listed, "3\n0", "registries take only a binary signature");
 }
 
 /// Builds without optimisation and from the crates at hand, to keep the suite short.
