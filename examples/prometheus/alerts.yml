@@ -79,12 +79,12 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "Changes of {{ $labels.cluster }} were compacted before they were archived. The command verify shows which."
-      - alert: EtcdCertificateEnding
+      - alert: EtcdCertificateExpiring
         expr: flexkube_certificate_expiry_timestamp_seconds - time() < 21 * 86400
         labels: { severity: warning }
         annotations:
           summary: "A certificate of {{ $labels.member }} expires within three weeks. Run terraform apply."
-      - alert: EtcdClientCertificateEnding
+      - alert: EtcdClientCertificateExpiring
         expr: flexkube_client_certificate_expiry_timestamp_seconds - time() < 21 * 86400
         labels: { severity: warning }
         annotations:

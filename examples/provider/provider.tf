@@ -9,7 +9,7 @@ variable "ssh_private_key" {
   sensitive = true
 }
 
-# Optional: with no block, hosts are entered as root with the SSH agent's keys.
+# This block is optional. Without it, the provider logs in as root with the SSH agent's keys.
 provider "flexkube" {
   ssh {
     user             = "deploy"

@@ -13,21 +13,15 @@ fn the_reference_is_current() {
     let provider = Flexkube::default();
     let check =
         |path: String, page: String| expect_test::expect_file![format!("{PROJECT}/docs/{path}.md")].assert_eq(&page);
-    let mut links = String::new();
     let resources = provider.resources().into_iter().map(|(name, served)| ("resource", name, served.schema()));
     let others = [("data-source", provider.data_sources()), ("ephemeral-resource", provider.ephemeral_resources())];
     let others =
         others.iter().flat_map(|(kind, types)| types.iter().map(|(name, served)| (*kind, *name, served.schema())));
     for (kind, name, block) in resources.chain(others) {
         let path = format!("{kind}s/{}", name.trim_start_matches("flexkube_"));
-        let remark = if kind == "resource" { String::new() } else { format!(" ({})", kind.replace('-', " ")) };
-        links += &format!("- [`{name}`]({path}.md){remark}\n");
         check(path, page(name, &block, &format!("{kind}s/{name}/{kind}.tf")));
     }
-    check(
-        "index".into(),
-        page("The flexkube provider", &provider.schema(), "provider/provider.tf") + "\n## Resources\n\n" + &links,
-    );
+    check("index".into(), page("The flexkube provider", &provider.schema(), "provider/provider.tf"));
 }
 
 fn page(title: &str, block: &Block, example: &str) -> String {

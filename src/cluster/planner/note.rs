@@ -86,7 +86,7 @@ impl fmt::Display for Note {
                 "The cluster takes no writes. Run `terraform-provider-flexkube compact` and then `terraform-provider-flexkube defragment`, or raise quota-backend-bytes in extra_args. Either clears the alarm once there is room.",
             ),
             Self::Alarm(_) => f.write_str("The cluster takes no writes. An apply replaces any member whose data differs, and clears the alarm once all members serve and agree."),
-            Self::Diverged(name) => write!(f, "Its clients may read wrong values. An apply of the resource that manages {name} has it join anew, and leaves its old data on its host."),
+            Self::Diverged(name) => write!(f, "Its clients may read wrong values. An apply of the resource that manages {name} has it rejoin, and leaves its old data on its host."),
         }
     }
 }

@@ -39,7 +39,9 @@ fn reason(step: &Step, actor: &Actor, observation: &Observation) -> Option<Strin
         Step::AddLearner(key) if actor.temporary_member.as_ref().is_some_and(|member| member.has_key(key)) => {
             "it holds the data while the only member is replaced".into()
         }
-        Step::AddLearner(key) if actor.settled.iter().any(|old| old.name == key.name) => "it joins anew".into(),
+        Step::AddLearner(key) if actor.settled.iter().any(|old| old.name == key.name) => {
+            "it rejoins with no data".into()
+        }
         Step::AddLearner(_) => "it is new in the configuration".into(),
         Step::Promote(_) => "it has caught up".into(),
         Step::MoveLeader { from, .. } if observation.has_diverged(from) => {

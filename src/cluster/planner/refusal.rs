@@ -250,7 +250,7 @@ impl fmt::Display for Refusal {
             ),
             Self::LastCopy(member_key) => write!(
                 f,
-                "{member_key} cannot leave or join anew, as no other member that serves still has its data on disk. Stop nothing: take a snapshot now, then restore that."
+                "{member_key} cannot leave or rejoin, as no other member that serves still has its data on disk. Stop nothing: take a snapshot now, then restore that."
             ),
             Self::Unreachable { member_key, address, cause } => {
                 write!(

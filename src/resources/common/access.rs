@@ -6,7 +6,8 @@ use crate::resources::model::{ConfigReader, Declaration, required};
 
 pub fn cluster_argument() -> Declaration<Value<String>> {
     required(
-        "The cluster's `access`. A change never replaces this resource, and one that does not concern it is ignored.",
+        "The output `access` of the `flexkube_etcd_cluster`. A change never replaces this resource, and the plan \
+         shows only a change that affects it.",
     )
     .sensitive()
 }

@@ -7,40 +7,58 @@ use crate::resources::model::{model, optional, required};
 model! {
     pub struct ConfigBlock {
         name: Value<String> =
-            required("The container's name in Docker. It is never taken from a container that this resource does not manage."),
-        image: Value<String> = required("Pulled if the host lacks it."),
-        args: List<String> = optional("The command or its arguments."),
-        entrypoint: List<String> = optional("Default: the image's."),
+            required(
+                "The container's name in Docker. The provider refuses a name that a container outside this resource \
+                 has."
+            ),
+        image: Value<String> = required("The container's image. The host pulls it if it does not have it."),
+        args: List<String> = optional("The container's command, or the arguments for its entrypoint."),
+        entrypoint: List<String> = optional("The container's entrypoint. Default: that of the image."),
         env: Map<String> =
-            optional("Environment variables. An imported container keeps its own until this is set.").sensitive(),
-        user: Value<String> = optional("The user to run as. A numeric one also owns `config_files`."),
-        group: Value<String> = optional("The group to run as. A numeric one also owns `config_files`."),
+            optional(
+                "The container's environment variables. An imported container keeps those that it has until this is \
+                 set."
+            ).sensitive(),
+        user: Value<String> = optional(
+            "The user as which the container runs. If it is a number, it also owns the `config_files`."
+        ),
+        group: Value<String> = optional(
+            "The group as which the container runs. If it is a number, it also owns the `config_files`."
+        ),
         network_mode: Value<String> = optional("Docker's network mode, such as `host`."),
         pid_mode: Value<String> = optional("Docker's PID mode."),
         ipc_mode: Value<String> = optional("Docker's IPC mode."),
-        privileged: Value<bool> = optional("Default `false`."),
-        mount: List<MountBlock> = MountBlock::schema().any_number("A bind mount."),
-        port: List<PortBlock> = PortBlock::schema().any_number("A published port."),
+        privileged: Value<bool> = optional("Whether the container is privileged. Default `false`."),
+        mount: List<MountBlock> = MountBlock::schema().any_number("A bind mount for the container."),
+        port: List<PortBlock> = PortBlock::schema().any_number(
+            "A port of the container to publish on the host."
+        ),
     }
 }
 
 model! {
     pub struct PortBlock {
-        ip: Value<String> = optional("The host's address to publish on. Default: all."),
-        port: Value<Number> = optional("The port, on the host and in the container alike."),
-        protocol: Value<String> = optional("`tcp`, `udp` or `sctp`. Default `tcp`."),
+        ip: Value<String> = optional(
+            "The host's IP address on which to publish the port. Default: all addresses."
+        ),
+        port: Value<Number> = optional(
+            "The port's number, which is the same on the host and in the container."
+        ),
+        protocol: Value<String> = optional("The port's protocol: `tcp`, `udp` or `sctp`. Default `tcp`."),
     }
 }
 
 model! {
     pub struct RuntimeBlock {
-        docker: List<DockerBlock> = DockerBlock::schema().at_most_one("Docker."),
+        docker: List<DockerBlock> = DockerBlock::schema().at_most_one("Settings for Docker."),
     }
 }
 
 model! {
     pub struct DockerBlock {
         host: Value<String> =
-            optional("Where Docker listens, as the host sees it. Default `unix:///var/run/docker.sock`."),
+            optional(
+                "The address of the Docker daemon, as seen from the host. Default `unix:///var/run/docker.sock`."
+            ),
     }
 }

@@ -19,11 +19,13 @@ use std::collections::BTreeMap;
 model! {
     pub struct ContainerOutputs {
         state: List<ContainerState> = computed(
-            "The containers as last seen. A SHA-256 stands in place of each private key and certificate, and \
-             `(sensitive value)` in place of other files, passwords and environment variables. To keep plans short, a cluster \
-             shows new members, flags and certificates here only after the next refresh."
+            "The containers, as the provider last saw them. A SHA-256 replaces each private key and certificate, and \
+             `(sensitive value)` replaces other files, passwords and environment variables. To keep plans short, a \
+             cluster shows new members, flags and certificates here only after the next refresh."
         ),
-        state_sensitive: List<ContainerState> = computed("The same, with the secrets, and always as the last apply or refresh found it.").sensitive(),
+        state_sensitive: List<ContainerState> = computed(
+            "The containers as the last apply or refresh found them, including all secrets."
+        ).sensitive(),
         state_yaml: Value<String> = yaml_output("`state_sensitive` in libflexkube's YAML."),
         config_yaml: Value<String> = yaml_output("The configuration in libflexkube's YAML."),
     }

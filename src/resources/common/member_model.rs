@@ -12,31 +12,48 @@ use crate::runtime::Limits;
 model! {
     pub struct MemberArguments {
         name: Value<String> =
-            required("Letters, digits, `_`, `.` and `-`. A member whose name changes leaves and joins anew."),
+            required(
+                "The member's name, made of letters, digits, `_`, `.` and `-`. A change replaces the member."
+            ),
         peer_address: Value<String> = optional(
-            "The IP address or name at which peers reach it. Default `server_address`. A member whose peer address \
-             changes leaves and joins anew."
+            "The IP address or DNS name at which other members reach this one. A change replaces the member. Default \
+             `server_address`."
         ),
         server_address: Value<String> =
-            optional("The IP address or name at which clients reach it. Default `peer_address`."),
+            optional(
+                "The IP address or DNS name at which clients reach the member. Default `peer_address`."
+            ),
         listen_address: Value<String> =
-            optional("The IP address to listen on. Default: the cluster's `listen_address`."),
+            optional(
+                "The IP address on which the member listens. Default: the cluster's `listen_address`."
+            ),
         data_dir: Value<String> =
-            optional("Default: `<name>.etcd` in the cluster's `data_dir`. A member whose directory changes leaves and joins anew."),
+            optional(
+                "The directory on the host in which the member stores its data. A change replaces the member. \
+                 Default: `<name>.etcd` in the cluster's `data_dir`."
+            ),
         wal_dir: Value<String> = optional(
-            "A directory for the member's write-ahead log. Default: `<name>.etcd` in the cluster's `wal_dir`, or else \
-             with its data. A member whose directory changes leaves and joins anew."
+            "The directory on the host in which the member stores its write-ahead log. A change replaces the member. \
+             Default: `<name>.etcd` in the cluster's `wal_dir` if it has one, and otherwise the data directory."
         ),
         initial_cluster: Value<String> =
-            optional("Overrides `--initial-cluster` when the cluster is founded. Rarely needed."),
+            optional(
+                "Overrides etcd's flag `--initial-cluster` when the cluster is first started. This is rarely needed."
+            ),
         peer_certificate: Value<String> =
-            optional("In PEM, with any intermediates. Default: from `pki_yaml`, or issued by the CA."),
+            optional(
+                "The member's certificate for connections with other members, in PEM, followed by any intermediates. \
+                 By default it comes from `pki_yaml`, or the provider issues it."
+            ),
         server_certificate: Value<String> =
-            optional("In PEM, with any intermediates. Default: from `pki_yaml`, or issued by the CA."),
+            optional(
+                "The certificate that the member presents to clients, in PEM, followed by any intermediates. By \
+                 default it comes from `pki_yaml`, or the provider issues it."
+            ),
         // The Go provider declares both keys as computed too.
-        peer_key: Value<String> = optional_computed("The key of `peer_certificate`.").sensitive(),
-        server_key: Value<String> = optional_computed("The key of `server_certificate`.").sensitive(),
-        host: List<HostBlock> = HostBlock::schema().at_most_one("Where it runs."),
+        peer_key: Value<String> = optional_computed("The private key of `peer_certificate`, in PEM.").sensitive(),
+        server_key: Value<String> = optional_computed("The private key of `server_certificate`, in PEM.").sensitive(),
+        host: List<HostBlock> = HostBlock::schema().at_most_one("How the provider reaches the host."),
         shared: SharedArguments = SharedArguments::schema(Level::Member),
     }
 }
@@ -45,47 +62,59 @@ model! {
     /// What a cluster sets for all of its members, and a member may set for itself.
     pub struct SharedArguments(level: Level) {
         runtime: Value<String> = optional(&format!(
-            "What runs {}: `docker`, `podman` or `systemd`. Default `docker`, or whatever an imported member ran under. A \
-             change is a rolling restart on the same data.",
+            "What runs {}: `docker`, `podman` or `systemd`. A change is a rolling restart on the same data. Default \
+             `docker`, or for an imported member the runtime that it had.",
             level.subject()
         )),
         binary: List<BinaryBlock> = BinaryBlock::schema().at_most_one(
-            "Where systemd's etcd comes from. Default: etcd's own release of `version` for the host's architecture, \
-             checked against its `SHA256SUMS`."
+            "Where the etcd program comes from under the runtime `systemd`. By default the provider downloads etcd's \
+             release of `version` for the host's architecture, and checks it against the release's `SHA256SUMS`."
         ),
-        image: Value<String> = optional(&format!("The image of {}. Not for systemd. Default: etcd's official image.", level.subject())),
+        image: Value<String> = optional(&format!(
+            "The container image of {}, under Docker or Podman. Default `gcr.io/etcd-development/etcd`, with the tag \
+             of `version`.", level.subject())),
         client_port: Value<Number> = optional(match level {
             Level::Cluster => {
-                "Default `2379`. A cluster by `size` with a `name` of its own takes the first free pair of 2379, 2479, \
-                 2579… at creation."
+                "The port on which the members serve clients. Default `2379`. A new cluster with `size` and a `name` \
+                 takes the first of 2379, 2479, 2579 and so on that is free on its hosts."
             }
-            Level::Member => "Default `2379`.",
+            Level::Member => "The port on which the member serves clients. Default `2379`.",
         }),
-        peer_port: Value<Number> = optional("Default `2380`. A member whose peer port changes leaves and joins anew."),
+        peer_port: Value<Number> = optional(
+            "The port for connections between members. A change replaces the member. Default `2380`."
+        ),
         metrics_port: Value<Number> = optional(match level {
             Level::Cluster => {
-                "A port on which members serve `/metrics` and `/health` over plain HTTP, to anybody who reaches it. \
-                 Members by `size` that share a host take the next free ports."
+                "A port on which the members serve `/metrics` and `/health`, over plain HTTP and with no \
+                 authentication. If several of the `size` members share a host, they take the next free ports."
             }
             Level::Member => "A port on which this member serves `/metrics` and `/health` over plain HTTP.",
         }),
         limits: List<LimitsBlock> = LimitsBlock::schema().at_most_one(match level {
-            Level::Cluster => "Limits for each member's process. A change is a rolling restart.",
-            Level::Member => "Limits for this member's process. Each wins over the cluster's.",
+            Level::Cluster => "Resource limits for each member's process. A change is a rolling restart.",
+            Level::Member =>
+                "Resource limits for this member's process. Each one overrides the cluster's.",
         }),
         extra_args: Map<String> = optional(
-            "Further etcd flags, without dashes. A member's merge with the cluster's by key, and `null` drops a flag. \
-             Flags that end in `-bytes` also take sizes such as `8GiB`, and `auto-compaction-retention` takes days."
+            "Additional etcd flags, by their names without the leading dashes. A member's flag overrides the \
+             cluster's flag of the same name, and `null` removes a flag. Flags that end in `-bytes` also accept sizes \
+             such as `8GiB`, and `auto-compaction-retention` accepts days."
         ),
         peer_cert_allowed_cn: Value<String> =
-            optional("The common names that peers may have, separated by commas. Several need etcd 3.5.15."),
+            optional(
+                "The common names that other members' certificates may have, separated by commas. More than one name \
+                 needs etcd 3.5.15."
+            ),
         ca_certificate: Value<String> = optional(&format!(
-            "The CA, or a bundle of CAs, for {} to trust, in PEM. It wins over the one in `pki_yaml`.",
+            "The CA, or a bundle of CAs, for {} to trust, in PEM. It overrides the CA in `pki_yaml`.",
             level.subject()
         )),
         extra_mount: List<ExtraMountBlock> = ExtraMountBlock::schema().any_number(match level {
-            Level::Cluster => "A mount for members that have none of their own.",
-            Level::Member => "A further mount. A member's own mounts replace the cluster's.",
+            Level::Cluster =>
+                "An additional bind mount for the container of every member that has no `extra_mount` of its own.",
+            Level::Member =>
+                "An additional bind mount for the member's container. If a member has any, it gets none of the \
+                 cluster's.",
         }),
     }
 }
@@ -101,7 +130,8 @@ model! {
              that changes under the same path is not noticed."
         ),
         path: Value<String> = optional(
-            "Instead of `archive`: the path of an etcd that is already on the host. A restore needs `etcdutl` beside it."
+            "The path of an etcd program that is already on the host. Use either this or `archive`. A restore needs \
+             `etcdutl` in the same directory."
         ),
     }
 }
@@ -109,7 +139,8 @@ model! {
 model! {
     pub struct LimitsBlock {
         memory: Value<String> = optional(
-            "A size of at least 64 MiB, such as `2GiB` or `512 MB`. `2G` is 2 GiB. The kernel kills a member that needs more."
+            "The most memory that the member may use, such as `2GiB` or `512 MB`, and at least 64 MiB. `2G` means 2 \
+             GiB. The kernel kills a member that needs more."
         ),
         cpus: Value<Number> = optional("How many CPUs the member may keep busy, such as `2` or `0.5`."),
         open_files: Value<Number> = optional("How many files and connections the member may have open. At least 256."),

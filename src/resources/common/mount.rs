@@ -9,8 +9,11 @@ model! {
     /// The Go provider declares the paths as optional, so validation has to require them.
     pub struct MountBlock {
         source: Value<String> =
-            optional("Required. A path on the host. With a final slash, the directory is made if it is missing."),
-        target: Value<String> = optional("Required. The path in the container."),
+            optional(
+                "Required. The path on the host to mount. If it ends in a slash, the provider creates a missing \
+                 directory."
+            ),
+        target: Value<String> = optional("Required. The path in the container at which to mount it."),
         propagation: Value<String> = optional("Docker's bind propagation, such as `rshared`."),
     }
 }
@@ -18,10 +21,12 @@ model! {
 model! {
     pub struct ExtraMountBlock {
         source: Value<String> =
-            required("A path on the host. With a final slash, the directory is made if it is missing."),
-        target: Value<String> = required("The path in the container."),
+            required(
+                "The path on the host to mount. If it ends in a slash, the provider creates a missing directory."
+            ),
+        target: Value<String> = required("The path in the container at which to mount it."),
         propagation: Value<String> = optional("Docker's bind propagation, such as `rshared`."),
-        read_only: Value<bool> = optional("Default `false`."),
+        read_only: Value<bool> = optional("Whether the mount is read-only. Default `false`."),
     }
 }
 

@@ -7,13 +7,21 @@ use crate::support::Secret;
 
 model! {
     pub struct S3Block {
-        bucket: Value<String> = optional("The bucket. A snapshot needs it; a restore takes it from `from`."),
-        prefix: Value<String> = optional("The folder for new snapshots."),
-        region: Value<String> = optional("Default: `AWS_REGION`, the AWS profile's, or `us-east-1`."),
-        endpoint: Value<String> = optional("The URL of a server other than AWS."),
+        bucket: Value<String> = optional(
+            "The name of the S3 bucket. A snapshot resource requires it, and a restore takes it from `from`."
+        ),
+        prefix: Value<String> = optional("The key prefix below which new snapshots are stored."),
+        region: Value<String> = optional(
+            "The bucket's region. Default: `AWS_REGION`, then the region of the AWS profile, then `us-east-1`."
+        ),
+        endpoint: Value<String> = optional(
+            "The URL of an S3 server other than AWS. Default: the endpoint that the AWS CLI would use."
+        ),
         access_key: Value<String> =
-            optional("Default: AWS's environment variables, the shared credentials file, or the machine's role."),
-        secret_key: Value<String> = optional("The secret of `access_key`.").sensitive(),
+            optional(
+                "An access key ID for the bucket. By default the provider finds credentials as the AWS CLI does."
+            ),
+        secret_key: Value<String> = optional("The secret access key that goes with `access_key`.").sensitive(),
     }
 }
 

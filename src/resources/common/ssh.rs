@@ -9,9 +9,13 @@ use crate::support::duration;
 model! {
     pub struct HostBlock {
         direct: List<DirectBlock> =
-            DirectBlock::schema().at_most_one("Use this machine, with no SSH. Docker is the one at `DOCKER_HOST`, or else that of the current context."),
+            DirectBlock::schema().at_most_one(
+                "Selects the machine that runs Terraform as the host, with no SSH. The provider uses the Docker \
+                 daemon at `DOCKER_HOST`, or else that of the current Docker context."
+            ),
         ssh: List<SshBlock> = SshBlock::schema().at_most_one(
-            "Reach the host over SSH. Field by field, this wins over the cluster's block, and that over the provider's."
+            "Settings for reaching the host over SSH. Each one overrides the same setting in the cluster's `ssh` \
+             block and in the provider's."
         ),
     }
 }
@@ -22,16 +26,20 @@ model! {
 
 model! {
     pub struct SshBlock {
-        login: Login = Login::schema("The host's address. For a member, the default is its peer address."),
-        bastion: List<Login> = Login::schema("The bastion's address.").at_most_one(
-            "A jump host. It logs in as the hosts behind it do, unless it has a key or password of its own."
+        login: Login = Login::schema(
+            "The IP address or DNS name to connect to. For a member, the default is its peer address."
+        ),
+        bastion: List<Login> = Login::schema("The IP address or DNS name of the bastion.").at_most_one(
+            "A jump host through which to connect. The provider logs in to it with the same credentials as to the \
+             host, unless this block has its own key or password."
         ),
         sudo: Value<bool> = optional(
-            "Runs commands on the host through passwordless sudo. The runtimes `systemd` and `podman` need this or the user \
-             `root`. Default `false`."
+            "Whether to run commands on the host with passwordless sudo. The runtimes `systemd` and `podman` need \
+             either this or the user `root`. Default `false`."
         ),
         config_file: Value<String> = optional(
-            "The path of an OpenSSH client configuration, such as `~/.ssh/config`, for what the `ssh` blocks leave out."
+            "The path of an OpenSSH client configuration, such as `~/.ssh/config`. It supplies the settings that no \
+             `ssh` block has."
         ),
     }
 }
@@ -40,31 +48,48 @@ model! {
     /// How to log in to a host or to its bastion.
     pub struct Login(address_description: &str) {
         address: Value<String> = optional(address_description),
-        port: Value<Number> = optional("Default `22`."),
-        user: Value<String> = optional("Default `root`. For Docker, any user in the `docker` group will do."),
-        password: Value<String> = optional("Also answers a keyboard-interactive prompt.").sensitive(),
-        private_key: Value<String> = optional(
-            "An Ed25519, ECDSA or RSA key, in OpenSSH or PEM form. The agent at `SSH_AUTH_SOCK` is tried too."
+        port: Value<Number> = optional("The SSH port. Default `22`."),
+        user: Value<String> = optional(
+            "The user to log in as. Under Docker, any user in the group `docker` works. Default `root`."
+        ),
+        password: Value<String> = optional(
+            "The user's password. The provider also uses it to answer a keyboard-interactive prompt."
         ).sensitive(),
-        private_key_passphrase: Value<String> = optional("Unlocks `private_key`.").sensitive(),
-        certificate: Value<String> = optional("An OpenSSH user certificate for the key."),
+        private_key: Value<String> = optional(
+            "The content of an Ed25519, ECDSA or RSA private key, in OpenSSH or PEM format. The provider also tries \
+             the keys of the SSH agent at `SSH_AUTH_SOCK`."
+        ).sensitive(),
+        private_key_passphrase: Value<String> = optional(
+            "The passphrase of `private_key`, if that is encrypted."
+        ).sensitive(),
+        certificate: Value<String> = optional(
+            "An OpenSSH user certificate for `private_key` or for a key in the agent."
+        ),
         host_key: Value<String> = optional(
-            "The key that the host must present, as `ssh-keyscan` prints it. Several may be given, one a line, and \
-             lines may start with `@cert-authority` or `@revoked`. A host that no line names may also keep the key \
-             first seen."
+            "The public key that the host must present, as `ssh-keyscan` prints it. You may give several lines, \
+             including ones that start with `@cert-authority` or `@revoked`. If no line has a host's name, that host \
+             may present any of the listed keys, or the key that the state has for it."
         ),
         known_hosts_file: Value<String> =
-            optional("The path of a file that must list the host's key, or the CA of its certificate."),
+            optional(
+                "The path of a `known_hosts` file. It must list the host's key, or the CA of the host's certificate."
+            ),
         host_key_check: Value<String> = optional(
-            "`accept-new` keeps the first key seen in the state and refuses any other. `strict` takes only `host_key` \
-             and `known_hosts_file`. `off` takes any key. Default `accept-new`, or `strict` where either of those two \
-             is set."
+            "How the provider checks the host's key. `accept-new` stores the first key that it sees in the state, and \
+             then refuses any other. `strict` accepts only the keys in `host_key` and `known_hosts_file`. `off` \
+             accepts any key. The default is `strict` if one of those two arguments is set, and otherwise \
+             `accept-new`."
         ),
-        connection_timeout: Value<String> = optional("The limit for one attempt to log in. Default `30s`."),
+        connection_timeout: Value<String> = optional(
+            "The time limit for one attempt to connect and log in. Default `30s`."
+        ),
         retry_timeout: Value<String> = optional(
-            "How long an apply keeps trying a host that it needs. Default `60s`. A refresh gives a host 10 s."
+            "How long an apply keeps trying to connect to a host that it needs. A refresh waits at most 10 s, \
+             whatever this says. Default `60s`."
         ),
-        retry_interval: Value<String> = optional("The pause between attempts. Default `1s`."),
+        retry_interval: Value<String> = optional(
+            "The pause between two attempts to connect. Default `1s`."
+        ),
     }
 }
 

@@ -13,12 +13,12 @@ pub fn schema() -> Block {
 
 model! {
     pub struct CredentialsModel {
-        cluster: Value<String> = required("The cluster's `access`.").sensitive(),
+        cluster: Value<String> = required("The output `access` of the `flexkube_etcd_cluster`.").sensitive(),
         common_name: Value<String> = optional("The user that the certificate logs in as when auth is on. Default `root`."),
         validity_duration: Value<String> = optional("How long the certificate is valid. Default `1h`."),
         certificate: Value<String> = computed("The certificate, in PEM."),
         ca_certificate: Value<String> = computed("The CAs that the client must trust, in PEM."),
         key: Value<String> = computed("The private key, in PEM.").sensitive(),
-        endpoints: List<String> = computed("The same as the cluster's `endpoints`."),
+        endpoints: List<String> = computed("The client URLs of the cluster resource's members."),
     }
 }

@@ -10,8 +10,8 @@ use crate::resources::model::{computed, model};
 
 pub fn schema() -> Block {
     MemberModel::schema().top_level(
-        "A member that is managed apart from its cluster, for `for_each` and modules. It inherits the cluster's image \
-         and settings, gets certificates from its CA, and is repaired like any other.",
+        "A member of a cluster, as a resource of its own, for use with `for_each` and in modules. It inherits the \
+         cluster's runtime, version and settings, and gets its certificates from the cluster's CA.",
     )
 }
 
@@ -26,9 +26,9 @@ model! {
 model! {
     pub struct MemberOutputs {
         id: Value<String> = computed("etcd's ID of the member, in hex."),
-        client_url: Value<String> = computed("Where clients reach it."),
-        peer_url: Value<String> = computed("Where peers reach it."),
-        status: Value<String> = computed(&format!("{STATUSES}.")),
+        client_url: Value<String> = computed("The URL at which clients reach the member."),
+        peer_url: Value<String> = computed("The URL at which other members reach this one."),
+        status: Value<String> = computed(&format!("The member's status: {STATUSES}.")),
     }
 }
 

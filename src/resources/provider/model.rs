@@ -12,8 +12,9 @@ pub fn schema() -> Block {
 model! {
     pub struct ProviderModel {
         ssh: List<SshBlock> = SshBlock::schema().at_most_one(
-            "Defaults for every host that is reached over SSH, and the login for imports. It never makes a local \
-             member remote, and its secrets never reach the state."
+            "Default SSH settings for every host that is reached over SSH, also during an import. Terraform does not \
+             store this block, so its secrets never reach the state. It does not affect a member on the machine that \
+             runs Terraform."
         ),
     }
 }

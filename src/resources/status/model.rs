@@ -8,7 +8,8 @@ use crate::resources::model::{computed, model, optional};
 
 pub fn schema() -> Block {
     StatusModel::schema().top_level(
-        "How a cluster is now. An unhealthy cluster is an answer and not an error, so this suits `check` blocks.",
+        "The current status of a cluster. An unhealthy cluster causes no error, so this data source suits `check` \
+         blocks.",
     )
 }
 
@@ -16,15 +17,23 @@ model! {
     pub struct StatusModel {
         cluster: Value<String> = cluster_argument(),
         wait_timeout: Value<String> =
-            optional("How long to wait for the cluster to be healthy. Default `0s`, which looks once."),
-        healthy: Value<bool> = computed("Whether every voter serves, no member was found to have other data, and there is no alarm."),
-        leader: Value<String> = computed("The leader's name, or null."),
-        members: Map<MemberStatus> = computed("Every member, whoever manages it, as in the cluster's `members`."),
+            optional(
+                "How long to wait for the cluster to become healthy. Default `0s`, which checks once."
+            ),
+        healthy: Value<bool> = computed(
+            "Whether every voting member serves requests, no member's data was found to differ from the others', and \
+             etcd has no alarm."
+        ),
+        leader: Value<String> = computed("The name of the leader, or null if there is none."),
+        members: Map<MemberStatus> = computed(
+            "All members by name, whichever resource manages them. Each has the same attributes as in the `members` \
+             of `flexkube_etcd_cluster`."
+        ),
         endpoints: List<String> = computed(
             "The client URLs of all voters, sorted, those of `flexkube_etcd_member` resources included. Name those \
              resources in `depends_on`, so that this is read after they have changed."
         ),
-        alarms: List<String> = computed("Such as `NOSPACE`."),
+        alarms: List<String> = computed("The alarms that etcd has raised, such as `NOSPACE`."),
         failures_tolerated: Value<Number> = computed("How many more voters may fail before the quorum is lost."),
     }
 }

@@ -6,24 +6,29 @@ use crate::resources::common::access::cluster_argument;
 use crate::resources::model::{model, optional, required, write_only};
 
 pub fn schema() -> Block {
-    UserModel::schema().top_level("One of etcd's users, with exactly these roles.")
+    UserModel::schema().top_level("An etcd user. An apply revokes any role that is not listed here.")
 }
 
 model! {
     pub struct UserModel {
         cluster: Value<String> = cluster_argument(),
         name: Value<String> = required(
-            "A change replaces the user. A client certificate with this CN logs in as it. `root` always keeps the role \
-             `root`, and is never deleted."
+            "The user's name. A client certificate with this common name logs in as the user. A change replaces the \
+             user. The user `root` always keeps the role `root`, and is never deleted."
         ),
         password: Value<String> =
-            optional("Up to 72 bytes. Without one, the user logs in by certificate only.").sensitive(),
+            optional(
+                "The user's password, of up to 72 bytes. A user with no password logs in only with a certificate."
+            ).sensitive(),
         password_wo: Value<String> = write_only(
-            "The same as `password`, but stored in no plan or state. It needs Terraform or OpenTofu 1.11. A refresh cannot \
-             tell if it was changed in etcd."
+            "The user's password, as a write-only argument that is stored in no plan or state. A refresh cannot tell \
+             if it was changed in etcd. It needs Terraform or OpenTofu 1.11."
         ),
         password_wo_version: Value<Number> =
-            optional("Change this number whenever `password_wo` changes, because Terraform sees no change of that."),
-        roles: List<String> = optional("The user's roles, which must exist."),
+            optional(
+                "Change this number whenever you change `password_wo`, because Terraform cannot see that change by \
+                 itself."
+            ),
+        roles: List<String> = optional("The names of the user's roles. The roles must exist."),
     }
 }

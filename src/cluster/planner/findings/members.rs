@@ -53,7 +53,7 @@ fn of_member(evidence: &Evidence, member: &ObservedMember) -> Option<Finding> {
             match observation.refusal_without_majority() {
                 Some(refusal) => refusal.to_string(),
                 None => {
-                    "Run terraform apply, or let the supervisor act. It joins anew, and its old data stays on its host."
+                    "Run terraform apply, or let the supervisor act. The member then rejoins, and its old data stays on its host."
                         .into()
                 }
             },
