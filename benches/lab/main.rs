@@ -14,10 +14,11 @@ use std::time::{Duration, Instant};
 
 fn main() {
     lab::wrapper::run_if_started_as_provider();
-    let parts: [(&str, fn()); 10] = [
+    let parts: [(&str, fn()); 11] = [
         ("speed", speed::against_the_floor),
         ("systemd", systemd::against_systemctl),
         ("latency", speed::with_latency),
+        ("replace", speed::replacing_a_dead_host),
         ("scale", scale::many_resources),
         ("snapshot", scale::a_large_database),
         ("archive", archive::archiving_and_replaying),

@@ -92,6 +92,23 @@ pub fn against_the_floor() {
     }
 }
 
+/// The hosts 3 and 4 die in turn, and each time the other takes the member's place.
+pub fn replacing_a_dead_host() {
+    let lab = Lab::new(4);
+    let tf = workspace(&lab);
+    with(&tf, &[1, 2, 3], 2).apply_only();
+    let replace = |dead: usize| {
+        lab.unplug(dead);
+        settle();
+        let took = timed(|| with(&tf, &[1, 2, 7 - dead], 2).apply_only());
+        lab.plug(dead);
+        lab.on(dead, &format!("docker rm -f etcd-m{dead}; rm -r /var/lib/etcd /etc/flexkube"));
+        took
+    };
+    let times = [3, 4, 3, 4, 3].map(replace);
+    println!("Replacing a dead host: {:.1} s; all five: {times:.1?}", median(times.into()));
+}
+
 /// Passes bytes on after `delay`, without holding up those behind them.
 async fn relay(mut from: tokio::net::tcp::OwnedReadHalf, mut to: tokio::net::tcp::OwnedWriteHalf, delay: Duration) {
     let (sender, mut queue) = tokio::sync::mpsc::unbounded_channel();
