@@ -7,6 +7,8 @@ mod compat;
 mod env;
 mod etcd;
 mod import;
+#[cfg(test)]
+mod manual;
 mod pki;
 mod plugin;
 mod resources;

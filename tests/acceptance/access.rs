@@ -87,7 +87,7 @@ fn replace_host_key(lab: &Lab, host: usize) {
 }
 
 /// An agent that offers these keys in this order, and a workspace that uses it.
-fn with_agent(lab: &Lab, keys: &[String]) -> (Daemon, Terraform) {
+pub fn with_agent(lab: &Lab, keys: &[String]) -> (Daemon, Terraform) {
     let socket = lab.file("agent");
     let agent = Daemon::start(Command::new("ssh-agent").args(["-D", "-a"]).arg(&socket), &lab.file("agent.log"));
     eventually("the agent", || socket.exists());

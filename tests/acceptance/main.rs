@@ -32,6 +32,7 @@ mod lab_checks;
 mod lifecycle;
 mod locking;
 mod lost_sites;
+mod manual;
 mod member_lifecycle;
 mod member_replacement;
 mod missing_data;
@@ -139,6 +140,7 @@ fn main() -> std::process::ExitCode {
         container_failures::TESTS,
         imported_containers::TESTS,
         lost_sites::TESTS,
+        manual::TESTS,
         replaced_clusters::TESTS,
         sized_clusters::TESTS,
         snapshot_uploads::TESTS,

@@ -1,20 +1,20 @@
-//! The configurations in the guides to backups and disasters, so that the tests prove those guides.
+//! The examples in the guides, so that the tests prove those guides.
 
 use crate::lab::{PROJECT, read};
 
-/// The HCL under one of the runbook's headings.
-pub fn runbook(heading: &str) -> String {
-    let guide = ["backups", "disasters"].map(|name| read(format!("{PROJECT}/docs/guides/{name}.md"))).concat();
-    guide
-        .split(&format!("## {heading}\n"))
-        .nth(1)
-        .and_then(|section| section.split("```").nth(1))
-        .expect(heading)
-        .trim_start_matches("hcl")
-        .into()
+/// The first code block in that language under a heading of any guide.
+pub fn example(heading: &str, language: &str) -> String {
+    let guides = std::fs::read_dir(format!("{PROJECT}/docs/guides")).unwrap().map(|file| read(file.unwrap().path()));
+    let section = guides.filter_map(|guide| Some(guide.split_once(&format!("# {heading}\n"))?.1.to_owned())).next();
+    let (_, block) = section.as_deref().and_then(|text| text.split_once(&format!("```{language}\n"))).expect(heading);
+    block.split("```").next().unwrap().into()
 }
 
-/// The same, for the lab's hosts.
+pub fn runbook(heading: &str) -> String {
+    example(heading, "hcl")
+}
+
+/// Adapts a configuration to the lab's hosts.
 pub fn in_lab(config: &str) -> String {
     let access = format!("\"main\" {{\nimage = {:?}\n{}", crate::lab::image(2), crate::lab::terraform::SSH);
     config

@@ -13,7 +13,7 @@ crate::tests![
 const THREE: [usize; 3] = [1, 2, 3];
 
 /// The history of one key fills the quota.
-fn full_cluster(lab: &Lab) -> Terraform {
+pub fn full_cluster(lab: &Lab) -> Terraform {
     let tf = lab.terraform();
     tf.set(&cluster(&(members(&THREE) + "extra_args = { quota-backend-bytes = \"12MiB\" }"))).apply_only();
     let login = tf.credentials();

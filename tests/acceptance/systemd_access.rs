@@ -15,7 +15,7 @@ crate::tests![
 ];
 
 /// Serves the lab's releases on loopback. Gives its URL, and the paths that have been asked for.
-fn mirror() -> (String, Arc<Mutex<Vec<String>>>) {
+pub fn mirror() -> (String, Arc<Mutex<Vec<String>>>) {
     let (listener, requests) =
         (std::net::TcpListener::bind("127.0.0.1:0").unwrap(), Arc::<Mutex<Vec<String>>>::default());
     let (url, noted) = (format!("http://{}", listener.local_addr().unwrap()), requests.clone());
