@@ -1,7 +1,7 @@
 //! How etcd and its settings get onto a host under systemd.
 
 use crate::lab::systemd::{archive, cluster, preinstalled, releases};
-use crate::lab::terraform::{member, members};
+use crate::lab::terraform::{Said, member, members};
 use crate::lab::{Lab, VERSIONS, read, write};
 use std::io::{BufRead, BufReader, Write};
 use std::sync::{Arc, Mutex};
@@ -11,6 +11,7 @@ crate::tests![
     an_archive_with_another_digest_reaches_no_host,
     a_users_text_stays_text_in_a_unit,
     a_user_with_sudo_and_a_noisy_csh_is_enough,
+    a_command_can_use_sudo_like_the_provider_block,
     arguments_that_the_runtime_has_no_use_for_are_invalid,
 ];
 
@@ -92,6 +93,16 @@ fn a_user_with_sudo_and_a_noisy_csh_is_enough() {
     let log = read(lab.home(1).join("sudo.log"));
     let commands: Vec<_> = log.split("COMMAND=").skip(1).filter_map(|rest| rest.lines().next()).collect();
     assert!(!commands.is_empty() && commands.iter().all(|command| command.ends_with("/sh")), "{log}");
+}
+
+fn a_command_can_use_sudo_like_the_provider_block() {
+    let lab = Lab::with_systemd(1);
+    lab.on(1, "useradd --create-home --password '*' ops; echo 'ops ALL=(ALL) NOPASSWD: ALL' >/etc/sudoers.d/ops");
+    let tf = lab.terraform();
+    write(tf.directory.join("provider.tf"), "provider \"flexkube\" {\nssh {\nuser = \"ops\"\nsudo = true\n}\n}");
+    tf.set(&cluster(&(preinstalled(2) + &members(&[1])))).apply_only();
+    Said::of(&mut tf.cli("status --ssh-user ops")).exits(1).says(&["--ssh-sudo"]);
+    Said::of(&mut tf.cli("status --ssh-user ops --ssh-sudo")).exits(0);
 }
 
 fn arguments_that_the_runtime_has_no_use_for_are_invalid() {

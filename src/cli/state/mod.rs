@@ -40,6 +40,12 @@ pub struct Source {
     /// A jump host, for hosts whose bastion is not in the state
     #[arg(long, value_name = "[USER@]HOST[:PORT]", value_parser = bastion)]
     ssh_bastion: Option<Box<Ssh>>,
+    /// Use passwordless sudo, on hosts for which the state does not set `sudo`
+    #[arg(long)]
+    ssh_sudo: bool,
+    /// An OpenSSH client configuration, for hosts whose `config_file` is not in the state
+    #[arg(long, value_name = "FILE")]
+    ssh_config_file: Option<String>,
 }
 
 fn bastion(text: &str) -> Result<Box<Ssh>, &'static str> {
@@ -71,6 +77,8 @@ impl Source {
             user: self.ssh_user.clone(),
             port: self.ssh_port,
             bastion: self.ssh_bastion.clone(),
+            sudo: self.ssh_sudo.then_some(true),
+            config_file: self.ssh_config_file.clone(),
             private_key,
             ..Ssh::default()
         });

@@ -123,7 +123,7 @@ impl Dialer {
             ),
             (Some(_), false) => format!(
                 "sshd on {host} cannot open {path}. Run `systemctl enable --now podman.socket` there, log in as root or set \
-                 sudo = true, and check {forwarding}"
+                 sudo = true (for a command, --ssh-sudo), and check {forwarding}"
             ),
         })
     }

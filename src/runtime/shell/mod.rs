@@ -44,7 +44,7 @@ impl RootShell {
             0 => Ok(output.stdout),
             NOT_ROOT => bail!(HostError::Denied(format!(
                 "permission denied on {host}: systemd and Podman are managed as root. Log in as root, or set sudo = true in \
-                 the ssh block"
+                 the ssh block. The provider's commands take --ssh-sudo for that"
             ))),
             code if output.stderr.is_empty() => bail!("cannot {action} on {host}: a command exited with {code}"),
             _ => bail!("cannot {action} on {host}: {}", output.stderr.trim()),
