@@ -216,7 +216,7 @@ model! {
 
 model! {
     pub struct ClusterOutputs {
-        id: Value<String> = computed("A random ID that the resource gets when it is created."),
+        id: Value<String> = computed("A random ID that the resource gets when it is created. The names of backups contain it. etcd's own ID is `cluster_id`."),
         cluster_id: Value<String> = computed("etcd's ID of the cluster, in hex. A restore changes it."),
         endpoints: List<String> = computed("The client URLs of this resource's members, sorted. With `flexkube_etcd_member` resources, give clients the \
              `endpoints` of `flexkube_etcd_status`, which has them all."),

@@ -26,8 +26,8 @@ model! {
         state_sensitive: List<ContainerState> = computed(
             "The containers as the last apply or refresh found them, including all secrets."
         ).sensitive(),
-        state_yaml: Value<String> = yaml_output("`state_sensitive` in libflexkube's YAML."),
-        config_yaml: Value<String> = yaml_output("The configuration in libflexkube's YAML."),
+        state_yaml: Value<String> = yaml_output("`state_sensitive` in the YAML of libflexkube, the Go provider's library."),
+        config_yaml: Value<String> = yaml_output("The configuration in the YAML of libflexkube, the Go provider's library."),
     }
 }
 

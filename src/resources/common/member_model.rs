@@ -80,9 +80,14 @@ model! {
             }
             Level::Member => "The port on which the member serves clients. Default `2379`.",
         }),
-        peer_port: Value<Number> = optional(
-            "The port for connections between members. A change replaces the member. Default `2380`."
-        ),
+        peer_port: Value<Number> = optional(match level {
+            Level::Cluster => {
+                "The port for connections between members. A change replaces the members, one at a time. Default \
+                 `2380`. A new cluster with `size` and a `name` takes the first of 2380, 2480, 2580 and so on that is \
+                 free on its hosts."
+            }
+            Level::Member => "The port for connections between members. A change replaces the member. Default `2380`.",
+        }),
         metrics_port: Value<Number> = optional(match level {
             Level::Cluster => {
                 "A port on which the members serve `/metrics` and `/health`, over plain HTTP and with no \

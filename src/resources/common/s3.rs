@@ -10,7 +10,7 @@ model! {
         bucket: Value<String> = optional(
             "The name of the S3 bucket. A snapshot resource requires it, and a restore takes it from `from`."
         ),
-        prefix: Value<String> = optional("The key prefix below which new snapshots are stored."),
+        prefix: Value<String> = optional("The key prefix below which a snapshot resource stores its snapshots. A restore takes it from `from`."),
         region: Value<String> = optional(
             "The bucket's region. Default: `AWS_REGION`, then the region of the AWS profile, then `us-east-1`."
         ),
