@@ -8,7 +8,7 @@ use std::process::Command;
 
 crate::tests![
     the_supervisor_mends_a_lost_container_and_lost_data,
-    the_supervisor_founds_no_cluster_anew_and_goes_on_with_the_others,
+    the_supervisor_never_creates_a_cluster_and_goes_on_with_the_others,
     no_supervisor_revives_a_destroyed_cluster,
     a_supervisor_with_an_old_state_stands_down,
     the_supervisor_backs_up_and_defragments;
@@ -77,7 +77,7 @@ fn the_supervisor_mends_a_lost_container_and_lost_data() {
     load.verify(&tf.credentials(), &THREE);
 }
 
-fn the_supervisor_founds_no_cluster_anew_and_goes_on_with_the_others() {
+fn the_supervisor_never_creates_a_cluster_and_goes_on_with_the_others() {
     let lab = Lab::new(2);
     let (tf, main) = (lab.terraform(), cluster(&members(&[1])));
     tf.set(&(cluster(&member("doomed", 2, "")).replace("\"main\"", "\"doomed\"") + &main)).apply_only();
