@@ -2,9 +2,10 @@
 
 use crate::access::with_agent;
 use crate::lab::terraform::{Said, Terraform, cluster, members};
-use crate::lab::{Lab, PROJECT, etcd_tool, ip, provider, read, write};
+use crate::lab::{Daemon, Lab, PROJECT, etcd_tool, eventually, ip, provider, read, write};
 use crate::runbook::{example, first_cluster, in_lab, runbook};
 use std::path::Path;
+use std::process::Command;
 
 crate::tests![
     a_newcomer_writes_a_key_and_recovers_a_lost_state,
@@ -13,21 +14,28 @@ crate::tests![
     a_full_database_takes_writes_again,
     the_hosts_are_patched_under_load,
     a_mistaken_deletion_is_undone,
+    some_keys_are_copied_back_and_later_writes_stay,
     a_backup_is_encrypted_and_checked,
 ];
 
 const THREE: [usize; 3] = [1, 2, 3];
 
-/// Runs the shell example under that heading, with the lab's addresses and programs.
 fn follow(tf: &Terraform, heading: &str) -> Said {
+    Said::of(&mut in_shell(tf, &example(heading, "shell")))
+}
+
+/// A shell example, with the lab's addresses and programs.
+fn in_shell(tf: &Terraform, example: &str) -> Command {
     let etcdctl = etcd_tool("etcdctl");
     let etcd_tools = Path::new(etcdctl.get_program()).parent().unwrap().display();
     let script = format!(
         "mkdir -p bin; ln -sf '{}' bin/terraform-provider-flexkube; PATH=$PWD/bin:'{etcd_tools}':$PATH\n{}",
         provider(),
-        example(heading, "shell").replace("10.0.0.", "10.77.0.1")
+        example.replace("10.0.0.", "10.77.0.1")
     );
-    Said::of(tf.tool("bash").args(["-ec", &script]).env("TF_CLI_ARGS", "-no-color"))
+    let mut command = tf.tool("bash");
+    command.args(["-ec", &script]).env("TF_CLI_ARGS", "-no-color");
+    command
 }
 
 fn a_newcomer_writes_a_key_and_recovers_a_lost_state() {
@@ -76,15 +84,12 @@ fn the_readme_shows_a_real_plan_and_a_real_doctor() {
 fn a_client_is_kept_to_its_own_keys() {
     let lab = Lab::new(3);
     let tf = lab.terraform();
+    follow(&tf, "Connecting clients").exits(0);
     tf.set(&in_lab(&(runbook("Connecting clients") + &runbook("Limit a client to its own keys")))).apply();
-    let put = |key: &str| {
-        let files = "for name in ca certificate key; do terraform output -raw $name >$name; done";
-        let flags = "--endpoints $(terraform output -raw endpoints) --cacert ca --cert certificate --key key";
-        let script = format!("{files}; \"$0\" {flags} put {key} value");
-        Said::of(tf.tool("bash").args(["-ec", &script]).arg(etcd_tool("etcdctl").get_program()))
-    };
-    put("/app/own").exits(0);
-    put("/other").exits(1).says(&["permission denied"]);
+    let connect = example("Connect with etcdctl", "shell");
+    Said::of(&mut in_shell(&tf, &connect)).exits(0);
+    assert_eq!(tf.value(2, "/app/greeting"), "hello");
+    Said::of(&mut in_shell(&tf, &connect.replace("/app/", "/other/"))).exits(1).says(&["permission denied"]);
 }
 
 fn a_full_database_takes_writes_again() {
@@ -115,6 +120,25 @@ fn a_mistaken_deletion_is_undone() {
     follow(&tf, "Undo a mistaken deletion").exits(0).says(&["the revisions 1 to 3"]);
     tf.set(&in_lab(&runbook("Undo a mistaken deletion")).replace("81233", "2")).apply();
     assert_eq!(tf.value(3, "app/a"), "kept");
+}
+
+fn some_keys_are_copied_back_and_later_writes_stay() {
+    let lab = Lab::new(4);
+    let tf = lab.terraform();
+    let main = first_cluster().replace("size ", "auth_enabled = true\nsize ");
+    tf.set(&main).apply_only();
+    tf.change(&["put app/a kept", "put other old", "del --prefix app/", "put other new"]);
+    follow(&tf, "Undo a mistaken deletion").exits(0);
+    let scratch = runbook("Get back only some keys").replace("\"scratch\" {", "\"main\" {").replace("81233", "3");
+    let scratch = in_lab(&scratch).replace("\"main\" {", "\"scratch\" {");
+    let mark = lab.mark();
+    tf.set(&(main + &scratch)).apply_only();
+
+    let copy = example("Get back only some keys", "shell").replace("etcdctl make", "exec etcdctl make");
+    let _mirror = Daemon::start(&in_shell(&tf, &copy), &lab.file("mirror.log"));
+    eventually("the copied key", || tf.value(3, "app/a") == "kept");
+    assert_eq!(tf.value(3, "other"), "new");
+    assert!(lab.stopped_since(mark).iter().all(|name| !name.starts_with("etcd-")));
 }
 
 fn a_backup_is_encrypted_and_checked() {
