@@ -65,7 +65,7 @@ pub(super) async fn member_facts(
         }
     };
     let (inspection, connected) = tokio::join!(
-        given_up.run_until_cancelled(timeout(time_limit, inspect_twice)),
+        given_up.run_until_cancelled(within_limit(time_limit, runtime, inspect_twice)),
         connect_early(observer, early_inspection)
     );
     let unreachable = |cause: String| {
@@ -73,10 +73,10 @@ pub(super) async fn member_facts(
         lock(&observer.unreachable).insert(host_id.clone(), cause.clone());
         Err(HostError::Unreachable(cause).into())
     };
-    let (route, waited) = (runtime.route(), time_limit.max(runtime.unreachable_for()));
+    let (route, down_for) = (runtime.route(), runtime.unreachable_for());
     let inspection = match inspection {
         Some(Ok(inspection)) => inspection,
-        Some(Err(_)) => unreachable(format!("{route} does not answer within {waited:.0?}")),
+        Some(Err(waited)) => unreachable(format!("{route} does not answer within {:.0?}", waited.max(down_for))),
         None => unreachable(format!("{route} does not answer, and the other members cannot connect to it either")),
     };
     let mut answer = None;
@@ -113,6 +113,17 @@ fn time_limit(observer: &Observer, runtime: &dyn Runtime) -> Duration {
         KNOWN_DOWN_TIMEOUT
     } else {
         SUSPECT_TIMEOUT
+    }
+}
+
+/// A short limit is only for connecting: a host that has answered by then gets the whole time. The error is the time waited.
+async fn within_limit<T>(limit: Duration, runtime: &dyn Runtime, work: impl Future<Output = T>) -> Result<T, Duration> {
+    let mut work = std::pin::pin!(work);
+    match timeout(limit, &mut work).await {
+        Err(_) if limit < HOST_TIMEOUT && runtime.is_connected() => {
+            timeout(HOST_TIMEOUT - limit, work).await.map_err(|_| HOST_TIMEOUT)
+        }
+        outcome => outcome.map_err(|_| limit),
     }
 }
 
