@@ -2,6 +2,7 @@
 
 use super::{Container, ListedContainer, RuntimeKind};
 use crate::support::random_id;
+use std::collections::HashMap;
 
 /// Its labels let a later run remove the helper containers that a killed run left.
 #[derive(Clone)]
@@ -37,5 +38,10 @@ impl Helper {
     pub fn is_leftover(&self, listed: &ListedContainer) -> bool {
         listed.labels.get(Self::OWNER_LABEL) == Some(&self.owner)
             && listed.labels.get(Self::PROCESS_LABEL) != Some(&self.process)
+    }
+
+    /// Whether these are the labels of a helper container, for any owner, that `process` has not made.
+    pub fn is_of_another_process(labels: &HashMap<String, String>, process: &str) -> bool {
+        labels.get(Self::PROCESS_LABEL).is_some_and(|maker| maker != process)
     }
 }

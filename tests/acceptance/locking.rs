@@ -1,7 +1,7 @@
 //! Runs that are suspended, interrupted or killed at the worst moment.
 
 use crate::lab::terraform::{Terraform, cluster, members};
-use crate::lab::{Lab, eventually, read, write};
+use crate::lab::{Lab, eventually, image, read, write};
 use std::time::Duration;
 
 crate::tests![
@@ -10,6 +10,7 @@ crate::tests![
     ctrl_c_at_the_switch_of_a_restore_still_starts_the_members,
     ctrl_c_in_a_slow_restart_still_starts_the_member,
     a_kill_at_the_first_container_on_a_new_host_leaves_nothing_there,
+    a_helper_container_that_another_process_is_using_is_no_change,
     a_killed_change_of_ca_is_reverted_with_auth_on,
     permission_denied_is_not_taken_for_a_lost_quorum,
 ];
@@ -111,6 +112,18 @@ fn a_kill_at_the_first_container_on_a_new_host_leaves_nothing_there() {
     assert!(!lab.containers(2).is_empty(), "the kill must leave a helper container");
     tf.set(&cluster(&members(&[1]))).apply();
     assert!(lab.containers(2).is_empty() && lab.containers(3).is_empty());
+}
+
+fn a_helper_container_that_another_process_is_using_is_no_change() {
+    let lab = Lab::new(1);
+    let tf = lab.terraform();
+    tf.set(&cluster(&members(&[1]))).apply_only();
+    let plan = tf.run_until("plan -detailed-exitcode", &["opened an SSH connection"]);
+    let labels = "--label io.flexkube.helper=etcd-m1 --label io.flexkube.process=supervisor";
+    lab.docker(1, &format!("create --name flexkube-helper-1 {labels} {} etcd", image(2)));
+    let plan = plan.resume_until(&["/containers/json took"]);
+    lab.docker(1, "rm flexkube-helper-1");
+    plan.resume().exits(0);
 }
 
 fn with_ca(name: &str, more: &str) -> String {

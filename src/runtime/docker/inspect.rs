@@ -2,39 +2,13 @@
 //! that Docker's API lacks.
 
 use super::{Docker, create};
-use crate::runtime::{Container, InspectedContainer, ListedContainer, RunState, RuntimeKind};
-use anyhow::{Context, Result};
+use crate::runtime::{Container, InspectedContainer, RunState, RuntimeKind};
+use anyhow::Result;
 use bollard::models as api;
 use http::Method;
-use serde::Deserialize;
 use serde_json::Value;
-use std::collections::HashMap;
-
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct Summary {
-    id: String,
-    names: Option<Vec<String>>,
-    state: Option<String>,
-    command: Option<String>,
-    labels: Option<HashMap<String, String>>,
-}
 
 impl Docker {
-    pub(super) async fn list_all(&self) -> Result<Vec<ListedContainer>> {
-        let answer = self.request(Method::GET, "/containers/json?all=true", None).await?;
-        let summaries: Vec<Summary> = serde_json::from_value(answer.context("the engine lists no containers")?)?;
-        let listed = |summary: Summary| ListedContainer {
-            id: summary.id,
-            runtime: self.engine,
-            name: summary.names.iter().flatten().next().map_or("", |name| name.trim_start_matches('/')).to_owned(),
-            running: summary.state.as_deref() == Some("running"),
-            command: summary.command.unwrap_or_default(),
-            labels: summary.labels.unwrap_or_default(),
-        };
-        Ok(summaries.into_iter().map(listed).collect())
-    }
-
     pub(super) async fn inspect_once(&self, container: &str) -> Result<Option<InspectedContainer>> {
         if !container.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c)) {
             return Ok(None);

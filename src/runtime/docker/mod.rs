@@ -7,6 +7,7 @@ mod files;
 mod helper_container;
 mod inspect;
 mod limits;
+mod list;
 mod mount_point;
 mod podman;
 mod rootless;
