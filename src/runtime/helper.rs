@@ -37,11 +37,11 @@ impl Helper {
     /// Whether another process made `listed` as a helper for the same owner.
     pub fn is_leftover(&self, listed: &ListedContainer) -> bool {
         listed.labels.get(Self::OWNER_LABEL) == Some(&self.owner)
-            && listed.labels.get(Self::PROCESS_LABEL) != Some(&self.process)
+            && Self::is_of_another_process(&listed.labels, &self.process)
     }
 
     /// Whether these are the labels of a helper container, for any owner, that `process` has not made.
     pub fn is_of_another_process(labels: &HashMap<String, String>, process: &str) -> bool {
-        labels.get(Self::PROCESS_LABEL).is_some_and(|maker| maker != process)
+        labels.contains_key(Self::OWNER_LABEL) && labels.get(Self::PROCESS_LABEL).is_none_or(|maker| maker != process)
     }
 }
