@@ -239,8 +239,7 @@ fn every_example_validates() {
         .collect();
     assert!(examples.len() > 15);
     write(tf.directory.join("id_ed25519"), read(lab.file("id")));
-    let request = "openssl req -new -newkey rsa:2048 -nodes -keyout app.key -subj /CN=app -out app.csr";
-    tf.shell(request);
+    tf.shell(&crate::runbook::example("Connecting clients", "shell"));
     let versions = read(tf.directory.join("versions.tf"));
     for (path, example) in examples {
         write(tf.directory.join("versions.tf"), if example.contains("required_providers") { "" } else { &versions });

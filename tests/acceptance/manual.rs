@@ -138,7 +138,7 @@ fn some_keys_are_copied_back_and_later_writes_stay() {
     let _mirror = Daemon::start(&in_shell(&tf, &copy), &lab.file("mirror.log"));
     eventually("the copied key", || tf.value(3, "app/a") == "kept");
     assert_eq!(tf.value(3, "other"), "new");
-    assert!(lab.stopped_since(mark).iter().all(|name| !name.starts_with("etcd-")));
+    assert!(lab.stopped_since(mark).is_empty());
 }
 
 fn a_backup_is_encrypted_and_checked() {
