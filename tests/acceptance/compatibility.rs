@@ -114,7 +114,7 @@ fn a_cluster_of_the_first_release_has_an_empty_plan_and_no_restart() {
     let files = || THREE.map(|host| lab.on(host, list));
     let (runs, files_before, members) = (lab.runs(&THREE), files(), tf.cluster()["members"].clone());
 
-    // Until a refresh has marked the sensitive attributes that are new since then, Terraform plans to add those marks.
+    // The first release lacked some sensitive attributes. Without a refresh, Terraform plans an update only to mark them.
     let plan = tf.shell("terraform plan -refresh=false -out plan >/dev/null; terraform show -json plan");
     let plan: Value = serde_json::from_str(&plan).unwrap();
     for change in plan["resource_changes"].as_array().unwrap() {

@@ -116,7 +116,8 @@ fn time_limit(observer: &Observer, runtime: &dyn Runtime) -> Duration {
     }
 }
 
-/// A short limit is only for connecting: a host that has answered by then gets the whole time. The error is the time waited.
+/// Waits `limit` for `work`, or all of `HOST_TIMEOUT` if the host has connected within `limit`. On a timeout, the error
+/// says how long this function waited.
 async fn within_limit<T>(limit: Duration, runtime: &dyn Runtime, work: impl Future<Output = T>) -> Result<T, Duration> {
     let mut work = std::pin::pin!(work);
     match timeout(limit, &mut work).await {

@@ -30,7 +30,7 @@ struct Summary {
 
 impl Docker {
     /// A plan and the supervisor read a host at the same time, and neither may take the other's helper container for
-    /// what a killed run has left. So a young one is listed only if it is still there after a wait.
+    /// what a killed run has left. So another process's new helper is listed only if it is still there after a wait.
     pub(super) async fn list_all(&self) -> Result<Vec<ListedContainer>> {
         let is_foreign_helper = |summary: &Summary| {
             summary.labels.as_ref().is_some_and(|labels| Helper::is_of_another_process(labels, &self.process))
@@ -44,6 +44,7 @@ impl Docker {
             sleep(POLL_INTERVAL).await;
             has_waited_enough = Instant::now() >= deadline;
             summaries = self.summaries().await?;
+            // A helper container that was made during the wait belongs to a process that is alive.
             summaries.retain(|summary| seen_first.contains(&summary.id) || !is_foreign_helper(summary));
         }
         let listed = |summary: Summary| ListedContainer {
