@@ -40,8 +40,13 @@ impl Helper {
             && Self::is_of_another_process(&listed.labels, &self.process)
     }
 
+    /// Whether these are the labels of a helper container, for any owner, that `process` has made.
+    pub fn is_of_process(labels: &HashMap<String, String>, process: &str) -> bool {
+        labels.contains_key(Self::OWNER_LABEL) && labels.get(Self::PROCESS_LABEL).is_some_and(|maker| maker == process)
+    }
+
     /// Whether these are the labels of a helper container, for any owner, that `process` has not made.
     pub fn is_of_another_process(labels: &HashMap<String, String>, process: &str) -> bool {
-        labels.contains_key(Self::OWNER_LABEL) && labels.get(Self::PROCESS_LABEL).is_none_or(|maker| maker != process)
+        labels.contains_key(Self::OWNER_LABEL) && !Self::is_of_process(labels, process)
     }
 }

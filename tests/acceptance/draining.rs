@@ -44,6 +44,10 @@ fn hosts_of_every_runtime_are_patched_beside_a_supervisor() {
         command(&tf, "drain", host).exits(0);
         let mark = lab.mark();
         lab.reboot(host);
+        // The reboot may have interrupted a helper container of the supervisor, which a plan would report.
+        let helpers = || lab.docker(2, "ps -aq --filter label=io.flexkube.helper");
+        let left = helpers();
+        eventually("the supervisor to remove its helper", || helpers().lines().all(|id| !left.contains(id)));
         let snapshots = || read(&log).matches("saved").count();
         let before = snapshots();
         eventually("a snapshot", || snapshots() > before);

@@ -11,6 +11,7 @@ crate::tests![
     the_supervisor_never_creates_a_cluster_and_goes_on_with_the_others,
     no_supervisor_revives_a_destroyed_cluster,
     a_supervisor_with_an_old_state_stands_down,
+    the_supervisor_removes_a_helper_container_that_a_reboot_made_it_leave,
     the_supervisor_backs_up_and_defragments;
     slow:
     supervisors_yield_to_an_apply_and_only_one_with_the_new_state_goes_on,
@@ -146,6 +147,26 @@ fn a_supervisor_with_an_old_state_stands_down() {
     // It stays down when the record of the destroy has made way for a later cluster's.
     tf.run("apply -auto-approve -replace=flexkube_etcd_cluster.main").exits(0);
     eventually("it to see that", || read(stale.directory.join("supervisor.log")).contains("has taken its place"));
+}
+
+fn the_supervisor_removes_a_helper_container_that_a_reboot_made_it_leave() {
+    let lab = Lab::new(3);
+    let tf = lab.terraform();
+    tf.set(&cluster(&members(&THREE))).apply_only();
+    // A drained member has no container, so each check reads its host through a helper container.
+    Said::of(&mut tf.cli("drain 10.77.0.12")).exits(0);
+    let supervisor = Daemon::start(&tf.cli("supervise --interval 10ms"), &lab.file("supervisor.log"));
+    let mut left = vec![];
+    eventually("a helper container that lasts through a reboot", || {
+        supervisor.signal(Signal::SIGSTOP);
+        if !lab.containers(2).is_empty() {
+            lab.reboot(2);
+            left = lab.containers(2);
+        }
+        supervisor.signal(Signal::SIGCONT);
+        !left.is_empty()
+    });
+    eventually("its removal", || lab.containers(2).iter().all(|name| !left.contains(name)));
 }
 
 fn the_supervisor_backs_up_and_defragments() {

@@ -14,6 +14,7 @@ mod rootless;
 mod run;
 mod socket;
 mod transport;
+mod unremoved;
 
 pub use socket::Socket;
 
@@ -40,6 +41,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::OnceCell;
 use transport::Transport;
+use unremoved::Unremoved;
 
 /// Callers set their own deadlines; this one only bounds an upload of many gigabytes.
 const LONGEST_REQUEST_SECONDS: u64 = 6 * 3600;
@@ -56,6 +58,7 @@ pub struct Docker {
     api: bollard::Docker,
     transport: Arc<Transport>,
     security_options: Arc<OnceCell<Vec<String>>>,
+    unremoved: Arc<Unremoved>,
 }
 
 impl Docker {
@@ -84,6 +87,7 @@ impl Docker {
             api: api.expect("a custom transport needs no setup"),
             transport,
             security_options: Arc::default(),
+            unremoved: Arc::default(),
         }
     }
 
@@ -156,7 +160,12 @@ impl Docker {
     async fn create_from(&self, name: &str, request: Value) -> Result<String> {
         let mut url = reqwest::Url::parse("http://docker/containers/create")?;
         url.query_pairs_mut().append_pair("name", name);
-        let answer = self.request(Method::POST, url.as_str(), Some(request)).await?.unwrap_or_default();
+        let answer = self.request(Method::POST, url.as_str(), Some(request)).await;
+        if answer.as_ref().is_err_and(|error| error.is::<HostError>()) {
+            // The engine may have made the container all the same.
+            self.unremoved.note(name);
+        }
+        let answer = answer?.unwrap_or_default();
         Ok(answer["Id"].as_str().context("the new container has no ID")?.into())
     }
 
@@ -299,7 +308,7 @@ impl Runtime for Docker {
     }
 
     async fn list(&self) -> Result<Vec<ListedContainer>> {
-        self.list_all().await
+        self.list_without_abandoned_helpers().await
     }
 
     async fn inspect(&self, container: &str) -> Result<Option<InspectedContainer>> {
@@ -346,7 +355,7 @@ impl Runtime for Docker {
                 self.api.wait_container(id, Some(removed)).next().await;
                 Ok(())
             }
-            outcome => self.optional(outcome).map(drop),
+            outcome => self.optional(outcome).map(drop).inspect_err(|_| self.unremoved.note(id)),
         }
     }
 
