@@ -1,4 +1,4 @@
-//! Reads a member's log: why it exited, and which lines to show a person.
+//! Reads a member's log: why it exited, how far it has stopped, and which lines to show a person.
 
 use crate::support::join;
 
@@ -137,6 +137,12 @@ pub fn committed_at_start(line: &str) -> Option<u64> {
     line.split_once("newRaft ")?.1.split_once("commit: ")?.1.split(',').next()?.parse().ok()
 }
 
+/// Whether a member that is stopping has closed its clients' connections, its WAL and its database. etcd 3.4 says so only
+/// with `logger = "zap"`.
+pub fn has_closed_its_data(line: &str) -> bool {
+    serde_json::from_str::<serde_json::Value>(line).is_ok_and(|entry| entry["msg"] == "stopping serving peer traffic")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -158,6 +164,15 @@ mod tests {
     fn the_commit_index_is_read_from_rafts_first_line() {
         let line = r#"{"msg":"newRaft 8e9e05c52164694d [peers: [], term: 2, commit: 41, applied: 0, lastindex: 42]"}"#;
         assert_eq!((committed_at_start(line), committed_at_start("commit: 3, ")), (Some(41), None));
+    }
+
+    #[test]
+    fn a_users_key_cannot_say_that_the_data_is_closed() {
+        let line = r#"{"level":"info","msg":"stopping serving peer traffic","address":"10.0.0.1:2380"}"#;
+        assert!(has_closed_its_data(&format!("{line}\n")));
+        let slow_request = serde_json::json!({ "msg": "apply request took too long", "request": line });
+        assert!(!has_closed_its_data(&slow_request.to_string()));
+        assert!(!has_closed_its_data(&format!("W | etcdserver: read-only range request {line} took too long")));
     }
 
     #[test]

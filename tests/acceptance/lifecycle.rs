@@ -2,7 +2,7 @@
 
 use crate::lab::load::Credentials;
 use crate::lab::terraform::{addresses, cluster, member, members};
-use crate::lab::{Lab, VERSIONS, etcd_tool, image, ip, run};
+use crate::lab::{Daemon, Lab, VERSIONS, etcd_tool, eventually, image, ip, read, run};
 use std::os::unix::fs::PermissionsExt;
 
 crate::tests![
@@ -10,6 +10,7 @@ crate::tests![
     any_change_of_members_is_one_apply,
     the_core_runs_on_opentofu,
     a_patch_release_and_new_settings_come_in_one_roll,
+    a_member_that_restarts_first_gets_the_time_to_close_its_data,
     a_sole_member_moves_to_another_host_and_another_directory,
     a_sole_member_gets_another_client_port_in_one_restart,
     a_sole_member_moves_to_another_address_of_its_host,
@@ -133,6 +134,22 @@ fn a_patch_release_and_new_settings_come_in_one_roll() {
         }
     }
     load.verify(&tf.credentials(), &[1, 2, 3]);
+}
+
+fn a_member_that_restarts_first_gets_the_time_to_close_its_data() {
+    const DATA_IS_CLOSED: &str = "stopping serving peer traffic";
+    let lab = Lab::new(1);
+    let tf = lab.terraform();
+    tf.set(&cluster(&members(&[1]))).apply_only();
+    // The provider must not take this stop's line for that of the next.
+    lab.docker(1, "restart etcd-m1");
+    // etcd waits for a client that watches, so a kill that came too early would be seen.
+    let _watch = Daemon::start(&tf.cli("watch key"), &lab.file("watch"));
+    eventually("the watch", || read(lab.file("watch")).contains("Watching from revision"));
+    tf.set(&cluster(&(members(&[1]) + "extra_args = { snapshot-count = 2000 }")));
+    let apply = tf.apply_until(&["restart m1", "/stop took"]);
+    assert_eq!(lab.logs(1, "etcd-m1").matches(DATA_IS_CLOSED).count(), 2);
+    apply.resume().exits(0);
 }
 
 fn a_sole_member_moves_to_another_host_and_another_directory() {

@@ -13,6 +13,7 @@ mod podman;
 mod rootless;
 mod run;
 mod socket;
+mod stop;
 mod transport;
 mod unremoved;
 
@@ -338,8 +339,7 @@ impl Runtime for Docker {
     }
 
     async fn stop(&self, id: &str, grace: Duration) -> Result<()> {
-        let options = query::StopContainerOptions { t: Some(grace.as_secs() as i32), ..Default::default() };
-        self.optional(self.api.stop_container(id, Some(options)).await).map(drop)
+        self.stop_container(id, grace).await
     }
 
     async fn remove(&self, id: &str) -> Result<()> {
