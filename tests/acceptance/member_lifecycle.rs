@@ -5,7 +5,7 @@ use crate::lab::{Lab, VERSIONS, image, ip, write};
 
 crate::tests![
     members_can_be_resources_of_their_own,
-    a_member_resource_mends_its_own_member,
+    a_member_resource_repairs_its_own_member,
     member_resources_bring_the_quorum_back,
     a_member_resource_may_be_created_before_its_former_self_is_destroyed,
     the_learner_of_a_killed_member_resource_is_removed,
@@ -44,7 +44,7 @@ fn members_can_be_resources_of_their_own() {
     assert!(THREE.iter().all(|&host| lab.containers(host).is_empty()));
 }
 
-fn a_member_resource_mends_its_own_member() {
+fn a_member_resource_repairs_its_own_member() {
     let lab = Lab::new(3);
     let tf = create(&lab, &[2, 3]);
     let (load, runs, id) = (tf.load(&THREE), lab.runs(&[1, 3]), tf.member_id(1, "m2"));

@@ -1,4 +1,4 @@
-//! Damage to a member, which one apply mends without touching the others.
+//! Damage to a member, which one apply repairs without touching the others.
 
 use crate::lab::load::Load;
 use crate::lab::terraform::{Terraform, cluster, members};
@@ -35,7 +35,7 @@ impl Cluster {
 
     /// Applies, and demands the same cluster, whole, with no restart on the hosts in `untouched`.
     #[track_caller]
-    fn mend(&self, untouched: &[usize]) {
+    fn repair(&self, untouched: &[usize]) {
         let Self { load, tf, lab, id } = self;
         let runs = lab.runs(untouched);
         tf.apply_only().says(&["1 changed"]);
@@ -58,7 +58,7 @@ fn a_member_that_was_killed_is_started_in_its_container() {
     let container = cluster.container_id(2);
     cluster.lab.docker(2, "kill etcd-m2");
     cluster.tf.has_changes().says(&["1. start m2"]);
-    cluster.mend(&[1, 3]);
+    cluster.repair(&[1, 3]);
     assert_eq!(cluster.container_id(2), container);
 }
 
@@ -66,7 +66,7 @@ fn a_member_whose_container_was_removed_goes_on_with_its_data() {
     let cluster = Cluster::new();
     let member = cluster.tf.member_id(1, "m2");
     cluster.lab.docker(2, "rm -f etcd-m2");
-    cluster.mend(&[1, 3]);
+    cluster.repair(&[1, 3]);
     assert_eq!(cluster.tf.member_id(1, "m2"), member);
 }
 
@@ -75,7 +75,7 @@ fn a_container_that_was_changed_by_hand_is_replaced() {
     for change in ["update --restart=no etcd-m3", "rename etcd-m3 other"] {
         let container = cluster.container_id(3);
         cluster.lab.docker(3, change);
-        cluster.mend(&[1, 2]);
+        cluster.repair(&[1, 2]);
         assert_ne!(cluster.container_id(3), container);
         assert_eq!(cluster.lab.docker(3, "inspect -f {{.HostConfig.RestartPolicy.Name}} etcd-m3"), "unless-stopped");
     }
@@ -88,7 +88,7 @@ fn damaged_certificate_files_are_written_again_with_no_restart() {
     let whole = files.each_ref().map(read);
     files.iter().for_each(|file| write(file, "junk"));
     lab.on(2, "chmod 644 /etc/flexkube/etcd/m2/peer.key");
-    cluster.mend(&THREE);
+    cluster.repair(&THREE);
     assert_eq!((files.map(read), lab.on(2, "stat -c %a /etc/flexkube/etcd/m2/peer.key")), (whole, "600".into()));
 }
 
@@ -97,7 +97,7 @@ fn a_founder_whose_data_was_wiped_joins_as_a_new_member() {
     let (lab, member) = (&cluster.lab, cluster.tf.member_id(2, "m1"));
     lab.on(1, "docker kill etcd-m1; rm -r /var/lib/etcd/m1.etcd/*");
     assert!(lab.on(1, "docker start etcd-m1 2>&1 || true").contains("member/snap"), "a wiped founder must not start");
-    cluster.mend(&[2, 3]);
+    cluster.repair(&[2, 3]);
     assert_ne!(cluster.tf.member_id(2, "m1"), member);
 }
 
@@ -112,7 +112,7 @@ fn a_peer_url_that_was_changed_by_hand_is_refused_until_the_member_is_removed() 
         login.etcdctl(lab.file(""), &login.url(3), &format!("member remove {id}"));
         tf.member_names(3) == ["m1", "m3"]
     });
-    cluster.mend(&[1, 3]);
+    cluster.repair(&[1, 3]);
     assert_ne!(tf.member_id(1, "m2"), id);
 }
 
@@ -124,7 +124,7 @@ fn a_member_with_a_corrupt_database_joins_as_a_new_member() {
         "docker kill etcd-m3; head -c 99999 /dev/urandom >/var/lib/etcd/m3.etcd/member/snap/db; docker start etcd-m3",
     );
     eventually("a crash loop", || lab.docker(3, "inspect -f {{.RestartCount}} etcd-m3").parse::<u32>().unwrap() > 3);
-    cluster.mend(&[1, 2]);
+    cluster.repair(&[1, 2]);
     assert_ne!(cluster.tf.member_id(1, "m3"), member);
 }
 
@@ -134,6 +134,6 @@ fn members_that_stay_stopped_after_a_reboot_are_started() {
     cluster.load.allowing_down(3, || THREE.map(|host| lab.docker(host, &format!("kill etcd-m{host}"))));
     THREE.iter().for_each(|&host| lab.power_off(host));
     lab.boot(&THREE);
-    cluster.mend(&[]);
+    cluster.repair(&[]);
     assert_eq!(THREE.map(|host| cluster.container_id(host)), containers);
 }

@@ -1,4 +1,4 @@
-//! The supervisor: its repairs, its chores and its metrics.
+//! The supervisor: its repairs, its backups and its metrics.
 
 use crate::lab::load::block_on;
 use crate::lab::terraform::{Said, Terraform, cluster, member, members};
@@ -7,10 +7,10 @@ use nix::sys::signal::Signal;
 use std::process::Command;
 
 crate::tests![
-    the_supervisor_mends_a_lost_container_and_lost_data,
+    the_supervisor_repairs_a_lost_container_and_lost_data,
     the_supervisor_never_creates_a_cluster_and_goes_on_with_the_others,
     no_supervisor_revives_a_destroyed_cluster,
-    a_supervisor_with_an_old_state_stands_down,
+    a_supervisor_with_an_old_state_repairs_nothing,
     the_supervisor_removes_a_helper_container_that_a_reboot_made_it_leave,
     the_supervisor_backs_up_and_defragments;
     slow:
@@ -53,9 +53,9 @@ fn stale_copy(lab: &Lab, tf: &Terraform) -> Terraform {
     stale
 }
 
-/// Waits for the supervisor on port 9379 to mend the damage to the cluster `main`.
+/// Waits for the supervisor on port 9379 to repair the damage to the cluster `main`.
 #[track_caller]
-fn mends(lab: &Lab, host: usize, damage: &str) {
+fn is_repaired(lab: &Lab, host: usize, damage: &str) {
     let repairs = ["flexkube_repairs_total", ".main", "success"];
     let before = metric(9379, &repairs).unwrap();
     lab.on(host, damage);
@@ -63,14 +63,14 @@ fn mends(lab: &Lab, host: usize, damage: &str) {
     await_metric(9379, &["flexkube_cluster_healthy", ".main"], |healthy| healthy == 1.0);
 }
 
-fn the_supervisor_mends_a_lost_container_and_lost_data() {
+fn the_supervisor_repairs_a_lost_container_and_lost_data() {
     let lab = Lab::new(3);
     let tf = lab.terraform();
     tf.set(&cluster(&members(&THREE))).apply_only();
     let (load, runs, id) = (tf.load(&THREE), lab.runs(&[1]), tf.member_id(1, "m3"));
     let _supervisor = supervise(&tf, 9379, "");
-    mends(&lab, 2, "docker rm -f etcd-m2");
-    mends(&lab, 3, "rm -r /var/lib/etcd/m3.etcd");
+    is_repaired(&lab, 2, "docker rm -f etcd-m2");
+    is_repaired(&lab, 3, "rm -r /var/lib/etcd/m3.etcd");
     assert_eq!((metric(9379, &["flexkube_member_healthy"]), lab.runs(&[1])), (Some(3.0), runs));
     assert_ne!(tf.member_id(1, "m3"), id);
     assert!(metric(9379, &["flexkube_certificate_expiry_timestamp_seconds", "m1"]).unwrap() > 1.7e9);
@@ -85,7 +85,7 @@ fn the_supervisor_never_creates_a_cluster_and_goes_on_with_the_others() {
     let _supervisor = supervise(&tf, 9379, "");
     lab.on(2, "docker rm -f etcd-doomed; rm -r /var/lib/etcd/doomed.etcd");
     await_metric(9379, &["flexkube_cluster_repair_failing", "doomed"], |failing| failing == 1.0);
-    mends(&lab, 1, "docker rm -f etcd-m1");
+    is_repaired(&lab, 1, "docker rm -f etcd-m1");
     assert_eq!(metric(9379, &["flexkube_clusters_failed_total"]), Some(1.0));
     assert_eq!((metric(9379, &["flexkube_member_healthy"]), lab.lasting_containers(2)), (Some(1.0), vec![]));
     tf.run("plan -detailed-exitcode -target=flexkube_etcd_cluster.main").exits(0);
@@ -105,7 +105,7 @@ fn supervisors_yield_to_an_apply_and_only_one_with_the_new_state_goes_on() {
     tf.set(&config(&[1, 2, 4], 2)).apply();
     await_metric(9379, &["flexkube_clusters_changed_total"], |count| count > 0.0);
     await_metric(9379, &["flexkube_member_healthy", "m4"], |healthy| healthy == 1.0);
-    mends(&lab, 4, "docker rm -f etcd-m4");
+    is_repaired(&lab, 4, "docker rm -f etcd-m4");
     assert_eq!([9379, 9380].map(|port| metric(port, &["flexkube_cluster_standing_down"])), [Some(0.0), Some(1.0)]);
     assert_eq!((tf.member_names(4).join(" "), lab.lasting_containers(3)), ("m1 m2 m4".into(), vec![]));
     assert_eq!(tf.version(4), VERSIONS[2]);
@@ -133,7 +133,7 @@ fn no_supervisor_revives_a_destroyed_cluster() {
     }
 }
 
-fn a_supervisor_with_an_old_state_stands_down() {
+fn a_supervisor_with_an_old_state_repairs_nothing() {
     let lab = Lab::new(1);
     let tf = lab.terraform();
     tf.set(&cluster(&members(&[1]))).apply_only();

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 crate::tests![
     a_role_limits_its_user_and_changes_by_hand_are_undone,
-    members_are_mended_replaced_and_upgraded_with_auth_on,
+    members_are_repaired_replaced_and_upgraded_with_auth_on,
     a_snapshot_is_taken_and_restored_with_auth_on,
     an_imported_role_changes_two_permissions_that_start_at_one_key,
     a_user_that_can_have_no_password_is_refused,
@@ -92,7 +92,7 @@ fn a_role_limits_its_user_and_changes_by_hand_are_undone() {
     assert!(may(&tf, "nobody", "--user=app:pw get app/a"));
 }
 
-fn members_are_mended_replaced_and_upgraded_with_auth_on() {
+fn members_are_repaired_replaced_and_upgraded_with_auth_on() {
     let lab = Lab::new(4);
     let tf = lab.terraform();
     tf.set(&config(&[1, 2, 3], &format!("image = {:?}\nauth_enabled = true", image(1)))).apply_only();

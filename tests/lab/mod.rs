@@ -392,7 +392,7 @@ impl Lab {
         names
     }
 
-    /// For while a provider or a supervisor runs, whose helpers come and go with each look.
+    /// For while a provider or a supervisor runs, whose helpers come and go with each inventory.
     pub fn lasting_containers(&self, host: usize) -> Vec<String> {
         self.containers(host).into_iter().filter(|name| !name.starts_with("flexkube-helper")).collect()
     }
