@@ -56,8 +56,7 @@ pub trait HostFiles: Send + Sync {
     /// Copies the directory `from` into the directory `into`.
     async fn copy(&self, from: &str, into: &str) -> Result<()>;
 
-    /// The nearest mount point or symbolic link at or above `directory`. None if `directory` is absent. A link that stays
-    /// on the root file system may be passed over, since nothing behind it can be unmounted.
+    /// The nearest mount point or symbolic link at or above `directory`. None if `directory` is absent.
     async fn mount_point_of(&self, directory: &str) -> Result<Option<String>>;
 
     /// Gives `owner` the directory `parent` itself, and those of `trees` that exist with all that they hold.

@@ -38,9 +38,6 @@ impl DockerFiles {
 
     /// `ancestors` run from the directory up to the root, and each is mounted under its index.
     async fn first_mount_point(&self, id: &str, ancestors: &[&str]) -> Result<String> {
-        if self.is_on_root_file_system(id, ancestors).await? {
-            return Ok("/".into());
-        }
         for (index, path) in ancestors.iter().enumerate().filter(|(_, path)| **path != "/") {
             let through_parent = format!("{HELPER_MOUNT}/{}/{}", index + 1, parent_and_name(path).1);
             if self.differ(id, &format!("{HELPER_MOUNT}/{index}"), &through_parent).await? {
@@ -50,22 +47,11 @@ impl DockerFiles {
         Ok("/".into())
     }
 
-    /// This takes two calls, and going up takes two for each level. False if that is not certain.
-    async fn is_on_root_file_system(&self, id: &str, ancestors: &[&str]) -> Result<bool> {
-        let [directory, .., "/"] = ancestors else { return Ok(false) };
-        let through_root = format!("{HELPER_MOUNT}/{}{directory}", ancestors.len() - 1);
-        let direct = self.describe(id, &format!("{HELPER_MOUNT}/0")).await?;
-        Ok(self.describe(id, &through_root).await.is_ok_and(|through_root| through_root == direct))
-    }
-
-    /// What tells one directory from another, as far as Docker says.
-    async fn describe(&self, id: &str, path: &str) -> Result<(Option<String>, i64, u32)> {
-        let stat = self.docker.stat(id, path).await?.context("a directory was removed while it was read")?;
-        Ok((stat.modification_time, stat.size, stat.file_mode))
-    }
-
     async fn differ(&self, id: &str, direct: &str, through_parent: &str) -> Result<bool> {
-        let describe = async |path| self.describe(id, path).await;
+        let describe = async |path: &str| {
+            let stat = self.docker.stat(id, path).await?.context("a directory was removed while it was read")?;
+            anyhow::Ok((stat.modification_time, stat.size, stat.file_mode))
+        };
         for _ in 0..MOST_TRIES {
             let before = describe(direct).await?;
             if describe(through_parent).await? == before {
