@@ -18,6 +18,7 @@ crate::tests![
     a_key_on_a_lease_that_the_snapshot_lacks_expires,
     a_lease_of_unknown_length_gives_a_warning,
     each_restore_raises_the_revision_by_a_billion,
+    a_restore_with_no_member_to_ask_repeats_no_revision,
     a_point_that_cannot_be_reached_is_refused_before_any_member_stops,
     a_damaged_snapshot_is_passed_over_for_an_earlier_one,
     a_point_that_makes_no_sense_is_refused_at_validation,
@@ -217,6 +218,26 @@ fn each_restore_raises_the_revision_by_a_billion() {
         tf.set(&restored(&[1], file, "")).apply_only();
         assert_eq!(tf.revision(1), before + 1_000_000_000);
     }
+}
+
+/// The backup is of a cluster that had been restored itself, so counting this cluster's restores would fall short.
+fn a_restore_with_no_member_to_ask_repeats_no_revision() {
+    let lab = Lab::new(2);
+    let tf = lab.terraform();
+    tf.set(&cluster(&members(&[1]))).apply_only();
+    tf.save_snapshot("first.db");
+    tf.set(&restored(&[1], "first.db", "")).apply_only();
+    tf.etcdctl(1, "put key value");
+    tf.save_snapshot("one.db");
+    tf.shell("cp one.db another.db");
+    tf.destroy();
+
+    tf.set(&restored(&[2], "one.db", "")).apply_only();
+    tf.etcdctl(2, "put key lost");
+    let seen_by_clients = tf.revision(2);
+    lab.docker(2, "rm -f etcd-m2");
+    tf.set(&restored(&[2], "another.db", "")).apply_only();
+    assert!(tf.revision(2) > seen_by_clients, "{} after {seen_by_clients}", tf.revision(2));
 }
 
 fn a_key_on_a_lease_that_the_snapshot_lacks_expires() {

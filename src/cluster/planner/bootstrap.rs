@@ -241,6 +241,7 @@ pub fn first_record(
             ..old.clone()
         }));
         record.restored = histories.into_iter().flatten().collect();
+        record.restored_revision = old.and_then(|old| old.restored_revision);
         Phase::StartingOnData
     } else {
         let directories = holders.iter().map(|holder| format!("{} on {}", holder.entry.data(), holder.entry.route));

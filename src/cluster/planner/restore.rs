@@ -67,10 +67,10 @@ pub fn generation(record: &Record, now: Timestamp) -> u64 {
 }
 
 /// What etcd is to add to the revision of the snapshot's `last_change`, to be one bump above any revision that a client has
-/// seen. With no member to ask, each earlier restore is taken to have added one bump.
+/// seen. With no member to ask, the record says where the last restore started, or at least how many there were.
 pub fn revision_bump(observation: &Observation, record: &Record, highest_in_backup: i64, last_change: i64) -> i64 {
     let of_cluster = observation.revision().unwrap_or(REVISION_BUMP * record.restored.len() as i64);
-    let highest = of_cluster.max(highest_in_backup).max(last_change);
+    let highest = of_cluster.max(record.restored_revision.unwrap_or(0)).max(highest_in_backup).max(last_change);
     REVISION_BUMP.saturating_add(highest.saturating_sub(last_change))
 }
 
@@ -126,9 +126,9 @@ pub fn restored_entry(new: Entry, old: &Entry, observation: &Observation) -> Ent
 }
 
 /// The data is staged on every host. From this change of the record on, any apply finishes the restore.
-pub fn commit(record: &mut Record, observation: &Observation, restoring: Restoring) {
+pub fn commit(record: &mut Record, observation: &Observation, restoring: Restoring, revision: i64) {
     record.entries.retain(|entry| entry.owner == Owner::Cluster || !has_left(observation, &entry.key));
-    (record.staging, record.restoring) = (None, Some(restoring));
+    (record.staging, record.restoring, record.restored_revision) = (None, Some(restoring), Some(revision));
 }
 
 /// How one of the old members is stopped.

@@ -98,7 +98,10 @@ pub(super) async fn restore(run: &mut Reconciler, restore: &Restore) -> Result<(
         run.warn("The revision could not be bumped", detail);
     }
     let restoring = Restoring { id: restore.id.clone(), entries: staging.entries };
-    run.lock.update_record(&inventory, |record| rules::commit(record, &inventory.observation, restoring)).await?;
+    let revision = snapshot.summary().last_change.saturating_add(staging.revision_bump);
+    run.lock
+        .update_record(&inventory, |record| rules::commit(record, &inventory.observation, restoring, revision))
+        .await?;
     switch_over(run, &inventory).await
 }
 

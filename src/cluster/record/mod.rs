@@ -57,6 +57,9 @@ pub struct Record {
     pub restoring: Option<Restoring>,
     /// The IDs of the restores that have been done.
     pub restored: BTreeSet<String>,
+    /// The revision at which the data of the last restore starts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restored_revision: Option<i64>,
     /// It was created from a snapshot, so until that create has finished, its data is only a copy.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub seeded: bool,
