@@ -16,6 +16,7 @@ crate::tests![
     a_snapshot_that_is_dated_in_the_future_stops_the_pruning,
     the_history_before_and_after_a_restore_is_kept,
     retention_keeps_what_the_kept_snapshots_need,
+    verify_finds_a_lost_segment_that_ends_at_a_snapshot,
     a_transaction_larger_than_a_segment_stays_whole,
     an_encrypted_archive_has_no_plain_text_and_opens_with_age,
 ];
@@ -205,6 +206,22 @@ fn retention_keeps_what_the_kept_snapshots_need() {
     let (first, _) = tf.restorable("archive")[0];
     tf.set(&restored(&[1], "archive", &format!("revision = {}", first + 1))).apply_only();
     assert_eq!(tf.value(1, "key"), (first + 1).to_string());
+}
+
+fn verify_finds_a_lost_segment_that_ends_at_a_snapshot() {
+    let lab = Lab::new(1);
+    let tf = lab.terraform();
+    tf.set(&cluster(&members(&[1]))).apply_only();
+    drop(tf.start_archiving("archive", ""));
+    tf.change(&["put key 2", "put key 3"]);
+    let mut supervisor = tf.start_archiving("archive", "--snapshot-interval 1s");
+    eventually("a snapshot", || !tf.archived_files("-r3.db").is_empty());
+    tf.etcdctl(1, "put key 4");
+    tf.await_archive("archive", 1);
+    stop(&mut supervisor);
+    tf.verify("archive").exits(0);
+    tf.shell("rm archive/*/*-r2-[23].changes");
+    tf.verify("archive").exits(1).says(&["The revisions 2 to 2 cannot be restored"]);
 }
 
 fn stop(supervisor: &mut Daemon) {

@@ -82,6 +82,21 @@ impl Catalog {
         spans
     }
 
+    /// The first and last revision of each stretch that is missing between two spans of one cluster. The changes before a
+    /// snapshot that has run ahead of all segments and marks are still to come.
+    pub fn gaps(&self) -> Vec<(i64, i64)> {
+        let spans = self.spans();
+        let gap_before = |span: &Span| {
+            let of_cluster = spans.iter().filter(|other| other.cluster_id == span.cluster_id);
+            let reached =
+                of_cluster.map(|other| other.last_revision).filter(|last| *last < span.first_revision).max()?;
+            let goes_on = |name: &Name| !name.is_snapshot() && name.revision() >= span.first_revision;
+            let is_gap = reached + 1 < span.first_revision && self.of_cluster(span.cluster_id).any(goes_on);
+            is_gap.then_some((reached + 1, span.first_revision - 1))
+        };
+        spans.iter().filter_map(gap_before).collect()
+    }
+
     /// The cluster that the newest file is of, and the highest revision of it that any file tells of.
     fn latest(&self) -> Option<(u64, i64)> {
         let cluster_id = self.files.iter().max_by_key(|name| name.time)?.cluster_id;
@@ -253,6 +268,13 @@ mod tests {
     #[test]
     fn the_changes_before_a_snapshot_that_ran_ahead_are_still_archived() {
         assert_eq!(catalog(&[START, CHANGES, Content::Snapshot { revision: 9 }]).resume_after(1), Some(5));
+    }
+
+    #[test]
+    fn a_snapshot_that_ran_ahead_makes_a_gap_only_once_the_archive_goes_on_after_it() {
+        let later = Content::Snapshot { revision: 9 };
+        assert_eq!(catalog(&[START, CHANGES, later]).gaps(), []);
+        assert_eq!(catalog(&[START, CHANGES, later, Content::Mark { revision: 9 }]).gaps(), [(6, 8)]);
     }
 
     #[test]

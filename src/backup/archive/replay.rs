@@ -142,6 +142,12 @@ impl Archive {
         };
         let lost = catalog.files().iter().find(|name| !is_within(name) && follows_a_snapshot(name));
         let mut problems = Vec::from_iter(lost.map(|name| format!("A segment before {name} is missing.")));
+        problems.extend(catalog.gaps().into_iter().map(|(first, last)| {
+            format!(
+                "The revisions {first} to {last} cannot be restored. A segment is missing, or etcd compacted them before \
+                 they were archived."
+            )
+        }));
         let mut errors = vec![];
         for start in &starts {
             errors.extend(self.snapshot(start, identities).await.err());
