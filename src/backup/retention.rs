@@ -43,12 +43,10 @@ impl SnapshotSet {
         Time::from_name(name.strip_prefix(&self.prefix())?.strip_suffix(".db")?.split_once("-r")?.0)
     }
 
-    /// Newest first. A file gets such a name only after it was verified, and a plain one that was cut off since shows by
-    /// its size.
+    /// Newest first.
     async fn snapshots(&self) -> Result<Vec<String>> {
-        let is_whole = |name: &str, size| if name.ends_with(encryption::SUFFIX) { size > 0 } else { looks_whole(size) };
         let files = self.location.list().await?.files.into_iter();
-        let own = files.filter(|(name, size)| self.taken_at(name).is_some() && is_whole(name, *size));
+        let own = files.filter(|(name, size)| self.taken_at(name).is_some() && may_be_whole(name, *size));
         let mut names: Vec<_> = own.map(|(name, _)| name).collect();
         names.sort_by(|a, b| b.cmp(a));
         Ok(names)
@@ -73,6 +71,12 @@ impl SnapshotSet {
         }
         self.location.delete_abandoned_files().await
     }
+}
+
+/// A file gets a snapshot's name only after it was verified. A plain one that was cut off since shows by its size, and an
+/// encrypted one only if it is empty, because age's header varies in length.
+pub(super) fn may_be_whole(name: &str, size: u64) -> bool {
+    if name.ends_with(encryption::SUFFIX) { size > 0 } else { looks_whole(size) }
 }
 
 /// Only a plain file on disk can be verified. That is done only once while it is unchanged, or the supervisor would

@@ -12,7 +12,7 @@ pub(super) mod segment;
 pub use catalog::Span;
 pub use recorder::{Ending, Progress, Recorder};
 
-use super::retention::is_sound;
+use super::retention::{is_sound, may_be_whole};
 use super::save::Saved;
 use super::{Recipients, StorageLocation, Time, take};
 use crate::support::join;
@@ -67,9 +67,13 @@ impl Archive {
         self.location.to_string().trim_end_matches('/').ends_with(&format!("{DIRECTORY_PREFIX}{incarnation}"))
     }
 
-    async fn catalog(&self) -> Result<Catalog> {
+    async fn names_and_sizes(&self) -> Result<Vec<(Name, u64)>> {
         let listing = self.location.list().await.with_context(|| format!("cannot list {}", self.location))?;
-        Ok(Catalog::new(listing.files.iter().filter_map(|(name, _)| Name::parse(name))))
+        Ok(listing.files.iter().filter_map(|(name, size)| Some((Name::parse(name)?, *size))).collect())
+    }
+
+    async fn catalog(&self) -> Result<Catalog> {
+        Ok(Catalog::new(self.names_and_sizes().await?.into_iter().map(|(name, _)| name)))
     }
 
     fn locate(&self, name: &Name) -> StorageLocation {
@@ -93,10 +97,14 @@ impl Archive {
         Ok((cluster_id, take(client, name, recipients, stop, |_, _| {}).await?))
     }
 
-    /// Deletes all but the newest `keep` snapshots, and the changes that none of those needs. On disk, a snapshot that has
-    /// gone bad is neither counted nor deleted.
+    /// Deletes all but the newest `keep` snapshots, and the changes that none of those needs. A snapshot that is seen to
+    /// have gone bad is not counted, and stays until it is older than all that are kept.
     pub async fn prune(&self, keep: usize) -> Result<()> {
-        let (mut catalog, mut kept) = (self.catalog().await?, 0);
+        let files = self.names_and_sizes().await?;
+        let is_cut_off = |snapshot: Name| {
+            files.iter().any(|(name, size)| *name == snapshot && !may_be_whole(&name.to_string(), *size))
+        };
+        let (mut catalog, mut kept) = (Catalog::new(files.iter().map(|(name, _)| *name)), 0);
         for snapshot in catalog.snapshots_newest_first() {
             if snapshot.time.0 > Time::now().0 + CLOCK_TOLERANCE {
                 bail!(
@@ -105,7 +113,7 @@ impl Archive {
                 );
             } else if kept == keep {
                 break;
-            } else if is_sound(&self.locate(&snapshot)).await {
+            } else if !is_cut_off(snapshot) && is_sound(&self.locate(&snapshot)).await {
                 kept += 1;
             } else {
                 catalog.remove(&snapshot);
@@ -124,4 +132,30 @@ impl Archive {
 
 async fn delete(location: StorageLocation) -> Result<()> {
     location.delete().await.with_context(|| format!("cannot delete {location}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn an_empty_snapshot_does_not_push_out_a_sound_one() {
+        let directory = tempfile::tempdir().unwrap();
+        let archive = Archive { location: StorageLocation::File(directory.path().into()) };
+        let paths = [(1, "sound"), (2, ""), (3, "sound")].map(|(revision, content)| {
+            let name = Name {
+                time: Time(revision),
+                cluster_id: 1,
+                content: Content::Snapshot { revision },
+                is_encrypted: true,
+            };
+            let path = directory.path().join(name.to_string());
+            std::fs::write(&path, content).unwrap();
+            path
+        });
+        archive.prune(2).await.unwrap();
+        assert_eq!(paths.each_ref().map(|path| path.exists()), [true, true, true]);
+        archive.prune(1).await.unwrap();
+        assert_eq!(paths.each_ref().map(|path| path.exists()), [false, false, true]);
+    }
 }
