@@ -3,10 +3,13 @@
 use super::digest::Digest;
 use super::encryption::{Encryptor, Recipients};
 use super::store::Sink;
-use super::{Database, STALL, StorageLocation, Time, unpack};
+use super::unpack::temporary_file;
+use super::{Database, STALL, StorageLocation, Time};
 use crate::support::UserError;
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use aws_lc_rs::digest::{self, SHA256};
+use etcd_client::{SnapshotResponse, SnapshotStreaming};
+use tokio::io::{AsyncSeekExt, AsyncWriteExt, BufWriter};
 use tokio_util::sync::CancellationToken;
 
 /// etcd sends 32 KiB at a time, which is too little to hand to a disk or to S3.
@@ -41,11 +44,7 @@ pub async fn take(
     let copy = async {
         let (mut digest, mut batch) = (Digest::default(), Vec::with_capacity(BATCH_BYTES));
         // The hash comes in a message of its own, after the one that says that nothing remains.
-        while let Some(message) = tokio::time::timeout(STALL, stream.message())
-            .await
-            .context("etcd stopped sending")?
-            .context("etcd broke off")?
-        {
+        while let Some(message) = next_message(&mut stream).await? {
             digest.update(message.blob());
             progress(digest.size(), digest.size() + message.remaining_bytes());
             batch.extend_from_slice(message.blob());
@@ -73,6 +72,10 @@ pub async fn take(
         UserError::new("The snapshot failed", format!("Cannot save {location}: {error:#}. {outcome}"))
     })?;
     Ok(Saved { location, size, sha256, revision, taken_at })
+}
+
+async fn next_message(stream: &mut SnapshotStreaming) -> Result<Option<SnapshotResponse>> {
+    tokio::time::timeout(STALL, stream.message()).await.context("etcd stopped sending")?.context("etcd broke off")
 }
 
 async fn store(batch: Vec<u8>, encrypted: &mut Option<Encrypted>, sink: &mut Sink) -> Result<()> {
@@ -104,10 +107,18 @@ impl Encrypted {
     }
 }
 
-/// The file has no name, and lasts as long as the result.
+/// The file never has a name, and lasts as long as the result.
 pub async fn take_temporary(client: &etcd_client::Client) -> Result<Database> {
-    let directory = tempfile::tempdir().context("Cannot make a temporary directory. Check TMPDIR")?;
-    let name = |_, _| StorageLocation::File(directory.path().join("snapshot.db"));
-    let saved = take(client, name, &Recipients::default(), &CancellationToken::new(), |_, _| {}).await?;
-    unpack(&saved.location, &Default::default()).await
+    const CANNOT_WRITE: &str = "cannot write the snapshot to a temporary file. Check TMPDIR";
+    let mut file = BufWriter::with_capacity(BATCH_BYTES, tokio::fs::File::from(temporary_file()?));
+    let mut stream = client.clone().snapshot().await.context("etcd did not start the snapshot")?;
+    while let Some(message) = next_message(&mut stream).await? {
+        file.write_all(message.blob()).await.context(CANNOT_WRITE)?;
+    }
+    file.flush().await.context(CANNOT_WRITE)?;
+    file.rewind().await?;
+    let file = file.into_inner().into_std().await;
+    let database = tokio::task::spawn_blocking(|| Database::check(file)).await?.context("etcd sent a bad snapshot")?;
+    ensure!(database.had_hash, "etcd sent a snapshot that is cut off");
+    Ok(database)
 }
