@@ -2,12 +2,13 @@
 
 use crate::lab::systemd;
 use crate::lab::terraform::{Said, Terraform, cluster, members};
-use crate::lab::{Daemon, Lab, eventually, read};
+use crate::lab::{Daemon, Lab, eventually, read, shell};
 use std::process::Command;
 
 crate::tests![
     a_follower_with_a_changed_value_gives_no_snapshot_and_is_replaced,
     the_supervisor_replaces_a_leader_with_a_changed_value,
+    a_supervisor_that_starts_archives_no_changed_value,
     without_a_majority_the_user_chooses,
     a_large_database_is_compared_by_doctor_and_then_by_the_plan,
     a_corruption_alarm_in_a_snapshot_is_cleared,
@@ -81,6 +82,21 @@ fn the_supervisor_replaces_a_leader_with_a_changed_value() {
     eventually("the right value", || login.etcdctl(lab.file(""), &login.url(2), "get key").text.contains(RIGHT));
     assert!(read(&log).contains("the data of m2 differs") && old_data_stays(&lab, 2));
     load.verify(&login, &THREE);
+}
+
+/// The member with the changed value is the quickest to answer, as the SSH logins of the others are slow.
+fn a_supervisor_that_starts_archives_no_changed_value() {
+    let lab = Lab::new(3);
+    let tf = lab.terraform();
+    tf.set(&cluster(&members(&THREE))).apply_only();
+    drop(tf.start_archiving("archive", ""));
+    change_the_value(&lab, &tf, 1, "docker");
+    for host in [2, 3] {
+        shell(&format!("tc qdisc add dev h{host} root tbf rate 400kbit burst 2k limit 4m"));
+    }
+    let _supervisor = tf.start_archiving("archive", "");
+    let segment = &tf.archived_files(".changes")[0];
+    assert!(contains(segment, RIGHT) && !contains(segment, WRONG));
 }
 
 fn without_a_majority_the_user_chooses() {

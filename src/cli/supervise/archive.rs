@@ -5,6 +5,7 @@ use super::reconcile::ClusterSupervisor;
 use crate::backup::Time;
 use crate::backup::archive::{Archive, Ending, Progress, Recorder};
 use crate::cluster::observer::{Observer, connect};
+use crate::etcd::Etcd;
 use anyhow::{Context, Result};
 use std::time::Duration;
 use tokio::sync::watch;
@@ -38,9 +39,10 @@ impl ClusterSupervisor {
         let Shared { archive, newest_snapshot, is_recording } = shared;
         let mut recorder = Recorder::new(archive.clone(), self.settings.recipients.clone());
         let (mut complaint, mut failed_snapshots) = (String::new(), Backoff::default());
+        let mut comparisons = Backoff::default();
         while !self.stop.is_cancelled() {
             let mut pause = RECONNECT_PAUSE;
-            let ending = self.follow(&mut recorder, is_recording).await;
+            let ending = self.follow(&mut recorder, is_recording, &mut comparisons).await;
             is_recording.send_replace(false);
             let outcome = match ending {
                 Ok(Ending::Stopped) => return,
@@ -69,11 +71,31 @@ impl ClusterSupervisor {
         }
     }
 
-    async fn follow(&self, recorder: &mut Recorder, is_recording: &watch::Sender<bool>) -> Result<Ending> {
-        let mut spec = self.observer().actor.spec.clone();
-        spec.members.retain(|_, member| !self.metrics.has_diverged(&self.address, &member.name));
-        let connecting = connect(self.observer().env.clone(), &spec);
-        let Some(etcd) = self.stop.run_until_cancelled(connecting).await else { return Ok(Ending::Stopped) };
+    /// A new watch first gets what it has missed from the member's database, as a snapshot does. Comparing the members
+    /// adds to the lag and to their load, so it is left out where the last check has done it, and spaced out otherwise.
+    async fn member_to_watch(&self, comparisons: &mut Backoff) -> Result<Etcd> {
+        let observer = self.observer();
+        while !self.metrics.has_no_divergence(&self.address) {
+            if comparisons.is_over() {
+                let source = observer.snapshot_source().await;
+                comparisons.fail(RECONNECT_PAUSE);
+                return source;
+            }
+            tokio::time::sleep(RECONNECT_PAUSE).await;
+        }
+        *comparisons = Backoff::default();
+        connect(observer.env.clone(), &observer.actor.spec).await
+    }
+
+    async fn follow(
+        &self,
+        recorder: &mut Recorder,
+        is_recording: &watch::Sender<bool>,
+        comparisons: &mut Backoff,
+    ) -> Result<Ending> {
+        let Some(etcd) = self.stop.run_until_cancelled(self.member_to_watch(comparisons)).await else {
+            return Ok(Ending::Stopped);
+        };
         let on_progress = |progress| match progress {
             Progress::Found(time) => self.metrics.archived(&self.address, time),
             Progress::Stored(time) => {

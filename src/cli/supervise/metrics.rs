@@ -97,13 +97,11 @@ impl Metrics {
         self.update(address, |watched| watched.divergences += 1);
     }
 
-    /// According to the last check.
-    pub fn has_diverged(&self, address: &str, name: &str) -> bool {
+    /// According to the last check. False before the first.
+    pub fn has_no_divergence(&self, address: &str) -> bool {
         let clusters = lock(&self.clusters);
         let report = clusters.get(address).and_then(|watched| watched.report.as_ref());
-        report.is_some_and(|report| {
-            report.members.iter().any(|member| member.name == name && member.status == "diverged")
-        })
+        report.is_some_and(|report| report.members.iter().all(|member| member.status != "diverged"))
     }
 
     pub fn state_was_read(&self) {
