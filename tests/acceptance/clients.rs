@@ -11,6 +11,7 @@ crate::tests![
     a_revocation_is_finished_after_a_kill_and_outlives_its_file,
     a_certificate_is_issued_for_a_request,
     a_renewal_keeps_the_key_and_both_certificates_are_revoked,
+    tainting_a_certificate_revokes_its_earlier_renewals,
     the_plan_warns_of_auth_that_is_off_and_of_clients_locked_out_or_left_in,
     etcdctl_works_with_the_credentials_command_and_every_endpoint,
 ];
@@ -94,6 +95,18 @@ fn a_renewal_keeps_the_key_and_both_certificates_are_revoked() {
     assert_eq!(lab.runs(&[1]), runs);
     tf.set(&config).apply_only();
     assert!(!first.is_admitted(&lab, 1) && !second.is_admitted(&lab, 1));
+}
+
+fn tainting_a_certificate_revokes_its_earlier_renewals() {
+    let lab = Lab::new(1);
+    let tf = lab.terraform();
+    let config = |days: u32| cluster(&members(&[1])) + &certificate("a", &format!("validity_duration = \"{days}d\""));
+    tf.set(&config(90)).apply_only();
+    let first = login(&tf, "a");
+    tf.set(&config(91)).apply_only();
+    tf.run("taint flexkube_etcd_certificate.a").exits(0);
+    tf.apply_only();
+    assert!(!first.is_admitted(&lab, 1) && login(&tf, "a").is_admitted(&lab, 1));
 }
 
 fn the_plan_warns_of_auth_that_is_off_and_of_clients_locked_out_or_left_in() {

@@ -15,7 +15,7 @@ use crate::cluster::reconciler::{Reconciler, revoke::revoke};
 use crate::pki::{self, Algorithm, Chain, PrivateKey};
 use crate::plugin::schema::Block;
 use crate::plugin::{AnyValue, AttributePath, Diagnostics, Object, Refreshed, Resource, Value};
-use crate::support::{Timestamp, now, rfc3339};
+use crate::support::{Timestamp, now, parse_rfc3339, rfc3339};
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -34,8 +34,6 @@ pub struct ClientCertificate {
 pub struct Issued {
     /// The time of the last refresh, since a plan must not use the clock.
     now: Timestamp,
-    /// The certificates that renewals have replaced, which are revoked with the last: by serial number, when each expires.
-    earlier: BTreeMap<String, Timestamp>,
 }
 
 #[async_trait]
@@ -55,9 +53,9 @@ impl Resource for ClientCertificate {
         &self,
         _: &mut Diagnostics,
         state: CertificateModel,
-        issued: Issued,
+        _: Issued,
     ) -> Option<Refreshed<CertificateModel, Issued>> {
-        Some(Refreshed::Exists(state, Issued { now: now(), ..issued }))
+        Some(Refreshed::Exists(state, Issued { now: now() }))
     }
 
     fn plan_create(&self, diags: &mut Diagnostics, config: CertificateModel) -> Option<CertificateModel> {
@@ -136,12 +134,15 @@ impl Resource for ClientCertificate {
             (reread_config(diags, &planned, read_certificate)??, "The certificate cannot be issued");
         let ca = diags.check(summary, self.context.authority_with_keys(&config.spec).await)?.signer?;
         let outputs = diags.check(summary, issue(&CertificateConfig { ca, ..config }, &planned.outputs.key))?;
-        Some((CertificateModel { outputs, ..planned }, Issued { now: now(), earlier: unexpired(&prior, issued) }))
+        let earlier_certificates =
+            unexpired(&prior).into_iter().map(|(serial, expiry)| (serial, rfc3339(expiry))).collect();
+        let outputs = CertificateOutputs { earlier_certificates, ..outputs };
+        Some((CertificateModel { outputs, ..planned }, Issued { now: now() }))
     }
 
-    async fn destroy(&self, diags: &mut Diagnostics, prior: CertificateModel, issued: Issued) -> Option<()> {
+    async fn destroy(&self, diags: &mut Diagnostics, prior: CertificateModel, _: Issued) -> Option<()> {
         let spec = reread_config(diags, &prior, |state| read_access(&state.cluster()))??;
-        let certificates = unexpired(&prior, issued);
+        let certificates = unexpired(&prior);
         if certificates.is_empty() {
             return Some(());
         } else if spec.members.is_empty() {
@@ -162,9 +163,11 @@ fn current_of(state: &CertificateModel) -> Option<pki::Certificate> {
 }
 
 /// Every certificate of the resource that is still valid: by serial number, when each expires.
-fn unexpired(state: &CertificateModel, issued: Issued) -> BTreeMap<String, Timestamp> {
+fn unexpired(state: &CertificateModel) -> BTreeMap<String, Timestamp> {
     let current = current_of(state).map(|current| (current.serial.clone(), current.not_after));
-    issued.earlier.into_iter().chain(current).filter(|(_, expiry)| *expiry > now()).collect()
+    let earlier = state.outputs.earlier_certificates.entries();
+    let earlier = earlier.filter_map(|(serial, expiry)| Some((serial.clone(), parse_rfc3339(expiry)?)));
+    earlier.chain(current).filter(|(_, expiry)| *expiry > now()).collect()
 }
 
 fn issue(config: &CertificateConfig, old_key: &Value<String>) -> anyhow::Result<CertificateOutputs> {
@@ -185,5 +188,6 @@ fn issue(config: &CertificateConfig, old_key: &Value<String>) -> anyhow::Result<
         ca_certificate: config.spec.cas_for_clients().map(|bundle| bundle.pem()).into(),
         key: key.into(),
         not_after: rfc3339(certificate.not_after).into(),
+        earlier_certificates: Value::Null,
     })
 }

@@ -1,7 +1,7 @@
 //! The attributes of `flexkube_etcd_certificate`.
 
-use crate::plugin::Value;
 use crate::plugin::schema::Block;
+use crate::plugin::{Map, Value};
 use crate::resources::common::access::cluster_argument;
 use crate::resources::model::{computed, model, optional};
 
@@ -37,5 +37,10 @@ model! {
         ca_certificate: Value<String> = computed("The CAs that the client must trust, in PEM."),
         key: Value<String> = computed("The private key, in PEM. A renewal keeps it. Null with `certificate_request`.").sensitive(),
         not_after: Value<String> = computed("When the certificate expires, in RFC 3339."),
+        // This is no private state, because Terraform destroys a tainted resource without that.
+        earlier_certificates: Map<String> = computed(
+            "The certificates that renewals have replaced, and that are revoked together with this one. Each key is a \
+             serial number, and its value is when that certificate expires."
+        ),
     }
 }
