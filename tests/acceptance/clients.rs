@@ -12,6 +12,7 @@ crate::tests![
     a_certificate_is_issued_for_a_request,
     a_renewal_keeps_the_key_and_both_certificates_are_revoked,
     tainting_a_certificate_revokes_its_earlier_renewals,
+    a_new_ca_does_not_certify_the_old_key,
     the_plan_warns_of_auth_that_is_off_and_of_clients_locked_out_or_left_in,
     etcdctl_works_with_the_credentials_command_and_every_endpoint,
 ];
@@ -107,6 +108,18 @@ fn tainting_a_certificate_revokes_its_earlier_renewals() {
     tf.run("taint flexkube_etcd_certificate.a").exits(0);
     tf.apply_only();
     assert!(!first.is_admitted(&lab, 1) && login(&tf, "a").is_admitted(&lab, 1));
+}
+
+fn a_new_ca_does_not_certify_the_old_key() {
+    let lab = Lab::new(1);
+    let tf = lab.terraform();
+    let config =
+        |generation: u32| cluster(&format!("ca_generation = {generation}\n{}", members(&[1]))) + &certificate("a", "");
+    tf.set(&config(0)).apply_only();
+    let leaked = login(&tf, "a");
+    tf.set(&config(1)).apply();
+    let new = login(&tf, "a");
+    assert!(new.key != leaked.key && new.is_admitted(&lab, 1));
 }
 
 fn the_plan_warns_of_auth_that_is_off_and_of_clients_locked_out_or_left_in() {

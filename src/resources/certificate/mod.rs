@@ -80,15 +80,13 @@ impl Resource for ClientCertificate {
             return self.plan_create(diags, config);
         }
         let wanted = reread_config(diags, &config, read_certificate)?.filter(|_| !config.has_unknown());
-        let mut outputs = CertificateOutputs { key: prior.outputs.key.clone(), ..CertificateOutputs::unknown() };
+        let mut outputs = CertificateOutputs::unknown();
         if let Some(wanted) = wanted {
-            let is_good = |current: pki::Certificate| {
-                current.signed_by(wanted.ca.certificate())
-                    && wanted.lifetime.fits(&current)
-                    && !wanted.lifetime.needs_reissuing(&current, issued.now)
-            };
-            if current_of(&prior).is_some_and(is_good) {
-                outputs = prior.outputs;
+            // A CA is replaced when keys have leaked, so a new one must not certify the old key.
+            if let Some(current) = current_of(&prior).filter(|current| current.signed_by(wanted.ca.certificate())) {
+                let is_good = wanted.lifetime.fits(&current) && !wanted.lifetime.needs_reissuing(&current, issued.now);
+                outputs =
+                    if is_good { prior.outputs } else { CertificateOutputs { key: prior.outputs.key, ..outputs } };
             }
             outputs.ca_certificate = wanted.spec.cas_for_clients().map(|bundle| bundle.pem()).into();
         }

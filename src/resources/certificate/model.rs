@@ -35,7 +35,7 @@ model! {
     pub struct CertificateOutputs {
         certificate: Value<String> = computed("The certificate, in PEM."),
         ca_certificate: Value<String> = computed("The CAs that the client must trust, in PEM."),
-        key: Value<String> = computed("The private key, in PEM. A renewal keeps it. Null with `certificate_request`.").sensitive(),
+        key: Value<String> = computed("The private key, in PEM. A renewal keeps it, unless the CA has changed. Null with `certificate_request`.").sensitive(),
         not_after: Value<String> = computed("When the certificate expires, in RFC 3339."),
         // This is no private state, because Terraform destroys a tainted resource without that.
         earlier_certificates: Map<String> = computed(
