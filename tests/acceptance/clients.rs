@@ -13,6 +13,7 @@ crate::tests![
     a_renewal_keeps_the_key_and_both_certificates_are_revoked,
     tainting_a_certificate_revokes_its_earlier_renewals,
     a_new_ca_does_not_certify_the_old_key,
+    a_certificate_that_moves_to_another_cluster_is_revoked_as_the_plan_advises,
     the_plan_warns_of_auth_that_is_off_and_of_clients_locked_out_or_left_in,
     etcdctl_works_with_the_credentials_command_and_every_endpoint,
 ];
@@ -120,6 +121,18 @@ fn a_new_ca_does_not_certify_the_old_key() {
     tf.set(&config(1)).apply();
     let new = login(&tf, "a");
     assert!(new.key != leaked.key && new.is_admitted(&lab, 1));
+}
+
+fn a_certificate_that_moves_to_another_cluster_is_revoked_as_the_plan_advises() {
+    let lab = Lab::new(2);
+    let tf = lab.terraform();
+    let clusters = cluster(&members(&[1])) + &cluster(&members(&[2])).replace("\"main\"", "\"other\"");
+    tf.set(&(clusters.clone() + &certificate("a", ""))).apply_only();
+    let old = login(&tf, "a");
+    tf.set(&(clusters + &certificate("a", "").replace(".main.", ".other.")));
+    tf.has_changes().says(&["The certificate of a may stay valid in its previous cluster", "-replace"]);
+    tf.run("apply -auto-approve -replace=flexkube_etcd_certificate.a").exits(0);
+    assert!(!old.is_admitted(&lab, 1) && login(&tf, "a").is_admitted(&lab, 2));
 }
 
 fn the_plan_warns_of_auth_that_is_off_and_of_clients_locked_out_or_left_in() {

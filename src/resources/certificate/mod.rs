@@ -9,6 +9,7 @@ use super::common::access::{planned_access, read_access};
 use super::common::context::Context;
 use super::model::{path_of, read_config, reread_config};
 use crate::cluster::Actor;
+use crate::cluster::config::Spec;
 use crate::cluster::observer::Observer;
 use crate::cluster::planner::preconditions::Mode;
 use crate::cluster::reconciler::{Reconciler, revoke::revoke};
@@ -60,11 +61,9 @@ impl Resource for ClientCertificate {
 
     fn plan_create(&self, diags: &mut Diagnostics, config: CertificateModel) -> Option<CertificateModel> {
         let wanted = reread_config(diags, &config, read_certificate)?;
-        if wanted.is_some_and(|wanted| wanted.spec.has_keys_on_hosts()) && config.certificate_request == Value::Null {
-            let detail = "The cluster keeps its keys out of the state, and this resource does not. Give it a \
-                          certificate_request, or use the ephemeral resource flexkube_etcd_credentials.";
-            diags.warn("A client's private key will be stored in the state", detail);
-        }
+        wanted
+            .filter(|_| config.certificate_request == Value::Null)
+            .inspect(|wanted| warn_of_key_in_state(diags, wanted));
         Some(CertificateModel { outputs: CertificateOutputs::unknown(), ..config })
     }
 
@@ -82,6 +81,7 @@ impl Resource for ClientCertificate {
         let wanted = reread_config(diags, &config, read_certificate)?.filter(|_| !config.has_unknown());
         let mut outputs = CertificateOutputs::unknown();
         if let Some(wanted) = wanted {
+            self.warn_of_changed_cluster(diags, &prior, &wanted);
             // A CA is replaced when keys have leaked, so a new one must not certify the old key.
             if let Some(current) = current_of(&prior).filter(|current| current.signed_by(wanted.ca.certificate())) {
                 let is_good = wanted.lifetime.fits(&current) && !wanted.lifetime.needs_reissuing(&current, issued.now);
@@ -103,13 +103,12 @@ impl Resource for ClientCertificate {
 
     fn plan_destroy(&self, diags: &mut Diagnostics, prior: &CertificateModel) -> Option<()> {
         if let Some(current) = current_of(prior).filter(|current| !self.context.phase.is_second_plan(&current.serial)) {
-            let name = prior.common_name.as_str().map(|name| format!(" of {name}")).unwrap_or_default();
             let detail = format!(
                 "Members will reject new connections with the serial number {}. If this is the cluster's first \
                  revocation, they restart for it, one at a time.",
                 current.serial
             );
-            diags.warn(format!("The certificate{name} will be revoked"), detail);
+            diags.warn(format!("The certificate{} will be revoked", of_name(prior)), detail);
         }
         Some(())
     }
@@ -154,6 +153,37 @@ impl Resource for ClientCertificate {
         reconciler.take_warnings().into_iter().for_each(|warning| diags.warn(warning.summary, warning.detail));
         diags.check("The certificate cannot be revoked", outcome)
     }
+}
+
+impl ClientCertificate {
+    /// The plan cannot replace the resource for this, since `cluster` is often unknown until the apply.
+    fn warn_of_changed_cluster(&self, diags: &mut Diagnostics, prior: &CertificateModel, wanted: &CertificateConfig) {
+        let old = prior.cluster.as_str().and_then(|access| Spec::from_access(access).ok());
+        let Some((old, current)) = old.zip(current_of(prior)) else { return };
+        if !old.has_keys_on_hosts() {
+            warn_of_key_in_state(diags, wanted);
+        }
+        if old.incarnation != wanted.spec.incarnation && !self.context.phase.is_second_plan(&current.serial) {
+            let detail = format!(
+                "The certificate moves to another cluster. Unless this plan replaces the resource, the previous cluster \
+                 admits it until {}, and its earlier renewals too. To revoke them there, apply with -replace for this resource.",
+                rfc3339(current.not_after)
+            );
+            diags.warn(format!("The certificate{} may stay valid in its previous cluster", of_name(prior)), detail);
+        }
+    }
+}
+
+fn warn_of_key_in_state(diags: &mut Diagnostics, wanted: &CertificateConfig) {
+    if wanted.spec.has_keys_on_hosts() && wanted.request.is_none() {
+        let detail = "The cluster keeps its keys out of the state, and this resource does not. Give it a \
+                      certificate_request, or use the ephemeral resource flexkube_etcd_credentials.";
+        diags.warn("A client's private key will be stored in the state", detail);
+    }
+}
+
+fn of_name(state: &CertificateModel) -> String {
+    state.common_name.as_str().map(|name| format!(" of {name}")).unwrap_or_default()
 }
 
 fn current_of(state: &CertificateModel) -> Option<pki::Certificate> {
