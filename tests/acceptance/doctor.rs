@@ -10,6 +10,7 @@ crate::tests![
     a_healthy_cluster_under_load_has_no_finding,
     starved_members_are_named_and_not_taken_for_lost,
     a_slow_disk_is_named,
+    a_disk_is_named_whose_fsyncs_are_too_slow_for_many_to_be_measured,
     a_long_round_trip_is_held_against_the_heartbeat,
     a_blocked_peer_port_is_named,
     frequent_elections_and_a_wrong_clock_are_found,
@@ -66,6 +67,15 @@ fn starved_members_are_named_and_not_taken_for_lost() {
 }
 
 fn a_slow_disk_is_named() {
+    assert_eq!(findings_with_fsyncs_of(60), ["slow-fsync m2", "slow-commit m2"]);
+}
+
+fn a_disk_is_named_whose_fsyncs_are_too_slow_for_many_to_be_measured() {
+    assert!(findings_with_fsyncs_of(600).contains(&"slow-fsync m2".into()));
+}
+
+/// Slows the disk of m2 to so many milliseconds, and gives the findings about disks.
+fn findings_with_fsyncs_of(milliseconds: u32) -> Vec<String> {
     let lab = Lab::new(3);
     let tf = three(&lab, "");
     let mut strace = lab.command_on(2, "strace");
@@ -74,15 +84,15 @@ fn a_slow_disk_is_named() {
         "-e",
         "trace=fdatasync",
         "-e",
-        "inject=fdatasync:delay_exit=60000",
+        &format!("inject=fdatasync:delay_exit={milliseconds}000"),
         "-p",
         &lab.on(2, "pgrep -x etcd"),
     ]);
     let _strace = Daemon::start(&strace, &lab.file("strace.log"));
     eventually("strace", || read(lab.file("strace.log")).contains("attached"));
     let (names, text) = findings(&tf);
-    let disks: Vec<_> = names.iter().filter(|name| name.starts_with("slow-")).collect();
-    assert_eq!(disks, ["slow-fsync m2", "slow-commit m2"], "{text}");
+    println!("{text}");
+    names.into_iter().filter(|name| name.starts_with("slow-")).collect()
 }
 
 /// Datagrams that go round and round keep a queue standing in front of a slow link to host 3.

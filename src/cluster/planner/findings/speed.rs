@@ -7,6 +7,8 @@ use std::time::Duration;
 
 /// etcd needs about 10 ms of CPU for a TLS handshake and its metrics.
 const SLOWEST_RESPONSE: Duration = Duration::from_millis(350);
+/// About half of a sample's duration.
+const BUSY_SECONDS: f64 = 1.0;
 const DEFAULT_HEARTBEAT_MILLISECONDS: u64 = 100;
 const LEADER_CHANGES: &str = "etcd_server_leader_changes_seen_total";
 /// An apply or a drain makes one or two.
@@ -75,8 +77,11 @@ pub fn slow_disks(evidence: &Evidence) -> Vec<Finding> {
 
 /// The disk is slow now, or it has had long stalls since the member started.
 fn slowness(disk: &DiskCheck, sample: &Sample) -> Option<String> {
+    let now = sample.after.since(&sample.before);
+    // Few operations of a very slow disk fit into the sample.
+    let is_busy = now.get(&format!("{}_sum", disk.histogram)).is_some_and(|seconds| seconds >= BUSY_SECONDS);
     let periods = [
-        (sample.after.since(&sample.before), disk.slow, 5.0, 0.5, "just now"),
+        (now, disk.slow, if is_busy { 1.0 } else { 5.0 }, 0.5, "just now"),
         (sample.after.clone(), disk.slow * 4.0, 5000.0, 0.01, "since it started"),
     ];
     periods.into_iter().find_map(|(metrics, bound, least_count, largest_share, period)| {
