@@ -17,8 +17,7 @@ pub fn certificates(evidence: &Evidence) -> Vec<Finding> {
         let figure = format!("{subject} {when}, at {}.", rfc3339(expiry));
         let way_out =
             "Run terraform apply, and give clients their new certificates. Renew first any that you supply yourself.";
-        (days < WARNING_DAYS)
-            .then(|| Finding::new("certificate", figure, "Only an apply renews certificates.", way_out))
+        (days < WARNING_DAYS).then(|| Finding::new("certificate", figure, "No apply has renewed it.", way_out))
     };
     let of_members = evidence.inventory.inspections.iter().filter_map(|(key, inspection)| {
         Some(finding("One of its certificates or its CA", inspection.certificates_end()?)?.of(key))
