@@ -69,7 +69,7 @@ pub fn member(hosted: &HostedContainer, settings: &Settings, data_path: &str) ->
         env: settings.env.clone(),
         ..container.clone()
     };
-    template.mounts.retain(|mount| mount.target != StartOptions::GUARD);
+    template.mounts.retain(|mount| !mount.target.starts_with(StartOptions::GUARD));
     // These are not stored with the container, and would make it differ from its stored form.
     (template.labels, template.rotate_logs, template.runtime, template.unset_env, template.host_options) =
         Default::default();

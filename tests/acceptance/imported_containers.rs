@@ -7,6 +7,7 @@ crate::tests![
     data_that_was_imported_and_destroyed_is_imported_again,
     a_container_keeps_a_user_that_it_has_by_name,
     a_container_that_is_named_by_its_id_keeps_its_limits,
+    a_restarted_container_does_not_start_without_its_separate_wal,
     a_container_under_podman_is_imported,
     an_experimental_variable_stops_the_upgrade_to_3_7,
 ];
@@ -95,6 +96,19 @@ fn a_container_that_is_named_by_its_id_keeps_its_limits() {
     lab.docker(1, "rm -f store");
     tf.apply();
     assert_eq!(limits(), before);
+}
+
+fn a_restarted_container_does_not_start_without_its_separate_wal() {
+    let lab = Lab::new(1);
+    let tf = lab.terraform();
+    lab.docker(1, &(run_command("-v /var/lib/disk:/disk", &image(2)) + " --wal-dir=/disk/wal"));
+    eventually("etcd to serve", || etcdctl("put kept yes").code == 0);
+    import(tf.set(&cluster(&(members(&[1]) + "extra_args = { snapshot-count = 777 }")))).exits(0);
+    tf.apply();
+    lab.on(1, "docker kill store; mv /var/lib/disk/wal /var/lib/away; if docker start store; then exit 1; fi");
+    lab.on(1, "mv /var/lib/away /var/lib/disk/wal");
+    tf.apply();
+    assert_eq!(etcdctl("get kept --print-value-only").exits(0).text.trim(), "yes");
 }
 
 fn a_container_under_podman_is_imported() {

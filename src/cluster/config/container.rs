@@ -241,9 +241,15 @@ impl Member {
         let mut container = self.outline(options.pinned, options.trust);
         let mut all = self.flags(options.pinned, options.trust);
         all.insert("data-dir".into(), self.data_target() + options.data_path);
-        if let Some(wal_dir) = self.paths().wal_dir.filter(|_| !options.data_path.is_empty()) {
-            all.remove(flags::WAL_DIR);
-            container.mounts.retain(|mount| mount.source != wal_dir);
+        match self.paths().wal_dir {
+            Some(imported) if options.data_path.is_empty() => {
+                container.mounts.push(Mount { read_only: true, ..Mount::bind(&imported, WAL_GUARD) });
+            }
+            Some(imported) => {
+                all.remove(flags::WAL_DIR);
+                container.mounts.retain(|mount| mount.source != imported);
+            }
+            None => {}
         }
         if let Some(wal_dir) = &self.wal_dir {
             all.insert(flags::WAL_DIR.into(), format!("{WAL_TARGET}{}/member/wal", options.data_path));
