@@ -105,9 +105,13 @@ fn from_file(document: &Value) -> BTreeMap<String, String> {
             ("client-transport-security" | "peer-transport-security", _) => {
                 let prefix = if key.starts_with("peer") { "peer-" } else { "" };
                 for (key, value) in fields(&value).iter().filter(|(_, value)| !value.is_null()) {
-                    let flag = key.strip_prefix("allowed-").map_or(key.clone(), |rest| format!("cert-allowed-{rest}"));
+                    let flag = match key.strip_prefix("allowed-") {
+                        Some(rest) if prefix.is_empty() => format!("client-cert-allowed-{rest}"),
+                        Some(rest) => format!("{prefix}cert-allowed-{rest}"),
+                        None => format!("{prefix}{key}"),
+                    };
                     flags.insert(
-                        format!("{prefix}{flag}"),
+                        flag,
                         value.as_array().map_or_else(|| text(value), |items| join(items.iter().map(text), ",")),
                     );
                 }
@@ -161,6 +165,13 @@ mod tests {
             .into();
         let found = Settings::new(&Container { args, ..Container::default() }, None).unwrap();
         assert_eq!(flags::print(&found.portable()), ["--log-level=warn"]);
+    }
+
+    #[test]
+    fn a_files_allowed_client_names_become_the_flag_that_etcd_has() {
+        let file = "client-transport-security:\n  allowed-hostname: [a, b]\n";
+        let (flags, _) = settings(&["etcd", "--config-file=/c"], &[], Some(file));
+        assert!(flags.contains(&"--client-cert-allowed-hostname=a,b".into()), "{flags:?}");
     }
 
     #[test]
