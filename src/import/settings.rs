@@ -119,17 +119,12 @@ fn from_file(document: &Value) -> BTreeMap<String, String> {
             // The sample file lists these with their defaults, and later versions have no such flags.
             (key, _) if key == "proxy" || key.starts_with("proxy-") => {}
             // In the file a duration is a count of nanoseconds.
-            (_, Value::Number(count)) if is_duration(&key) => drop(flags.insert(key, format!("{count}ns"))),
+            (_, Value::Number(count)) if flags::is_duration(&key) => drop(flags.insert(key, format!("{count}ns"))),
             (_, Value::Array(items)) => drop(flags.insert(key, join(items.iter().map(text), ","))),
             _ => drop(flags.insert(key, text(&value))),
         }
     }
     flags
-}
-
-fn is_duration(key: &str) -> bool {
-    !["heartbeat-interval", "election-timeout"].contains(&key)
-        && ["-interval", "-timeout", "-time", "-duration"].iter().any(|suffix| key.ends_with(suffix))
 }
 
 #[cfg(test)]

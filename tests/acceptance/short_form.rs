@@ -8,6 +8,7 @@ use serde_json::json;
 crate::tests![
     a_member_whose_wal_is_lost_stays_down_and_joins_anew,
     a_member_waits_for_the_disk_of_its_wal,
+    any_flag_for_a_duration_takes_days,
     a_wal_dir_is_restored_imported_and_resumed,
     directories_and_limits_follow_a_member_through_the_runtimes,
     a_cluster_works_behind_nat_with_ssh_on_another_address,
@@ -49,6 +50,14 @@ fn a_member_waits_for_the_disk_of_its_wal() {
     lab.on(1, "mount --bind /var/lib/disk /var/lib/wal");
     tf.apply_only();
     assert_eq!(tf.value(1, "kept"), "yes");
+}
+
+fn any_flag_for_a_duration_takes_days() {
+    let lab = Lab::new(1);
+    lab.terraform()
+        .set(&cluster(&(members(&[1]) + "extra_args = { experimental-corrupt-check-time = \"1d\" }")))
+        .apply();
+    assert!(lab.docker(1, "inspect etcd-m1").contains("--experimental-corrupt-check-time=86400s"));
 }
 
 fn a_wal_dir_is_restored_imported_and_resumed() {

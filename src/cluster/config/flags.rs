@@ -48,6 +48,12 @@ pub fn set_trust(flags: &mut BTreeMap<String, String>, trust: &TrustBundle, key:
     }
 }
 
+/// Whether the flag takes a duration with a unit, and not a count of milliseconds.
+pub fn is_duration(flag: &str) -> bool {
+    !["heartbeat-interval", "election-timeout"].contains(&flag)
+        && ["-interval", "-timeout", "-time", "-duration"].iter().any(|suffix| flag.ends_with(suffix))
+}
+
 /// If `extra_args` may not set this flag, what to use instead.
 pub fn reserved(flag: &str) -> Option<&'static str> {
     Some(match flag {

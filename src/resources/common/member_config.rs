@@ -108,6 +108,9 @@ fn in_etcds_units(flag: &str, value: &str, entry: &ConfigReader<String>) -> Stri
         "auto-compaction-retention" if value.contains('d') => {
             entry.duration().map(|retention| format!("{}m", retention.as_secs() / 60))
         }
+        _ if flags::is_duration(flag) && value.contains('d') => {
+            entry.duration().map(|duration| format!("{}s", duration.as_secs()))
+        }
         _ => None,
     };
     converted.unwrap_or(value.into())
