@@ -8,6 +8,7 @@ crate::tests![
     a_flag_edit_is_short_and_changes_no_dependent_resource,
     a_new_member_in_the_go_providers_configuration_is_short,
     a_member_resource_follows_a_flag_edit_in_the_same_apply,
+    a_plan_says_that_a_member_resource_will_join_or_leave,
     a_saved_plan_applies_after_a_member_has_lost_its_data,
     steps_say_why_and_are_not_repeated_after_the_apply,
     a_plan_says_that_it_cannot_list_the_steps_for_unknown_hosts,
@@ -85,6 +86,16 @@ fn a_member_resource_follows_a_flag_edit_in_the_same_apply() {
     tf.set(&config("deletion_protection = false\nclient_cns = [\"app\"]")).has_changes().says(&["1 to change"]);
     tf.set(&config("extra_args = { snapshot-count = 777 }")).apply();
     assert!(lab.docker(2, "inspect etcd-m2").contains("--snapshot-count=777"));
+}
+
+fn a_plan_says_that_a_member_resource_will_join_or_leave() {
+    let lab = Lab::new(2);
+    let tf = lab.terraform();
+    let alone = cluster(&format!("image = {:?}\n{}", image(1), members(&[1])));
+    tf.set(&alone).apply_only();
+    tf.set(&(alone.clone() + &member_resource(2))).run("plan -out=saved").says(&["m2 will join", &VERSIONS[1]]);
+    tf.run("apply saved").exits(0).never_says("will join");
+    tf.set(&alone).has_changes().says(&["m2 will leave"]);
 }
 
 fn a_saved_plan_applies_after_a_member_has_lost_its_data() {

@@ -97,6 +97,12 @@ impl Resource for EtcdMember {
         }
     }
 
+    fn plan_destroy(&self, diags: &mut Diagnostics, prior: &MemberModel) -> Option<()> {
+        let detail = "The apply takes it out of the cluster if the quorum allows that, and removes it and its keys from its host.";
+        self.announce(diags, prior, "leave", detail);
+        Some(())
+    }
+
     async fn create(&self, diags: &mut Diagnostics, planned: MemberModel) -> Option<(MemberModel, PrivateState)> {
         let private_state = PrivateState { resource_id: Some(random_id()), ..PrivateState::default() };
         self.apply(diags, None, planned, private_state).await
@@ -162,8 +168,16 @@ impl EtcdMember {
     ) -> Option<MemberModel> {
         self.refuse_duplicate_name(diags, &config)?;
         let (old, plan_time) = (private_state.member.as_ref(), private_state.now.unwrap_or_else(now));
-        let Some((spec, member)) = read_config(diags, &config, |config| config::resolve(config, old, plan_time))?
-        else {
+        let resolved = read_config(diags, &config, |config| config::resolve(config, old, plan_time))?;
+        if prior.is_none() {
+            let program = resolved.as_ref().map_or("etcd".into(), |(_, member)| member.program());
+            let detail = format!(
+                "The apply adds it as a learner, starts {program}, and promotes it once it has caught up. The plan has \
+                 not inspected its host, so only the apply checks that, the version and the quorum."
+            );
+            self.announce(diags, &config, "join", &detail);
+        }
+        let Some((spec, member)) = resolved else {
             old.iter().for_each(|old| self.report(diags, old, private_state, None, &config));
             return Some(MemberModel { outputs: MemberOutputs::unknown(), ..config });
         };
@@ -203,6 +217,15 @@ impl EtcdMember {
         let id = private_state.resource_id.as_deref().unwrap_or(&member.name);
         let subject = Subject { name: format!("the member {}", member.name), id };
         report_forecast(&self.context, diags, subject, forecast, config.certainty());
+    }
+
+    /// Terraform plans a create and a destroy without the observation that a forecast needs.
+    fn announce(&self, diags: &mut Diagnostics, model: &MemberModel, verb: &str, detail: &str) {
+        let Some(name) = model.member.name.as_str() else { return };
+        let summary = format!("The member {name} will {verb} its cluster");
+        if self.context.phase.is_reviewed(&summary) {
+            diags.warn(summary, detail);
+        }
     }
 
     fn refuse_duplicate_name(&self, diags: &mut Diagnostics, config: &MemberModel) -> Option<()> {
