@@ -142,6 +142,7 @@ impl Inventory {
             last_peer_certificate: entry.peer_certificate,
             has_diverged: entry.has_diverged,
             is_drained: entry.is_drained,
+            runtime: entry.runtimes.for_files(),
         });
         if let Ok(inspection) = inspection {
             self.fences
@@ -156,7 +157,8 @@ impl Inventory {
         let observation = &mut self.observation;
         if let (None, Some(neighbour)) = (observation.member(&temporary.key()), observation.member(&first.key())) {
             let host_state = neighbour.host_state.as_ref().map(|_| HostState::default()).map_err(String::clone);
-            let observed = ObservedMember::unrecorded(temporary.key(), DesiredMember::location(temporary));
+            let observed =
+                ObservedMember::unrecorded(temporary.key(), DesiredMember::location(temporary), temporary.runtime);
             observation.observed_members.push(ObservedMember { host_state, ..observed });
         }
     }

@@ -20,7 +20,8 @@ impl<'a> Model<'a> {
         let temporary_member = desired.temporary_member.iter().map(|(key, member)| (key, member));
         for (key, member) in desired.targets.iter().chain(temporary_member) {
             if observation.member(key).is_none() {
-                observation.observed_members.push(ObservedMember::unrecorded(key.clone(), member.location.clone()));
+                let observed = ObservedMember::unrecorded(key.clone(), member.location.clone(), member.runtime);
+                observation.observed_members.push(observed);
             }
         }
         observation.observed_members.sort_by(|one, other| one.key.cmp(&other.key));

@@ -6,7 +6,7 @@ use crate::cluster::config::MemberKey;
 use crate::cluster::config::trust::{Ca, PeerCertificate, TrustBundle};
 use crate::etcd::{Alarm, ConnectionFailure, EndpointStatus, Peer, Version, quorum};
 use crate::pki::revocation::Serials;
-use crate::runtime::RunState;
+use crate::runtime::{RunState, RuntimeKind};
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
@@ -61,6 +61,9 @@ pub struct ObservedMember {
     pub has_diverged: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_drained: bool,
+    /// For messages. During a change of runtime it is either of the two.
+    #[serde(default, skip_serializing_if = "RuntimeKind::is_docker")]
+    pub runtime: RuntimeKind,
 }
 
 /// The host and the ports that a member uses.
@@ -152,7 +155,7 @@ pub enum Reload {
 
 impl ObservedMember {
     /// One that the record lacks, on a host that holds nothing of it.
-    pub fn unrecorded(key: MemberKey, location: Location) -> Self {
+    pub fn unrecorded(key: MemberKey, location: Location, runtime: RuntimeKind) -> Self {
         let host_state = Ok(HostState::default());
         Self {
             key,
@@ -163,6 +166,7 @@ impl ObservedMember {
             last_peer_certificate: None,
             has_diverged: false,
             is_drained: false,
+            runtime,
         }
     }
 

@@ -71,13 +71,14 @@ pub(super) fn fault_of(member: &ObservedMember) -> Option<String> {
     let Ok(HostState { process, has_data, .. }) = &member.host_state else {
         return Some("its host cannot be reached".into());
     };
+    let noun = member.runtime.noun();
     let fault = match process {
         _ if !has_data => "its data is missing",
-        None => "its container is missing",
+        None => &format!("its {noun} is missing"),
         Some(Process { damaged: true, .. }) => "its data is damaged",
         Some(Process { was_removed: true, .. }) => "etcd has removed it",
-        Some(Process { status: RunState::Stopped, .. }) => "its container is stopped",
-        Some(Process { status: RunState::Paused, .. }) => "its container is paused",
+        Some(Process { status: RunState::Stopped, .. }) => &format!("its {noun} is stopped"),
+        Some(Process { status: RunState::Paused, .. }) => &format!("its {noun} is paused"),
         Some(Process { status: RunState::Restarting, .. }) => "it keeps crashing",
         Some(_) if has_broken_certificate(member) => "its certificate is expired, missing or damaged",
         Some(_) => return None,
