@@ -223,7 +223,7 @@ fn etcd_cannot_read_the_ca_key_under_systemd() {
 
 fn the_supervisor_renews_and_the_next_plan_is_empty() {
     let lab = Lab::new(2);
-    let tf = lab.terraform();
+    let tf = lab.terraform().with_env("FAKETIME_DONT_FAKE_MONOTONIC", 1).with_env("FAKETIME_FMT", "%s");
     let lifetime = "validity_duration = \"365d\"\nrenew_threshold = \"8759h59m30s\"\n".to_owned();
     tf.set(&(cluster_with_keys_on_hosts(&(lifetime + &with_auth(&[1]))) + &member_resource(2))).apply_only();
     let certificates = || {
@@ -239,7 +239,12 @@ fn the_supervisor_renews_and_the_next_plan_is_empty() {
     supervisor.signal(nix::sys::signal::Signal::SIGTERM);
     eventually("the supervisor to stop", || read(tf.directory.join("supervisor.log")).contains("stopped"));
 
-    // The renewed certificates would soon be due too. A plan that knew only the state's would write those again.
+    // The renewed certificates are soon due too, so the plan's clock stands at the renewal.
+    let written = |host| lab.on(host, &format!("stat -c %Y /etc/flexkube/etcd/m{host}/peer.crt"));
+    let renewal = written(1).min(written(2));
+    Said::of(tf.tool("faketime").args(["-f", &renewal, "terraform", "plan", "-detailed-exitcode"])).exits(0);
+
+    // A plan that knew only the state's certificates would write those again.
     let calm = cluster_with_keys_on_hosts(&with_auth(&[1])) + &member_resource(2);
     let renewed = certificates();
     tf.set(&calm).has_changes().never_says("write the certificates");
