@@ -1,6 +1,6 @@
 //! What `supervise --archive-to` keeps, through failures.
 
-use crate::lab::backups::restored;
+use crate::lab::backups::{restore_block, restored};
 use crate::lab::s3::seaweed;
 use crate::lab::terraform::{Terraform, cluster, members};
 use crate::lab::{Daemon, Lab, eventually, read};
@@ -19,6 +19,7 @@ crate::tests![
     verify_finds_a_lost_segment_that_ends_at_a_snapshot,
     a_transaction_larger_than_a_segment_stays_whole,
     an_encrypted_archive_has_no_plain_text_and_opens_with_age,
+    a_cluster_with_auth_is_restored_from_an_encrypted_archive_in_s3,
 ];
 
 /// The first and last revision of each segment, by its name.
@@ -274,4 +275,19 @@ fn an_encrypted_archive_has_no_plain_text_and_opens_with_age() {
     let secret_key = tf.shell("grep AGE-SECRET-KEY key.txt");
     let stored = read(tf.directory.join("terraform.tfstate")) + &tf.log();
     assert!(crate::lab::secrets::found_in(stored.as_bytes(), &[secret_key.into()].into()).is_empty());
+}
+
+fn a_cluster_with_auth_is_restored_from_an_encrypted_archive_in_s3() {
+    const ARCHIVE: &str = "s3://backups/etcd";
+    let lab = Lab::new(1);
+    let (tf, _server) = (lab.terraform(), seaweed(&lab));
+    let with_auth = |restore: &str| cluster(&format!("auth_enabled = true\n{}{restore}", members(&[1])));
+    tf.set(&with_auth("")).apply_only();
+    let supervisor = tf.start_archiving(ARCHIVE, &format!("--recipient {}", tf.age_key("key.txt")));
+    tf.change(&["put key right", "put key wrong"]);
+    tf.await_archive(ARCHIVE, 1);
+    drop(supervisor);
+    tf.verify(&format!("{ARCHIVE} --identity-file key.txt")).exits(0);
+    tf.set(&with_auth(&restore_block(ARCHIVE, "revision = 2\nidentity_file = \"key.txt\""))).apply();
+    assert_eq!(tf.value(1, "key"), "right");
 }
