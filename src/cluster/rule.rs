@@ -115,6 +115,8 @@ rules! {
     KeyFilesAreSealed,
     /// The hosts of a restore get the keys before the old hosts lose them.
     RestoreCopiesTheKeys,
+    /// While no host of a restore can be reached, the old hosts keep the keys.
+    RestoreWaitsForAHostWithKeys,
 }
 
 #[cfg(not(test))]

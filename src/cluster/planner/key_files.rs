@@ -4,12 +4,13 @@ use super::inspection::Inspection;
 use super::inventory::Inventory;
 use super::observation::{ObservedMember, Ownership};
 use super::situation::{Situation, all};
-use super::{Decision, Refusal, Step};
+use super::{Decision, Refusal, Step, key_loading};
 use crate::cluster::Actor;
 use crate::cluster::config::{ClusterKeys, FoundCa, MemberKey};
-use crate::cluster::record::KeyFile;
+use crate::cluster::record::{Entry, KeyFile};
 use crate::cluster::rule::Rule;
 use crate::pki::{Certificate, Chain, Identity};
+use crate::support::UserError;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
@@ -166,6 +167,31 @@ pub fn keys_on_hosts(actor: &Actor, inventory: &Inventory) -> ClusterKeys {
     let mut all = ClusterKeys::default();
     inventory.inspections.values().filter_map(|found| found.cluster_keys(actor)).for_each(|keys| all.merge(keys));
     all
+}
+
+/// The restored members whose hosts get a key file before the hosts that the restore gives up are cleaned. If those have
+/// been already, there is nothing to copy.
+pub fn restored_members_to_get_keys<'a>(
+    actor: &Actor,
+    inventory: &Inventory,
+    restored: &'a [Entry],
+) -> Result<Vec<&'a Entry>, UserError> {
+    let has_keys = !key_loading::is_needed(actor) || keys_on_hosts(actor, inventory) != ClusterKeys::default();
+    if DesiredKeyFile::of(actor).form == KeyFileForm::Absent || !has_keys || !Rule::RestoreCopiesTheKeys.holds() {
+        return Ok(vec![]);
+    }
+    let reachable: Vec<_> = restored.iter().filter(|entry| inventory.inspections.contains_key(&entry.key)).collect();
+    match restored.iter().find(|entry| actor.wanted_member(&entry.key).is_some()) {
+        Some(entry) if reachable.is_empty() && Rule::RestoreWaitsForAHostWithKeys.holds() => {
+            let detail = format!(
+                "{} on {} must get the cluster's keys, and cannot be reached. Bring it back, or take the member out of \
+                 the configuration, and apply again.",
+                entry.key, entry.route
+            );
+            Err(UserError::new("The restore cannot finish", detail))
+        }
+        _ => Ok(reachable),
+    }
 }
 
 fn trusted_cas(inventory: &Inventory) -> impl Iterator<Item = &Certificate> {

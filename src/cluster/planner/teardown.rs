@@ -166,12 +166,16 @@ pub fn file_clean_up(
     };
     let has_data_left = entry.shares_data_dir || !matches!(disposal, Disposal::Purge(_)) && inspection.has_data();
     let needs_marker = has_data_left && other_user_of_data_dir.is_none() && inspection.missing_mount.is_none();
-    let mut restored =
-        record.restoring.iter().flat_map(|restoring| &restoring.entries).filter(|_| record.phase != Phase::Destroyed);
+    let keeps_key_dir =
+        record.restoring.as_ref().filter(|_| record.phase != Phase::Destroyed).is_some_and(|restoring| {
+            let has_no_copy = !restoring.entries.iter().any(|new| inventory.inspections.contains_key(&new.key));
+            has_no_copy && Rule::RestoreWaitsForAHostWithKeys.holds()
+                || restoring.entries.iter().any(|new| shares_key_dir(new, entry))
+        });
     Some(FileCleanUp {
         keys_to_empty: keys.filter(is_imported_key).filter(|path| !is_shared(path)).cloned().collect(),
         data,
-        empties_key_dir: may_have_key_file(actor, record) && !restored.any(|new| shares_key_dir(new, entry)),
+        empties_key_dir: may_have_key_file(actor, record) && !keeps_key_dir,
         marker: needs_marker
             .then(|| Marker { left_cluster: departure == Departure::ClusterGoesOn, ..Marker::new(record, entry) }),
     })

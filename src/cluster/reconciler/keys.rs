@@ -3,10 +3,9 @@
 use super::Reconciler;
 use crate::cluster::config::CONFIG_ROOT;
 use crate::cluster::planner::inventory::Inventory;
-use crate::cluster::planner::key_files::{self, DesiredKeyFile, KeyFileForm};
+use crate::cluster::planner::key_files;
 use crate::cluster::planner::key_loading::{self, IfLost};
 use crate::cluster::record::{Entry, KeyFile};
-use crate::cluster::rule::Rule;
 use crate::runtime::{FileOwner, Item};
 use crate::support::{all_ok, boxed};
 use anyhow::{Context, Result};
@@ -53,14 +52,9 @@ pub(super) async fn write_key_file(run: &Reconciler, inventory: &Inventory, entr
     }
 }
 
-/// For a restore, before the hosts that it gives up are cleaned. If those have been already, it has nothing to copy.
 pub(super) async fn copy_to_restored(run: &Reconciler, inventory: &Inventory, entries: &[Entry]) -> Result<()> {
-    let actor = &run.observer.actor;
-    let has_keys = !key_loading::is_needed(actor) || key_files::keys_on_hosts(actor, inventory) != Default::default();
-    let is_due =
-        DesiredKeyFile::of(actor).form != KeyFileForm::Absent && has_keys && Rule::RestoreCopiesTheKeys.holds();
-    let reachable = entries.iter().filter(|entry| is_due && inventory.inspections.contains_key(&entry.key));
-    let writes = reachable.map(async |entry| {
+    let recipients = key_files::restored_members_to_get_keys(&run.observer.actor, inventory, entries)?;
+    let writes = recipients.into_iter().map(async |entry| {
         let written = write_key_file(run, inventory, entry).await;
         written.with_context(|| format!("Cannot store the cluster's keys on {}", entry.route))
     });

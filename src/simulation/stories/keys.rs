@@ -22,6 +22,14 @@ pub fn stories() -> Vec<Written> {
     let killed = |config| killed_after("write the certificates of m2", config);
     let failing = Config { flags: Flags::Crashing, ..three() };
     let moved = || restoring(with_auth(on_hosts(on(&[4]))));
+    let new_host_is_away = [
+        Event::TakeSnapshot,
+        killed_after("stop every member", moved()),
+        fault(SshDown, 4),
+        apply(moved()),
+        fault(Recovered, 4),
+        apply(moved()),
+    ];
     let renewed = [Event::PassDays(340), Event::Supervise { commands_ago: 0 }, Event::PassDays(40)];
     let only_the_resource_has_them = [fault(KeyFileDeleted, 1), apply(on_hosts(on(&[1])))];
     vec![
@@ -39,6 +47,8 @@ pub fn stories() -> Vec<Written> {
             .needs(LastKeyFileIsKept, "the CA's key is nowhere"),
         story("restore-takes-the-keys-along", one(), [Event::TakeSnapshot, apply(moved())])
             .needs(RestoreCopiesTheKeys, "the CA's key is nowhere"),
+        story("restore-waits-for-its-host-before-the-keys-go", one(), new_host_is_away)
+            .needs(RestoreWaitsForAHostWithKeys, "the CA's key is nowhere"),
         story("restore-makes-a-new-ca", one(), [Event::TakeSnapshot, fault(PoweredOff, 1), apply(moved())]),
         story(
             "restore-goes-on-with-its-new-ca",
