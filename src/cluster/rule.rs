@@ -113,6 +113,8 @@ rules! {
     LastKeyFileIsKept,
     /// Keys that move into the state stay on the hosts, sealed, since that state may never be saved.
     KeyFilesAreSealed,
+    /// An apply whose state has the keys deletes key files only after all its other steps.
+    KeyFilesAreDeletedLast,
     /// The hosts of a restore get the keys before the old hosts lose them.
     RestoreCopiesTheKeys,
     /// While no host of a restore can be reached, the old hosts keep the keys.

@@ -12,6 +12,7 @@ crate::tests![
     opentofu_stores_no_secret,
     keys_move_both_ways_with_no_restart,
     a_move_whose_state_is_not_saved_loses_no_key,
+    a_killed_apply_with_an_old_state_leaves_the_key_of_the_new_ca,
     one_host_is_enough_to_rebuild_and_grow,
     an_import_brings_the_ca_back,
     an_import_without_key_files_stores_no_key,
@@ -119,6 +120,20 @@ fn a_move_whose_state_is_not_saved_loses_no_key() {
 
     tf.set(&cluster_with_keys_on_hosts(&with_auth(&[2]))).apply();
     assert_eq!((lab.keys_on(1), lab.ca_keys_on(2)), (BTreeSet::new(), ca_keys));
+}
+
+fn a_killed_apply_with_an_old_state_leaves_the_key_of_the_new_ca() {
+    let lab = Lab::new(1);
+    let tf = lab.terraform();
+    let old_config = cluster_without_secrets(&with_auth(&[1]));
+    tf.set(&old_config).apply_only();
+    let old_state = read(tf.directory.join("terraform.tfstate"));
+    tf.set(&cluster_with_keys_on_hosts(&(with_auth(&[1]) + "\nca_generation = 1"))).apply_only();
+    let ca_keys = lab.ca_keys_on(1);
+
+    forget_last_apply(&tf, &old_state);
+    tf.set(&old_config).apply_until(&["restart m1"]).kill();
+    assert!(!ca_keys.is_empty() && lab.ca_keys_on(1) == ca_keys);
 }
 
 fn one_host_is_enough_to_rebuild_and_grow() {

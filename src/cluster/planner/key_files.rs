@@ -117,6 +117,13 @@ impl Situation<'_> {
 
     /// This comes before any member starts or gets a certificate, so no member depends on a key that only this run has.
     pub fn write_key_files(&self) -> Option<Decision> {
+        let must_wait = self.desired.key_file.form == KeyFileForm::Absent && Rule::KeyFilesAreDeletedLast.holds();
+        if must_wait { None } else { self.update_key_files() }
+    }
+
+    /// A key file that the state does not want is deleted only once the cluster runs as that state says. Until then the
+    /// state may be an old one, and the file the only place that has the key of the current CA.
+    pub fn update_key_files(&self) -> Option<Decision> {
         let DesiredKeyFile { form, forbidden, .. } = &self.desired.key_file;
         let is_outdated = |member: &&ObservedMember| {
             let is_plain = member.key_file().is_some_and(|file| !file.is_sealed);

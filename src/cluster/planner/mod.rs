@@ -99,6 +99,7 @@ fn plan_members(situation: &Situation) -> Decision {
         Situation::shrink,
         Situation::clear_alarms,
         Situation::set_auth,
+        Situation::update_key_files,
     ];
     let done = || situation.refuse_to_end_without_a_key_file().unwrap_or(Decision::Done);
     match rules.iter().find_map(|rule| rule(situation)) {

@@ -32,13 +32,23 @@ pub fn is_ca_key_lost(world: &World, spec: &Spec) -> bool {
         && !world.hosts.values().any(|host| has_ca_key(host, spec))
 }
 
+fn is_ca_in_use(world: &World, spec: &Spec) -> bool {
+    let mut certificates = world.processes.iter().filter_map(|process| world.peer_certificate(process));
+    certificates.any(|own| spec.authority.ca.as_ref().is_some_and(|ca| own.leads_to(ca.first())))
+}
+
 impl Checker {
     /// For any side effect. The run may be killed now, and leave the state as it was.
     pub(super) fn check_ca_key_is_kept(&mut self, id: RunId, world: &World) {
         let run = &self.runs[id];
         let may_delete = run.intent.operation == Operation::Destroy || self.has_unfinished_destroy;
         let is_lost = run.intent.spec_in_state.as_ref().is_some_and(|spec| is_ca_key_lost(world, spec));
-        if is_lost && !run.began_without_ca_key && !may_delete && self.is_alone_since_its_start(id) {
+        let is_lost_for_newer_state = run.newer_spec.as_ref().is_some_and(|spec| {
+            is_ca_key_lost(world, spec) && is_ca_in_use(world, spec) && !self.has_had_fault_since(run.began)
+        });
+        if is_lost_for_newer_state && !may_delete {
+            self.fail("the key of the CA in use is nowhere");
+        } else if is_lost && !run.began_without_ca_key && !may_delete && self.is_alone_since_its_start(id) {
             self.fail("the CA's key is nowhere");
         }
     }
@@ -55,6 +65,7 @@ impl Checker {
     }
 
     pub fn check_saved_state(&mut self, state: &State) {
+        self.saved_spec = state.cluster.as_ref().map(|cluster| cluster.spec.clone());
         let instances = state.cluster.iter().chain(state.members.values());
         let mut without_keys = instances.filter(|instance| instance.spec.has_keys_on_hosts());
         let has_key = |Instance { spec, private }: &Instance| {

@@ -11,6 +11,7 @@ pub use runs::{Intent, Operation};
 
 use super::faults::{Fault, FaultKind};
 use super::world::{ClusterState, EtcdProcess, HostNumber, StoreId, World};
+use crate::cluster::config::Spec;
 use clients::Clients;
 use runs::Run;
 use std::collections::{BTreeMap, BTreeSet};
@@ -34,6 +35,8 @@ pub struct Checker {
     /// Those, and the hosts whose drain or resume has failed or was killed.
     pub may_be_drained: BTreeSet<HostNumber>,
     pub has_had_drain: bool,
+    /// The cluster in the state that was saved last.
+    saved_spec: Option<Spec>,
     runs: Vec<Run>,
     last_fault: Option<Duration>,
     /// The hosts that came up without their disk during a create, which notes the mount points only at its end.

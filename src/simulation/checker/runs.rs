@@ -53,6 +53,8 @@ pub struct Run {
     pub has_met_expired_ca: bool,
     pub began_with_expired_certificates: bool,
     pub began_without_ca_key: bool,
+    /// For an update with an old state: the cluster in the newest state, unless its CA's key was lost before.
+    pub newer_spec: Option<Spec>,
     /// Another run has had a side effect while this one was frozen, and this one has taken no inventory since.
     pub is_stale: bool,
     /// The members that it has promoted. Unless it succeeds, the cluster takes them for abandoned.
@@ -103,6 +105,9 @@ impl Checker {
         let began_without_lease = intent.restore.is_some() || !self.before_effect(world).can_grant_lease();
         self.runs.push(Run {
             began_without_ca_key: intent.spec_in_state.as_ref().is_some_and(|spec| is_ca_key_lost(world, spec)),
+            newer_spec: self.saved_spec.clone().filter(|spec| {
+                !intent.has_newest_state && intent.operation == Operation::Update && !is_ca_key_lost(world, spec)
+            }),
             intent,
             began: world.now,
             overtaken: Overtaken::No,

@@ -30,6 +30,7 @@ pub fn stories() -> Vec<Written> {
         fault(Recovered, 4),
         apply(moved()),
     ];
+    let from_old_state = Event::Run(Command { state: WhichState::Previous, ..command(on(&[1])) });
     let renewed = [Event::PassDays(340), Event::Supervise { commands_ago: 0 }, Event::PassDays(40)];
     let only_the_resource_has_them = [fault(KeyFileDeleted, 1), apply(on_hosts(on(&[1])))];
     vec![
@@ -41,6 +42,8 @@ pub fn stories() -> Vec<Written> {
             .needs(KeyFilesAreSealed, "the CA's key is nowhere"),
         story("keys-of-member-resources-move", on_hosts(mixed()), [apply(mixed())]),
         story("move-of-keys-is-reverted", three(), [apply(on_hosts(three())), Event::DropLastState, apply(three())]),
+        story("old-state-leaves-the-key-of-a-new-ca", on(&[1]), [apply(rotated(on_hosts(on(&[1])))), from_old_state])
+            .needs(KeyFilesAreDeletedLast, "the key of the CA in use is nowhere"),
         story("only-host-with-keys-is-replaced", one(), [apply(with_auth(on_hosts(on(&[2]))))]),
         story("one-key-file-is-enough", kept(), [fault(KeyFileDeleted, 1), fault(Reinstalled, 2), apply(kept())]),
         story("last-key-file-stays", on_hosts(with_resources(&[2], on(&[1]))), only_the_resource_has_them)
