@@ -14,6 +14,7 @@ crate::tests![
     a_snapshot_is_rewound_to_before_a_mistaken_deletion,
     a_time_is_restored_on_new_hosts,
     a_time_at_which_the_archive_was_behind_gives_a_warning,
+    a_time_at_which_a_slow_store_held_the_archive_up_gives_a_warning,
     a_time_at_which_the_supervisor_was_frozen_gives_a_warning,
     a_key_on_a_lease_that_the_snapshot_lacks_expires,
     a_lease_of_unknown_length_gives_a_warning,
@@ -173,6 +174,23 @@ fn a_time_at_which_the_archive_was_behind_gives_a_warning() {
 
     tf.set(&restored(&[1], "archive", &format!("time = {time:?}"))).apply().says(&["The archive was behind"]);
     assert_eq!(tf.value(1, "unseen"), "");
+}
+
+/// A segment that has waited for a slow store has a later time in its name than any of its changes.
+fn a_time_at_which_a_slow_store_held_the_archive_up_gives_a_warning() {
+    let lab = Lab::new(1);
+    let tf = lab.terraform();
+    tf.set(&cluster(&members(&[1]))).apply_only();
+    drop(tf.start_archiving("archive", ""));
+    tf.etcdctl(1, "put seen yes");
+    drop(tf.start_archiving("archive", ""));
+    tf.etcdctl(1, "put unseen yes");
+    let time = present_time(&tf);
+    drop(tf.start_archiving("archive", ""));
+    tf.shell(r#"cd archive/*; set -- *.changes; mv "$1" "${2%%-*}-${1#*-}""#);
+
+    tf.set(&restored(&[1], "archive", &format!("time = {time:?}"))).apply().says(&["The archive was behind"]);
+    assert_eq!([tf.value(1, "seen"), tf.value(1, "unseen")], ["yes", ""]);
 }
 
 fn a_time_at_which_the_supervisor_was_frozen_gives_a_warning() {

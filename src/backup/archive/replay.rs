@@ -95,13 +95,21 @@ impl Archive {
         };
         let abandoned = CancellationToken::new();
         let _guard = abandoned.clone().drop_guard();
-        let segments = self.segments(catalog.segments_between(start, point), identities);
+        let mut still_needed = catalog.segments_between(start, point).len();
+        // Only the first change after a time shows whether the archive was behind, and it may be in a later segment.
+        let read_until = if matches!(point, Point::Time(_)) { Point::Latest } else { point };
+        let segments = self.segments(catalog.segments_between(start, read_until), identities);
         let (mut segments, runtime) =
             (segments.take_until(abandoned.cancelled_owned()).boxed(), tokio::runtime::Handle::current());
         let mut progress = Progress { point, revision: start.revision(), next: None };
         let replay = move || {
-            let segments = std::iter::from_fn(|| runtime.block_on(segments.next()));
-            let database = rewrite(&base, last_kept, segments.map(|segment| Ok(progress.trim(segment?))))?;
+            let trimmed = std::iter::from_fn(|| {
+                let segment = progress.next.is_none().then(|| runtime.block_on(segments.next()))??;
+                let may_fail = still_needed == 0;
+                still_needed = still_needed.saturating_sub(1);
+                (segment.is_ok() || !may_fail).then(|| Ok(progress.trim(segment?)))
+            });
+            let database = rewrite(&base, last_kept, trimmed)?;
             anyhow::Ok((database, progress))
         };
         let ((database, about_leases), progress) = tokio::task::spawn_blocking(replay).await??;
