@@ -3,7 +3,7 @@
 use super::STALL;
 use super::aws_settings::AwsSettings;
 use crate::support::{Secret, boxed};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use futures::StreamExt;
 use futures::stream::BoxStream;
@@ -113,6 +113,9 @@ impl S3 {
     #[boxed]
     async fn clients(&self) -> Result<Clients> {
         let found = AwsSettings::load(self.region.as_deref()).await?;
+        // Ceph names the bucket of a tenant with a colon.
+        check_name("bucket", &self.bucket, &[':'])?;
+        check_name("region", &found.region, &[])?;
         let credentials: AwsCredentialProvider = match self.keys.clone() {
             Some((key_id, Secret(secret_key))) => {
                 Arc::new(StaticCredentialProvider::new(AwsCredential { key_id, secret_key, token: None }))
@@ -130,6 +133,10 @@ impl S3 {
             .with_checksum_algorithm(Checksum::SHA256);
         if let Some(endpoint) = self.endpoint.clone().or(found.endpoint) {
             let endpoint = if endpoint.contains("://") { endpoint } else { format!("https://{endpoint}") };
+            ensure!(
+                endpoint.parse::<http::Uri>().is_ok() && reqwest::Url::parse(&endpoint).is_ok(),
+                "the S3 endpoint {endpoint:?} is not a URL. Write it as in https://s3.example:9000"
+            );
             // This key wins over both of the environment's.
             builder = builder.with_config(AmazonS3ConfigKey::S3Endpoint, endpoint.trim_end_matches('/'));
         }
@@ -146,4 +153,13 @@ impl S3 {
             made: Instant::now(),
         })
     }
+}
+
+/// object_store puts these names into a URL unchecked, and panics if that is not valid.
+fn check_name(what: &str, name: &str, others: &[char]) -> Result<()> {
+    ensure!(
+        name.chars().all(|c| c.is_ascii_alphanumeric() || ".-_".contains(c) || others.contains(&c)),
+        "the S3 {what} {name:?} is not valid. It may have only letters, digits, dots, hyphens and underscores"
+    );
+    Ok(())
 }

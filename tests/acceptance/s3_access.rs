@@ -3,13 +3,14 @@
 use crate::lab::backups::restored;
 use crate::lab::s3::{relay, seaweed};
 use crate::lab::terraform::{Said, Terraform, cluster, members};
-use crate::lab::{Lab, write};
+use crate::lab::{Lab, provider, write};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
 use std::sync::atomic::Ordering;
 
 crate::tests![
     a_profile_gives_the_credentials_the_endpoint_and_the_ca_bundle,
+    a_mistyped_bucket_region_or_endpoint_is_named,
     a_role_and_an_sso_session_give_the_credentials,
     uploads_have_checksums_and_deletions_go_one_by_one,
     a_download_that_breaks_off_goes_on_where_it_was,
@@ -43,6 +44,21 @@ fn a_profile_gives_the_credentials_the_endpoint_and_the_ca_bundle() {
     snapshot_with_profile(&lab, &tf, &with_ca("s3/identities.json")).exits(1).says(&["CA bundle"]);
     let saved = snapshot_with_profile(&lab, &tf, &with_ca("s3/tls.crt")).exits(0);
     tf.verify(saved.text.lines().next().unwrap()).exits(0);
+}
+
+fn a_mistyped_bucket_region_or_endpoint_is_named() {
+    let lab = Lab::new(0);
+    let tf = lab.terraform();
+    for (location, region, endpoint, mistake) in [
+        ("s3://my bucket/etcd", "eu-west-1", "http://127.0.0.1:8333", "bucket \"my bucket\""),
+        ("s3://backups/etcd", "eu\nwest", "http://127.0.0.1:8333", "region \"eu\\nwest\""),
+        ("s3://backups/etcd", "eu-west-1", "http://127.0.0.1:90000", "endpoint \"http://127.0.0.1:90000\""),
+    ] {
+        let mut verify = tf.tool(provider());
+        verify.envs([("AWS_ACCESS_KEY_ID", "lab"), ("AWS_SECRET_ACCESS_KEY", "lab-secret")]);
+        verify.args(["verify", location, "--s3-region", region, "--s3-endpoint", endpoint]);
+        Said::of(&mut verify).exits(1).says(&[mistake]).never_says("panicked");
+    }
 }
 
 /// Answers for AWS's services STS and SSO, with the S3 server's keys. Gives its URL.
