@@ -1,8 +1,11 @@
 //! Spaces out the supervisor's attempts at something that keeps failing.
 
+use futures::FutureExt;
 use std::collections::BTreeSet;
+use std::panic::AssertUnwindSafe;
 use std::time::Duration;
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 const LONGEST_BACKOFF: Duration = Duration::from_secs(300);
 
@@ -39,9 +42,34 @@ impl Backoff {
     }
 }
 
+/// A panic must not leave a supervisor that seems alive, and neither repairs nor backs up the cluster at `address`.
+pub async fn again_after_panics<F: Future<Output = ()>>(
+    address: &str,
+    first_pause: Duration,
+    stop: &CancellationToken,
+    work: impl Fn() -> F,
+) {
+    let mut backoff = Backoff::default();
+    while !stop.is_cancelled() && AssertUnwindSafe(work()).catch_unwind().await.is_err() {
+        let pause = backoff.fail(first_pause);
+        tracing::error!(
+            "{address}: the supervisor has met a bug. Please report it. That work starts again in {pause:?}"
+        );
+        stop.run_until_cancelled(tokio::time::sleep(pause)).await;
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn work_that_panics_is_started_again_until_it_ends() {
+        let tries = std::cell::Cell::new(0);
+        let work = || async { assert!(tries.replace(tries.get() + 1) == 2) };
+        again_after_panics("main", Duration::from_secs(1), &CancellationToken::new(), work).await;
+        assert_eq!(tries.get(), 3);
+    }
 
     #[test]
     fn only_a_newly_unhealthy_member_ends_the_pause() {

@@ -1,6 +1,6 @@
 //! Supervises one cluster: observes it, repairs what an apply would, and optionally defragments it.
 
-use super::backoff::Backoff;
+use super::backoff::{Backoff, again_after_panics};
 use super::metrics::Metrics;
 use crate::backup::{Recipients, StorageLocation};
 use crate::cli::state::Cluster;
@@ -90,7 +90,12 @@ impl ClusterSupervisor {
 
     /// Repairs and backups run concurrently, so that a long snapshot does not delay a repair.
     pub async fn run(self) {
-        tokio::join!(self.watch(), self.back_up(), self.archive());
+        let (address, pause, stop) = (&self.address, self.settings.interval, &self.stop);
+        tokio::join!(
+            again_after_panics(address, pause, stop, || self.watch()),
+            again_after_panics(address, pause, stop, || self.back_up()),
+            again_after_panics(address, pause, stop, || self.archive()),
+        );
     }
 
     async fn watch(&self) {
