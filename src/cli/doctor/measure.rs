@@ -9,6 +9,7 @@ use crate::runtime::{parent_and_name, quote};
 use crate::ssh::Host;
 use anyhow::{Context, Result, anyhow, ensure};
 use std::time::{Duration, Instant, SystemTime};
+use tokio::time::error::Elapsed;
 use tokio::time::{sleep, timeout};
 
 /// Long enough for a member that is held to 1% of a CPU.
@@ -18,22 +19,31 @@ const TRIES: u32 = 5;
 /// A new connection, TLS and the answer take about so many round trips to the host.
 const ROUND_TRIPS_OF_A_SCRAPE: u32 = 6;
 const SAMPLE_DURATION: Duration = Duration::from_secs(2);
+/// A member that seems starved is measured for so long, since its host may only be busy for a moment.
+const LONGEST_SAMPLE: Duration = Duration::from_secs(10);
 
 pub async fn sample(host: &Host, options: &ConnectOptions) -> Result<Sample> {
     let (url, login, before) = first_scrape(host, options).await?;
-    let (began, mut after) = (Instant::now(), before.clone());
+    let (began, mut tries) = (Instant::now(), 0);
+    let mut sample = Sample { after: before.clone(), before, duration: Duration::ZERO, response_time: Duration::MAX };
     let (mut quickest, mut round_trip) = (Duration::MAX, Duration::MAX);
-    for _ in 0..TRIES {
+    while tries < TRIES || sample.is_starved() && sample.duration < LONGEST_SAMPLE {
         sleep(SAMPLE_DURATION / TRIES).await;
         let sent = Instant::now();
-        after = scrape(host, url, login).await?;
+        match scrape(host, url, login).await {
+            Ok(metrics) => (sample.after, tries) = (metrics, tries + 1),
+            // A member that has answered once, and now misses the time limit, is as starved as can be.
+            Err(error) if error.is::<Elapsed>() => tries = TRIES,
+            Err(error) => return Err(error),
+        }
         quickest = quickest.min(sent.elapsed());
         let sent = Instant::now();
         host.port_is_open("127.0.0.1", url.port).await?;
         round_trip = round_trip.min(sent.elapsed());
+        sample.response_time = quickest.saturating_sub(round_trip * ROUND_TRIPS_OF_A_SCRAPE);
+        sample.duration = began.elapsed();
     }
-    let response_time = quickest.saturating_sub(round_trip * ROUND_TRIPS_OF_A_SCRAPE);
-    Ok(Sample { before, after, duration: began.elapsed(), response_time })
+    Ok(sample)
 }
 
 /// Gives the URL and the login that have worked too.
@@ -46,7 +56,7 @@ async fn first_scrape<'a>(
         for login in options.logins.iter().map(Some).chain([None]) {
             match scrape(host, url, login).await {
                 Ok(metrics) => return Ok((url, login, metrics)),
-                Err(error) if error.is::<tokio::time::error::Elapsed>() => return Err(error),
+                Err(error) if error.is::<Elapsed>() => return Err(error),
                 Err(error) => failure = error,
             }
         }

@@ -40,12 +40,14 @@ const DISK_CHECKS: [DiskCheck; 2] = [
     },
 ];
 
-fn is_starved(sample: &Sample) -> bool {
-    sample.response_time > SLOWEST_RESPONSE
+impl Sample {
+    pub fn is_starved(&self) -> bool {
+        self.response_time > SLOWEST_RESPONSE
+    }
 }
 
 pub fn starved_processes(evidence: &Evidence) -> Vec<Finding> {
-    let starved = evidence.samples().filter(|(_, sample)| is_starved(sample));
+    let starved = evidence.samples().filter(|(_, sample)| sample.is_starved());
     let findings = starved.map(|(key, sample)| {
         let cpu_seconds = sample.after.since(&sample.before).get("process_cpu_seconds_total").unwrap_or(0.0);
         let figure = format!(
@@ -63,7 +65,7 @@ pub fn starved_processes(evidence: &Evidence) -> Vec<Finding> {
 
 /// A starved process is slow at everything, whatever its disk.
 pub fn slow_disks(evidence: &Evidence) -> Vec<Finding> {
-    let samples = evidence.samples().filter(|(_, sample)| !is_starved(sample));
+    let samples = evidence.samples().filter(|(_, sample)| !sample.is_starved());
     let findings = samples.flat_map(|(key, sample)| {
         DISK_CHECKS.iter().filter_map(move |disk| {
             let figure = format!("{} etcd needs 99% below {}.", slowness(disk, sample)?, disk.advice);
