@@ -44,14 +44,15 @@ fn hosts_of_every_runtime_are_patched_beside_a_supervisor() {
         command(&tf, "drain", host).exits(0);
         let mark = lab.mark();
         lab.reboot(host);
-        // The reboot may have interrupted a helper container of the supervisor, which a plan would report.
-        let helpers = || lab.docker(2, "ps -aq --filter label=io.flexkube.helper");
-        let left = helpers();
-        eventually("the supervisor to remove its helper", || helpers().lines().all(|id| !left.contains(id)));
         let snapshots = || read(&log).matches("saved").count();
         let before = snapshots();
         eventually("a snapshot", || snapshots() > before);
-        tf.has_no_changes().says(&[&format!("The member m{host} is drained")]);
+        // A plan reports a helper container of the supervisor that the reboot has interrupted or slowed down, while it lasts.
+        eventually("an empty plan", || {
+            let plan = tf.run("plan -detailed-exitcode").says(&[&format!("The member m{host} is drained")]);
+            assert!(plan.code == 0 || plan.text.contains("remove what an interrupted run left"), "{}", plan.text);
+            plan.code == 0
+        });
         assert!(lab.started_since(mark).is_empty() && !listens(host));
         command(&tf, "resume", host).exits(0);
         assert_eq!(tf.etcdctl(host, "member list"), ids);

@@ -241,16 +241,17 @@ fn the_supervisor_renews_and_the_next_plan_is_empty() {
     let tf = lab.terraform().with_env("FAKETIME_DONT_FAKE_MONOTONIC", 1).with_env("FAKETIME_FMT", "%s");
     let lifetime = "validity_duration = \"365d\"\nrenew_threshold = \"8759h59m30s\"\n".to_owned();
     tf.set(&(cluster_with_keys_on_hosts(&(lifetime + &with_auth(&[1]))) + &member_resource(2))).apply_only();
-    let certificates = || {
-        let read_on = |host, name| read(lab.path(host, &format!("/etc/flexkube/etcd/m{host}/{name}.crt")));
-        [read_on(1, "peer"), read_on(1, "server"), read_on(2, "peer"), read_on(2, "server")]
-    };
+    let paths = [(1, "peer"), (1, "server"), (2, "peer"), (2, "server")]
+        .map(|(host, name)| lab.path(host, &format!("/etc/flexkube/etcd/m{host}/{name}.crt")));
+    let certificates = || paths.each_ref().map(read);
     let (before, runs, login) = (certificates(), lab.runs(&[1, 2]), tf.issued_credentials());
     let load = Load::start(std::slice::from_ref(&login), &[1, 2]);
 
     let supervisor =
         Daemon::start(&tf.cli("supervise --interval 1s --ssh-key id"), &tf.directory.join("supervisor.log"));
-    eventually("the renewal", || certificates().iter().zip(&before).all(|(new, old)| new != old));
+    // Docker removes a file just before it links the new one.
+    let is_renewed = |(path, old): (_, &String)| std::fs::read_to_string(path).is_ok_and(|new| new != *old);
+    eventually("the renewal", || paths.iter().zip(&before).all(is_renewed));
     supervisor.signal(nix::sys::signal::Signal::SIGTERM);
     eventually("the supervisor to stop", || read(tf.directory.join("supervisor.log")).contains("stopped"));
 

@@ -143,6 +143,8 @@ fn a_member_that_restarts_first_gets_the_time_to_close_its_data() {
     tf.set(&cluster(&members(&[1]))).apply_only();
     // The provider must not take this stop's line for that of the next.
     lab.docker(1, "restart etcd-m1");
+    let login = tf.credentials();
+    eventually("etcd to serve", || login.etcdctl(lab.file(""), &login.url(1), "get key").code == 0);
     // etcd waits for a client that watches, so a kill that came too early would be seen.
     let _watch = Daemon::start(&tf.cli("watch key"), &lab.file("watch"));
     eventually("the watch", || read(lab.file("watch")).contains("Watching from revision"));

@@ -88,7 +88,9 @@ fn random_changes_are_restored_exactly(etcd: usize, seed: u64) {
     let snapshots = tf.archived_files(".db").len();
     eventually("another snapshot", || tf.archived_files(".db").len() > snapshots);
     change();
-    let last = tf.await_archive("archive", 1);
+    // A snapshot may reach the last revision before the segments do.
+    let last = tf.revision(1);
+    eventually("every change", || tf.restorable("archive") == [(first, last)]);
     drop(supervisor);
     tf.save_snapshot("single.db");
 
