@@ -10,6 +10,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use aws_lc_rs::digest::{self, SHA256};
 use etcd_client::{SnapshotResponse, SnapshotStreaming};
 use tokio::io::{AsyncSeekExt, AsyncWriteExt, BufWriter};
+use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
 /// etcd sends 32 KiB at a time, which is too little to hand to a disk or to S3.
@@ -39,7 +40,7 @@ pub async fn take(
     let (revision, taken_at) = (client.status().await?.header().map_or(0, |header| header.revision()), Time::now());
     let location = name(revision, taken_at);
     let mut stream = client.snapshot().await.context("etcd did not start the snapshot")?;
-    let mut encrypted = recipients.begin()?.map(Encrypted::new);
+    let mut encrypting = recipients.begin()?.map(|encryptor| Encrypted::new(encryptor).add(vec![]));
     let mut sink = location.create().await.with_context(|| format!("Cannot write {location}"))?;
     let copy = async {
         let (mut digest, mut batch) = (Digest::default(), Vec::with_capacity(BATCH_BYTES));
@@ -49,16 +50,16 @@ pub async fn take(
             progress(digest.size(), digest.size() + message.remaining_bytes());
             batch.extend_from_slice(message.blob());
             if batch.len() >= BATCH_BYTES {
-                store(std::mem::replace(&mut batch, Vec::with_capacity(BATCH_BYTES)), &mut encrypted, &mut sink)
+                store(std::mem::replace(&mut batch, Vec::with_capacity(BATCH_BYTES)), &mut encrypting, &mut sink)
                     .await?;
             }
         }
-        store(batch, &mut encrypted, &mut sink).await?;
+        store(batch, &mut encrypting, &mut sink).await?;
         let plain = digest.finish().map_err(|cause| anyhow!("what etcd sent {cause}"))?;
-        match encrypted.take() {
-            Some(encrypted) => encrypted.finish(&mut sink).await,
-            None => Ok(plain),
-        }
+        let Some(last) = encrypting.take() else { return Ok(plain) };
+        let (encrypted, bytes) = last.await??;
+        sink.write(bytes).await?;
+        encrypted.finish(&mut sink).await
     };
     let stored = match stop.run_until_cancelled(copy).await.unwrap_or(Err(anyhow!("interrupted"))) {
         Ok(summary) => sink.commit(stop).await.map(|()| summary),
@@ -78,13 +79,15 @@ async fn next_message(stream: &mut SnapshotStreaming) -> Result<Option<SnapshotR
     tokio::time::timeout(STALL, stream.message()).await.context("etcd stopped sending")?.context("etcd broke off")
 }
 
-async fn store(batch: Vec<u8>, encrypted: &mut Option<Encrypted>, sink: &mut Sink) -> Result<()> {
-    let Some(Encrypted { encryptor, hash, size }) = encrypted else { return sink.write(batch).await };
-    let bytes = encryptor.update(&batch)?;
-    hash.update(&bytes);
-    *size += bytes.len() as u64;
+async fn store(batch: Vec<u8>, encrypting: &mut Option<Encrypting>, sink: &mut Sink) -> Result<()> {
+    let Some(encrypting) = encrypting else { return sink.write(batch).await };
+    let (encrypted, bytes) = (&mut *encrypting).await??;
+    *encrypting = encrypted.add(batch);
     sink.write(bytes).await
 }
+
+/// Another thread encrypts one batch while the next arrives. It gives the encrypted bytes.
+type Encrypting = JoinHandle<Result<(Encrypted, Vec<u8>)>>;
 
 struct Encrypted {
     encryptor: Encryptor,
@@ -95,6 +98,15 @@ struct Encrypted {
 impl Encrypted {
     fn new(encryptor: Encryptor) -> Self {
         Self { encryptor, hash: digest::Context::new(&SHA256), size: 0 }
+    }
+
+    fn add(mut self, batch: Vec<u8>) -> Encrypting {
+        tokio::task::spawn_blocking(move || {
+            let bytes = self.encryptor.update(&batch)?;
+            self.hash.update(&bytes);
+            self.size += bytes.len() as u64;
+            Ok((self, bytes))
+        })
     }
 
     /// Gives the size and the SHA-256 of the encrypted file.
