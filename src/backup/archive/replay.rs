@@ -95,7 +95,7 @@ impl Archive {
         };
         let abandoned = CancellationToken::new();
         let _guard = abandoned.clone().drop_guard();
-        let mut still_needed = catalog.segments_between(start, point).len();
+        let needed_segments = catalog.segments_between(start, point).len();
         // Only the first change after a time shows whether the archive was behind, and it may be in a later segment.
         let read_until = if matches!(point, Point::Time(_)) { Point::Latest } else { point };
         let segments = self.segments(catalog.segments_between(start, read_until), identities);
@@ -103,11 +103,16 @@ impl Archive {
             (segments.take_until(abandoned.cancelled_owned()).boxed(), tokio::runtime::Handle::current());
         let mut progress = Progress { point, revision: start.revision(), next: None };
         let replay = move || {
-            let trimmed = std::iter::from_fn(|| {
-                let segment = progress.next.is_none().then(|| runtime.block_on(segments.next()))??;
-                let may_fail = still_needed == 0;
-                still_needed = still_needed.saturating_sub(1);
-                (segment.is_ok() || !may_fail).then(|| Ok(progress.trim(segment?)))
+            let trimmed = (0..).map_while(|index| {
+                if progress.next.is_some() {
+                    return None;
+                }
+                match runtime.block_on(segments.next())? {
+                    Ok(segment) => Some(Ok(progress.trim(segment))),
+                    Err(error) if index < needed_segments => Some(Err(error)),
+                    // This segment was read only for the warning, so the restore can do without it.
+                    Err(_) => None,
+                }
             });
             let database = rewrite(&base, last_kept, trimmed)?;
             anyhow::Ok((database, progress))
