@@ -61,9 +61,9 @@ impl Resource for ClientCertificate {
 
     fn plan_create(&self, diags: &mut Diagnostics, config: CertificateModel) -> Option<CertificateModel> {
         let wanted = reread_config(diags, &config, read_certificate)?;
-        wanted
-            .filter(|_| config.certificate_request == Value::Null)
-            .inspect(|wanted| warn_of_key_in_state(diags, wanted));
+        if let (Some(wanted), Value::Null) = (&wanted, &config.certificate_request) {
+            warn_of_key_in_state(diags, wanted);
+        }
         Some(CertificateModel { outputs: CertificateOutputs::unknown(), ..config })
     }
 
