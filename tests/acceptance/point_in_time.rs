@@ -165,14 +165,20 @@ fn a_time_is_restored_on_new_hosts() {
     assert_eq!((new.value(3, "state"), new.revision(3) > 3), ("good".into(), true));
 }
 
+/// Writes the key `unseen` between two runs of the supervisor. Gives a time after the write, and before it was archived.
+fn write_while_the_supervisor_is_stopped(tf: &Terraform) -> String {
+    drop(tf.start_archiving("archive", ""));
+    tf.etcdctl(1, "put unseen yes");
+    let time = present_time(tf);
+    drop(tf.start_archiving("archive", ""));
+    time
+}
+
 fn a_time_at_which_the_archive_was_behind_gives_a_warning() {
     let lab = Lab::new(1);
     let tf = lab.terraform();
     tf.set(&cluster(&members(&[1]))).apply_only();
-    drop(tf.start_archiving("archive", ""));
-    tf.etcdctl(1, "put unseen yes");
-    let time = present_time(&tf);
-    drop(tf.start_archiving("archive", ""));
+    let time = write_while_the_supervisor_is_stopped(&tf);
 
     tf.set(&restored(&[1], "archive", &format!("time = {time:?}"))).apply().says(&["The archive was behind"]);
     assert_eq!(tf.value(1, "unseen"), "");
@@ -185,10 +191,7 @@ fn a_time_at_which_a_slow_store_held_the_archive_up_gives_a_warning() {
     tf.set(&cluster(&members(&[1]))).apply_only();
     drop(tf.start_archiving("archive", ""));
     tf.etcdctl(1, "put seen yes");
-    drop(tf.start_archiving("archive", ""));
-    tf.etcdctl(1, "put unseen yes");
-    let time = present_time(&tf);
-    drop(tf.start_archiving("archive", ""));
+    let time = write_while_the_supervisor_is_stopped(&tf);
     tf.shell(r#"cd archive/*; set -- *.changes; mv "$1" "${2%%-*}-${1#*-}""#);
 
     tf.set(&restored(&[1], "archive", &format!("time = {time:?}"))).apply().says(&["The archive was behind"]);
