@@ -86,7 +86,7 @@ async fn store(batch: Vec<u8>, encrypting: &mut Option<Encrypting>, sink: &mut S
     sink.write(bytes).await
 }
 
-/// Another thread encrypts one batch while the next arrives. It gives the encrypted bytes.
+/// A task that encrypts one batch on another thread while the next batch arrives. It returns the encryptor with the bytes.
 type Encrypting = JoinHandle<Result<(Encrypted, Vec<u8>)>>;
 
 struct Encrypted {

@@ -82,8 +82,8 @@ impl Catalog {
         spans
     }
 
-    /// The first and last revision of each stretch that is missing between two spans of one cluster. The changes before a
-    /// snapshot that has run ahead of all segments and marks are still to come.
+    /// The first and last revision of each range that is missing between two spans of one cluster. A snapshot may be
+    /// stored before the changes that precede it, so those count as missing only once a later segment or mark exists.
     pub fn gaps(&self) -> Vec<(i64, i64)> {
         let spans = self.spans();
         let gap_before = |span: &Span| {

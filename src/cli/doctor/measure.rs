@@ -19,7 +19,7 @@ const TRIES: u32 = 5;
 /// A new connection, TLS and the answer take about so many round trips to the host.
 const ROUND_TRIPS_OF_A_SCRAPE: u32 = 6;
 const SAMPLE_DURATION: Duration = Duration::from_secs(2);
-/// A member that seems starved is measured for so long, since its host may only be busy for a moment.
+/// The longest time for which a member that seems starved is measured. Its host may only be busy for a moment.
 const LONGEST_SAMPLE: Duration = Duration::from_secs(10);
 
 pub async fn sample(host: &Host, options: &ConnectOptions) -> Result<Sample> {
@@ -32,7 +32,7 @@ pub async fn sample(host: &Host, options: &ConnectOptions) -> Result<Sample> {
         let sent = Instant::now();
         match scrape(host, url, login).await {
             Ok(metrics) => (sample.after, tries) = (metrics, tries + 1),
-            // A member that has answered once, and now misses the time limit, is as starved as can be.
+            // The member answered the first scrape, so a timeout means that it is starved. It is not given all its tries.
             Err(error) if error.is::<Elapsed>() => tries = TRIES,
             Err(error) => return Err(error),
         }

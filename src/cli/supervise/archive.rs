@@ -71,8 +71,9 @@ impl ClusterSupervisor {
         }
     }
 
-    /// A new watch first gets what it has missed from the member's database, as a snapshot does. Comparing the members
-    /// adds to the lag and to their load, so it is left out where the last check has done it, and spaced out otherwise.
+    /// A watch reads past changes from its member's database, so that member's data must not have diverged. If the
+    /// supervisor's last check found no diverged member, any member will do. Otherwise this function compares the
+    /// members itself, with a backoff, because a comparison puts load on them.
     async fn member_to_watch(&self, comparisons: &mut Backoff) -> Result<Etcd> {
         let observer = self.observer();
         while !self.metrics.has_no_divergence(&self.address) {

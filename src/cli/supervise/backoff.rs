@@ -42,7 +42,8 @@ impl Backoff {
     }
 }
 
-/// A panic must not leave a supervisor that seems alive, and neither repairs nor backs up the cluster at `address`.
+/// Runs `work`, and starts it again if it panics. Otherwise the supervisor would look alive, but no longer repair or back
+/// up the cluster at `address`.
 pub async fn again_after_panics<F: Future<Output = ()>>(
     address: &str,
     first_pause: Duration,

@@ -97,7 +97,7 @@ impl Metrics {
         self.update(address, |watched| watched.divergences += 1);
     }
 
-    /// According to the last check. False before the first.
+    /// Whether the last check of the cluster found no diverged member. It is false until the first check has ended.
     pub fn has_no_divergence(&self, address: &str) -> bool {
         let clusters = lock(&self.clusters);
         let report = clusters.get(address).and_then(|watched| watched.report.as_ref());

@@ -121,8 +121,8 @@ impl Situation<'_> {
         if must_wait { None } else { self.update_key_files() }
     }
 
-    /// A key file that the state does not want is deleted only once the cluster runs as that state says. Until then the
-    /// state may be an old one, and the file the only place that has the key of the current CA.
+    /// Writes or deletes key files. The planner deletes them only after its other steps, because the state may be an old
+    /// one, and the files may then hold the only copy of the current CA's key.
     pub fn update_key_files(&self) -> Option<Decision> {
         let DesiredKeyFile { form, forbidden, .. } = &self.desired.key_file;
         let is_outdated = |member: &&ObservedMember| {
@@ -176,8 +176,8 @@ pub fn keys_on_hosts(actor: &Actor, inventory: &Inventory) -> ClusterKeys {
     all
 }
 
-/// The restored members whose hosts get a key file before the hosts that the restore gives up are cleaned. If those have
-/// been already, there is nothing to copy.
+/// The restored members whose hosts must get a key file before the restore cleans the old hosts. There are none if an
+/// earlier run has cleaned the old hosts, because no keys are then left to copy.
 pub fn restored_members_to_get_keys<'a>(
     actor: &Actor,
     inventory: &Inventory,

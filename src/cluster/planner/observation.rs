@@ -61,7 +61,7 @@ pub struct ObservedMember {
     pub has_diverged: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_drained: bool,
-    /// For messages. During a change of runtime it is either of the two.
+    /// Only messages use this. While the member moves between two runtimes, it may be either of them.
     #[serde(default, skip_serializing_if = "RuntimeKind::is_docker")]
     pub runtime: RuntimeKind,
 }

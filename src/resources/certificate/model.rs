@@ -37,7 +37,7 @@ model! {
         ca_certificate: Value<String> = computed("The CAs that the client must trust, in PEM."),
         key: Value<String> = computed("The private key, in PEM. A renewal keeps it, unless the CA has changed. Null with `certificate_request`.").sensitive(),
         not_after: Value<String> = computed("When the certificate expires, in RFC 3339."),
-        // This is no private state, because Terraform destroys a tainted resource without that.
+        // This is an attribute, because Terraform passes no private state when it destroys a tainted resource.
         earlier_certificates: Map<String> = computed(
             "The certificates that renewals have replaced, and that are revoked together with this one. Each key is a \
              serial number, and its value is when that certificate expires."

@@ -219,7 +219,8 @@ impl EtcdMember {
         report_forecast(&self.context, diags, subject, forecast, config.certainty());
     }
 
-    /// Terraform plans a create and a destroy without the observation that a forecast needs.
+    /// Says in the plan that the member will join or leave. The plan of a create or a destroy has no observation of the
+    /// hosts, so it cannot list the steps.
     fn announce(&self, diags: &mut Diagnostics, model: &MemberModel, verb: &str, detail: &str) {
         let Some(name) = model.member.name.as_str() else { return };
         let summary = format!("The member {name} will {verb} its cluster");

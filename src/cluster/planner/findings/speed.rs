@@ -7,7 +7,7 @@ use std::time::Duration;
 
 /// etcd needs about 10 ms of CPU for a TLS handshake and its metrics.
 const SLOWEST_RESPONSE: Duration = Duration::from_millis(350);
-/// About half of a sample's duration.
+/// A disk whose operations take this long in all, about half of a sample, is judged even if they were few.
 const BUSY_SECONDS: f64 = 1.0;
 const DEFAULT_HEARTBEAT_MILLISECONDS: u64 = 100;
 const LEADER_CHANGES: &str = "etcd_server_leader_changes_seen_total";
