@@ -118,7 +118,9 @@ fn a_long_round_trip_is_held_against_the_heartbeat() {
 fn a_blocked_peer_port_is_named() {
     let lab = Lab::new(3);
     let tf = three(&lab, "");
-    let drop_port = |chain| format!("chain {chain} {{ type filter hook {chain} priority 0; tcp dport 2380 drop; }};");
+    // Without the rule for answers, open connections would deliver Raft's messages until their TCP windows are full.
+    let rules = "tcp dport 2380 drop; tcp sport 2380 drop;";
+    let drop_port = |chain| format!("chain {chain} {{ type filter hook {chain} priority 0; {rules} }};");
     lab.on(3, &format!("nft 'table inet lab {{ {} {} }}'", drop_port("input"), drop_port("output")));
     let login = tf.credentials();
     eventually("an election", || login.etcdctl(lab.file(""), &login.url(1), "put key value").code == 0);
