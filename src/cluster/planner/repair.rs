@@ -50,10 +50,10 @@ impl Situation<'_> {
         })
     }
 
-    /// Without a quorum any member may be the one that is needed, a leaving one too.
+    /// Without a quorum any member may be the one that is needed, a leaving one too, unless its host is drained.
     pub fn start_stopped_members(&self) -> Option<Decision> {
         let needed = |member: &&ObservedMember| {
-            self.observation.member_list.is_none()
+            self.observation.member_list.is_none() && !member.is_drained
                 || self
                     .observation
                     .peer_at(member)

@@ -76,6 +76,7 @@ pub fn drains() -> Vec<Written> {
             "quorum-needs-a-drained-member",
             vec![fault(PoweredOff, 3), apply(three()), operate(Resume(2), three())],
         ),
+        drained("drained-member-is-not-started-to-leave", vec![fault(PoweredOff, 3), apply(on(&[1, 3, 4]))]),
         drained("restore-while-drained", vec![Event::TakeSnapshot, apply(restoring(three()))]),
     ]
 }
