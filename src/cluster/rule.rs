@@ -91,6 +91,8 @@ rules! {
     DivergedDataIsNotCopied,
     /// A member is replaced for its data only if a quorum has other data.
     OnlyAMajorityOutvotesData,
+    /// Without a majority, no removal gives one to other data than the user has chosen.
+    DistrustedDataGetsNoMajority,
     /// No data is purged that differed from that of other members.
     DivergedDataIsSetAside,
     /// A host is drained only if the members elsewhere make a quorum.

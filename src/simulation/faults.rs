@@ -32,6 +32,8 @@ pub enum FaultKind {
     DataDamaged,
     /// The member goes on serving.
     ValueChanged,
+    /// The member gets the same wrong value as one that has changed before, as from a bug in etcd.
+    ValueChangedAlike,
     ConfigDirectoryDeleted,
     CertificateDeleted,
     KeyFileDeleted,
@@ -97,9 +99,11 @@ impl Fault {
             SpaceAlarm => commit(world, |state| state.has_space_alarm = true),
             CorruptionAlarm => commit(world, |state| state.has_corruption_alarm = true),
             V2DataWritten | V2DataRemoved => commit(world, |state| state.has_v2_data = kind == V2DataWritten),
-            ValueChanged => {
+            ValueChanged | ValueChangedAlike => {
+                let earlier =
+                    world.stores.iter().find_map(|store| store.changed_on).filter(|_| kind == ValueChangedAlike);
                 for process in world.processes.iter().filter(|process| process.host == host) {
-                    world.stores[process.store].changed_on = Some(host);
+                    world.stores[process.store].changed_on = earlier.or(Some(host));
                 }
             }
             RootRoleRevoked | RootRoleGranted => world.is_root_denied = kind == RootRoleRevoked,

@@ -91,8 +91,17 @@ impl Observation {
 
     /// The hash that a quorum of the voters has.
     pub fn majority_hash(&self) -> Option<KeyHash> {
-        let hashes = || self.voters().filter_map(|peer| self.hash_of(peer));
-        let needed = if Rule::OnlyAMajorityOutvotesData.holds() { quorum(self.voters().count()) } else { 1 };
+        self.hash_of_a_quorum(self.voters().collect())
+    }
+
+    /// What `majority_hash` would be once this voter has left.
+    fn majority_hash_without(&self, peer: &Peer) -> Option<KeyHash> {
+        self.hash_of_a_quorum(self.voters().filter(|other| other.id != peer.id).collect())
+    }
+
+    fn hash_of_a_quorum(&self, voters: Vec<&Peer>) -> Option<KeyHash> {
+        let hashes = || voters.iter().filter_map(|peer| self.hash_of(peer));
+        let needed = if Rule::OnlyAMajorityOutvotesData.holds() { quorum(voters.len()) } else { 1 };
         let is_common = |hash: &KeyHash| hashes().filter(|other| other == hash).count() >= needed;
         hashes().filter(|hash| matches!(hash, KeyHash::Hash { .. })).filter(is_common).last()
     }
@@ -137,6 +146,10 @@ impl Situation<'_> {
     pub fn remove_diverged_members(&self) -> Option<Decision> {
         let observation = self.observation;
         if let Some(refusal) = observation.refusal_without_majority() {
+            // The destroy of a member resource must succeed once its member is out, or Terraform skips the other edits.
+            if self.wanted.is_empty() && self.own_peers().next().is_none() {
+                return None;
+            }
             let pending = || self.await_members().filter(|decision| matches!(decision, Decision::Wait(_)));
             return self.remove_distrusted_member().or_else(pending).or(Some(Decision::Refuse(refusal)));
         }
@@ -147,15 +160,26 @@ impl Situation<'_> {
         }
     }
 
-    /// Without a majority only the user can choose, by taking members out of the configuration and adding none.
+    /// Without a majority only the user can choose, by taking members out of the configuration and adding none. A member
+    /// that is down may leave before the choice is plain, since each resource sees only its own edit.
     fn remove_distrusted_member(&self) -> Option<Decision> {
         let observation = self.observation;
+        if !self.wanted.keys().all(|key| self.own_peers().any(|(member, _)| member.key == **key)) {
+            return None;
+        }
         let leaving: Vec<_> = self.own_peers().filter(|(member, _)| !self.is_wanted(member)).collect();
         let mut staying = observation.voters().filter(|peer| leaving.iter().all(|(_, other)| other.id != peer.id));
-        let chosen = observation.hash_of(staying.next()?)?;
-        let is_a_choice = staying.all(|peer| observation.hash_of(peer) == Some(chosen))
-            && self.wanted.keys().all(|key| self.own_peers().any(|(member, _)| member.key == **key));
-        let (member, peer) = leaving.iter().filter(|_| is_a_choice).min_by_key(|(_, peer)| observation.serves(peer))?;
+        let first = observation.hash_of(staying.next()?);
+        let chosen = first.filter(|_| staying.all(|peer| observation.hash_of(peer) == first));
+        let may_leave_now = |peer: &Peer| {
+            // A smaller cluster has a smaller quorum, with which the next round would replace the members that stay.
+            let outvotes_the_user =
+                observation.majority_hash_without(peer).is_some_and(|majority| Some(majority) != chosen);
+            (chosen.is_some() || !observation.serves(peer))
+                && !(outvotes_the_user && Rule::DistrustedDataGetsNoMajority.holds())
+        };
+        let candidates = leaving.iter().filter(|(_, peer)| may_leave_now(peer));
+        let (member, peer) = candidates.min_by_key(|(_, peer)| observation.serves(peer))?;
         Some(self.set_aside_and_remove(member, peer))
     }
 

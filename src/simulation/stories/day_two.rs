@@ -12,6 +12,7 @@ pub fn divergences() -> Vec<Written> {
     let changed = |host| fault(ValueChanged, host);
     let systemd = || Config { runtime: RuntimeKind::Systemd, ..three() };
     let resource_leads = [apply(with_resources(&[2], on(&[3, 4]))), changed(2)];
+    let mixed = || with_resources(&[2], on(&[1, 3]));
     let alarm_in_snapshot = [fault(CorruptionAlarm, 1), Event::TakeSnapshot, apply(restoring(three()))];
     vec![
         story("follower-has-diverged", purging(three()), [changed(1), apply(purging(three()))]),
@@ -21,7 +22,7 @@ pub fn divergences() -> Vec<Written> {
             .needs(DivergedDataIsNotCopied, "changed data was copied"),
         story(
             "member-resource-has-diverged",
-            with_resources(&[2], on(&[1, 3])),
+            mixed(),
             resource_leads.into_iter().chain([apply(with_resources(&[2], on(&[3, 4, 5])))]),
         ),
         story(
@@ -31,6 +32,17 @@ pub fn divergences() -> Vec<Written> {
         )
         .needs(OnlyAMajorityOutvotesData, "changed data was made the leader")
         .needs(DivergedDataIsSetAside, "changed data was purged"),
+        story(
+            "distrusted-members-get-no-majority",
+            on(&[1, 2, 3, 4]),
+            [changed(2), fault(ValueChangedAlike, 3), fault(PoweredOff, 4), apply(on(&[1]))],
+        )
+        .needs(DistrustedDataGetsNoMajority, "with intact data was removed"),
+        story(
+            "dead-member-resource-leaves-without-a-majority",
+            mixed(),
+            [changed(3), fault(PoweredOff, 2), apply(on(&[1]))],
+        ),
         story("restore-brings-an-alarm", three(), alarm_in_snapshot),
     ]
 }
