@@ -91,6 +91,8 @@ rules! {
     DivergedDataIsNotCopied,
     /// A member is replaced for its data only if a quorum has other data.
     OnlyAMajorityOutvotesData,
+    /// While a member's data differs, another leaves only if a majority with the right data stays.
+    RemovalKeepsTheMajority,
     /// Without a majority, no removal gives one to other data than the user has chosen.
     DistrustedDataGetsNoMajority,
     /// No data is purged that differed from that of other members.

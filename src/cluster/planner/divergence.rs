@@ -99,6 +99,14 @@ impl Observation {
         self.hash_of_a_quorum(self.voters().filter(|other| other.id != peer.id).collect())
     }
 
+    /// Whether nothing would show any more which data is right, once this voter has left.
+    pub fn majority_depends_on(&self, peer: &Peer) -> bool {
+        self.has_divergence()
+            && self.majority_hash().is_some()
+            && self.majority_hash_without(peer).is_none()
+            && Rule::RemovalKeepsTheMajority.holds()
+    }
+
     fn hash_of_a_quorum(&self, voters: Vec<&Peer>) -> Option<KeyHash> {
         let hashes = || voters.iter().filter_map(|peer| self.hash_of(peer));
         let needed = if Rule::OnlyAMajorityOutvotesData.holds() { quorum(voters.len()) } else { 1 };

@@ -53,6 +53,11 @@ pub enum Refusal {
     },
     /// The data of these members differs, and no quorum has the same.
     NoMajority(Vec<String>),
+    /// Without this member, no quorum would have the same data.
+    WouldCostMajority {
+        member_key: MemberKey,
+        diverged: Vec<String>,
+    },
     LastCopy(MemberKey),
     LastManagedMember(MemberKey),
     KeyNotFound,
@@ -107,6 +112,8 @@ impl Refusal {
             self,
             Self::NoQuorum { .. }
                 | Self::WouldCostQuorum { .. }
+                | Self::NoMajority(_)
+                | Self::WouldCostMajority { .. }
                 | Self::JoinBlocked { .. }
                 | Self::NotAdmitted { .. }
                 | Self::LockedOut { failure: ConnectionFailure::CertificateRejected, .. }
@@ -127,7 +134,7 @@ impl Refusal {
             Self::NotAllServe { .. } => "Every member must serve first",
             Self::StorageNotDowngraded(_) => "The downgrade cannot go on",
             Self::MustResume { .. } => "A drained member is needed",
-            Self::NoMajority(_) => "The members have different data",
+            Self::NoMajority(_) | Self::WouldCostMajority { .. } => "The members have different data",
             Self::LastCopy(_) => "The data is only in memory",
             Self::KeyNotFound => "The cluster's keys were found on no host",
             Self::KeysNotStored | Self::LastKeyFile(_) => "The cluster's keys would be lost",
@@ -247,6 +254,13 @@ impl fmt::Display for Refusal {
                  Bring back any member that is down. Or choose: take the members that you distrust out of the configuration, \
                  add none, and apply. Their data stays on their hosts. Or restore a snapshot.",
                 join(names, " and ")
+            ),
+            Self::WouldCostMajority { member_key, diverged } => write!(
+                f,
+                "{member_key} cannot leave or rejoin yet. The data of {} differs, and without {member_key} no majority would show \
+                 which data is right. Keep every member in the configuration and apply, or let the supervisor act. That \
+                 replaces the wrong data. Then make this change.",
+                join(diverged, " and ")
             ),
             Self::LastCopy(member_key) => write!(
                 f,

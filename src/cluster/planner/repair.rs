@@ -88,8 +88,8 @@ impl Situation<'_> {
         })
     }
 
-    /// The members of other resources that may keep this resource from repairing its own, by being down or by not
-    /// trusting a new CA yet.
+    /// The members of other resources that may keep this resource from repairing its own, by being down, by having
+    /// other data than the majority, or by not trusting a new CA yet.
     ///
     /// Terraform skips the resources that depend on one that fails, so a cluster whose members are not edited must then
     /// succeed. Otherwise those members would never be repaired.
@@ -113,18 +113,18 @@ impl Situation<'_> {
                 self.observation.member(key).is_none_or(|own| self.observation.peer_at(own).is_none())
                     && self.members_rejecting(key, target.peer_certificate.as_ref()).contains(&member.key.name)
             };
+            let is_outvoted = |peer| self.observation.majority_hash().is_some() && self.observation.has_diverged(peer);
             is_repairable
-                && self
-                    .observation
-                    .peer_at(member)
-                    .is_some_and(|peer| !self.can_rely_on(peer) || self.desired.targets.iter().any(rejects))
+                && self.observation.peer_at(member).is_some_and(|peer| {
+                    !self.can_rely_on(peer) || is_outvoted(peer) || self.desired.targets.iter().any(rejects)
+                })
         };
         let needs_repair = |key: &MemberKey| {
             let member =
                 self.observation.member(key).filter(|member| !member.lacks_data() && !self.needs_restart(member));
             !member
                 .and_then(|member| self.observation.peer_at(member))
-                .is_some_and(|peer| self.observation.serves(peer))
+                .is_some_and(|peer| self.observation.serves(peer) && !self.observation.has_diverged(peer))
         };
         let down: Vec<_> = match self.observation.member_list {
             None if self.running_count() + self.others_down().count() >= quorum(self.recorded_count()) => {

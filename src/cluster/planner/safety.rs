@@ -119,6 +119,10 @@ impl Situation<'_> {
         if self.others_serving(peer) < quorum(remaining) && Rule::QuorumWithoutTheRemoved.holds() {
             return self.would_cost_quorum(member);
         }
+        if self.observation.majority_depends_on(peer) {
+            let diverged = self.observation.diverged_members();
+            return Decision::Refuse(Refusal::WouldCostMajority { member_key: member.key.clone(), diverged });
+        }
         self.after_handover(peer, Step::Remove(peer.clone(), Permit(())))
     }
 

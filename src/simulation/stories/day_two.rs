@@ -43,6 +43,14 @@ pub fn divergences() -> Vec<Written> {
             mixed(),
             [changed(3), fault(PoweredOff, 2), apply(on(&[1]))],
         ),
+        story("good-members-outlast-a-diverged-one", with_resources(&[2, 3], on(&[1])), [changed(1), apply(on(&[1]))])
+            .needs(RemovalKeepsTheMajority, "changed data was made the leader"),
+        story("diverged-member-resource-is-repaired-first", mixed(), [changed(2), fault(DataWiped, 3), apply(mixed())]),
+        story(
+            "stopped-member-resource-makes-the-majority",
+            mixed(),
+            [changed(3), fault(ContainerStopped, 2), apply(mixed())],
+        ),
         story("restore-brings-an-alarm", three(), alarm_in_snapshot),
     ]
 }
