@@ -3,8 +3,8 @@
 
 use super::inventory::Inventory;
 use super::observation::{Observation, ObservedMember};
-use super::situation::{Situation, only};
-use super::{Decision, Refusal, Step};
+use super::situation::Situation;
+use super::{Decision, Refusal};
 use crate::cluster::rule::Rule;
 use crate::etcd::{Alarm, KeyHash, Peer, quorum};
 use std::collections::BTreeMap;
@@ -163,7 +163,7 @@ impl Situation<'_> {
         }
         let can_be_replaced = |member: &ObservedMember| member.host_state.is_ok() || !self.is_wanted(member);
         match self.own_peers().find(|(member, peer)| observation.has_diverged(peer) && can_be_replaced(member)) {
-            Some((member, peer)) => Some(self.set_aside_and_remove(member, peer)),
+            Some((member, peer)) => Some(self.remove_with_doubtful_data(member, peer)),
             None => self.hand_over(observation.diverged_leader()?),
         }
     }
@@ -188,15 +188,12 @@ impl Situation<'_> {
         };
         let candidates = leaving.iter().filter(|(_, peer)| may_leave_now(peer));
         let (member, peer) = candidates.min_by_key(|(_, peer)| observation.serves(peer))?;
-        Some(self.set_aside_and_remove(member, peer))
+        Some(self.remove_with_doubtful_data(member, peer))
     }
 
-    /// The hashes do not outlast the removal, so the record must first say that this data is not to be purged.
-    fn set_aside_and_remove(&self, member: &ObservedMember, peer: &Peer) -> Decision {
-        let could_be_purged = self.desired.purge_data && !self.is_wanted(member) && !member.has_diverged;
-        only(Step::SetDataAside(member.key.clone()))
-            .filter(|_| could_be_purged && Rule::DivergedDataIsSetAside.holds())
-            .unwrap_or_else(|| self.remove_safely(member, peer))
+    fn remove_with_doubtful_data(&self, member: &ObservedMember, peer: &Peer) -> Decision {
+        let set_aside = self.set_data_aside(member).filter(|_| Rule::DivergedDataIsSetAside.holds());
+        set_aside.unwrap_or_else(|| self.remove_safely(member, peer))
     }
 }
 

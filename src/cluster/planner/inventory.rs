@@ -140,7 +140,7 @@ impl Inventory {
             host_state,
             last_trust: entry.trust.map(|trust| trust.at(now)),
             last_peer_certificate: entry.peer_certificate,
-            has_diverged: entry.has_diverged,
+            is_data_set_aside: entry.is_data_set_aside,
             is_drained: entry.is_drained,
             runtime: entry.runtimes.for_files(),
         });

@@ -73,7 +73,7 @@ impl<'a> Model<'a> {
             Step::CleanUp(key, _) => self.clean_up(key),
             Step::SetDataAside(key) => {
                 let members = self.observation.observed_members.iter_mut();
-                members.filter(|member| member.key == *key).for_each(|member| member.has_diverged = true);
+                members.filter(|member| member.key == *key).for_each(|member| member.is_data_set_aside = true);
             }
             Step::Disarm(alarm) => {
                 for status in self.observation.statuses.values_mut() {
@@ -156,7 +156,7 @@ impl<'a> Model<'a> {
     /// The member's host holds nothing of it afterwards.
     fn reset(&mut self, key: &MemberKey, ownership: Ownership) {
         for member in self.observation.observed_members.iter_mut().filter(|member| member.key == *key) {
-            (member.ownership, member.has_diverged, member.is_drained) = (ownership, false, false);
+            (member.ownership, member.is_data_set_aside, member.is_drained) = (ownership, false, false);
         }
         self.change_host(key, |host| *host = HostState::default());
     }

@@ -56,9 +56,9 @@ pub struct ObservedMember {
     pub last_trust: Option<TrustBundle>,
     #[serde(rename = "last_badge")]
     pub last_peer_certificate: Option<PeerCertificate>,
-    /// See `Entry::has_diverged`.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub has_diverged: bool,
+    /// See `Entry::is_data_set_aside`.
+    #[serde(rename = "has_diverged", default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_data_set_aside: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_drained: bool,
     /// Only messages use this. While the member moves between two runtimes, it may be either of them.
@@ -164,7 +164,7 @@ impl ObservedMember {
             host_state,
             last_trust: None,
             last_peer_certificate: None,
-            has_diverged: false,
+            is_data_set_aside: false,
             is_drained: false,
             runtime,
         }
@@ -194,6 +194,10 @@ impl ObservedMember {
     /// False also if the host could not be inspected.
     pub fn lacks_data(&self) -> bool {
         self.host_state.as_ref().is_ok_and(|host_state| !host_state.has_data)
+    }
+
+    pub fn has_damaged_data(&self) -> bool {
+        self.process().is_some_and(|process| process.damaged)
     }
 
     pub fn runs(&self) -> bool {

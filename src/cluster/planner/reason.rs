@@ -51,6 +51,9 @@ fn reason(step: &Step, actor: &Actor, observation: &Observation) -> Option<Strin
             format!("the data of {} could not be compared", from.label())
         }
         Step::Remove(peer, _) if observation.has_diverged(peer) => "its data differs from that of other members".into(),
+        Step::SetDataAside(key) if observation.member(key)?.has_damaged_data() => {
+            "it is damaged, so purge_data does not delete it".into()
+        }
         Step::SetDataAside(_) => "it may be the right copy, so purge_data does not delete it".into(),
         Step::MoveLeader { from, .. } => format!("{} is about to stop", from.label()),
         Step::Remove(peer, _) => why_it_leaves(observation.member_of(peer)?, peer.learner, actor),

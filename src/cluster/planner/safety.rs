@@ -2,7 +2,7 @@
 
 use super::certificates::has_broken_certificate;
 use super::observation::{ObservedMember, Ownership};
-use super::situation::Situation;
+use super::situation::{Situation, only};
 use super::{Decision, Disposal, LeafCertificates, Refusal, Step, Wait};
 use crate::cluster::rule::Rule;
 use crate::etcd::{Peer, quorum};
@@ -17,10 +17,10 @@ pub(super) fn remove_learner(peer: &Peer) -> Option<Step> {
 }
 
 pub fn disposal_at_destroy(purge_data: bool, member: &ObservedMember) -> Disposal {
-    let is_damaged = member.has_diverged || member.process().is_some_and(|process| process.damaged);
+    let is_doubtful = member.is_data_set_aside || member.has_damaged_data();
     match purge_data {
         false => Disposal::Keep,
-        true if is_damaged || member.missing_mount().is_some() => Disposal::SetAside,
+        true if is_doubtful || member.missing_mount().is_some() => Disposal::SetAside,
         true => Disposal::Purge(Permit(())),
     }
 }
@@ -123,7 +123,16 @@ impl Situation<'_> {
             let diverged = self.observation.diverged_members();
             return Decision::Refuse(Refusal::WouldCostMajority { member_key: member.key.clone(), diverged });
         }
-        self.after_handover(peer, Step::Remove(peer.clone(), Permit(())))
+        let set_aside =
+            self.set_data_aside(member).filter(|_| member.has_damaged_data() && Rule::DamagedDataIsSetAside.holds());
+        set_aside.unwrap_or_else(|| self.after_handover(peer, Step::Remove(peer.clone(), Permit(()))))
+    }
+
+    /// Neither a member's hash nor the log of its last crash outlasts its removal, so the record must first say that its
+    /// data is not to be purged. None if no purge would take that data.
+    pub fn set_data_aside(&self, member: &ObservedMember) -> Option<Decision> {
+        let could_be_purged = self.desired.purge_data && !self.is_wanted(member) && !member.is_data_set_aside;
+        only(Step::SetDataAside(member.key.clone())).filter(|_| could_be_purged)
     }
 
     /// A member that is still wanted leaves only to be repaired, and what was taken for lost may be intact.

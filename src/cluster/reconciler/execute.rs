@@ -28,7 +28,7 @@ pub(super) async fn execute(run: &mut Reconciler, inventory: &Inventory, steps: 
         Step::ConfirmDowngrade(to) => run.lock.update_record(inventory, |record| record.ready_for = Some(*to)).await?,
         Step::SetDataAside(key) => {
             run.lock
-                .update_record(inventory, |record| record.change_entry(key, |entry| entry.has_diverged = true))
+                .update_record(inventory, |record| record.change_entry(key, |entry| entry.is_data_set_aside = true))
                 .await?;
         }
         Step::CleanUp(key, disposal) => {

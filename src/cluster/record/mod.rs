@@ -126,9 +126,9 @@ pub struct Entry {
     /// The socket of the Docker daemon that has the member's container. A host may run several daemons.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub docker_socket: Option<String>,
-    /// Its data differed from that of other members when it was about to leave, so no purge deletes it.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub has_diverged: bool,
+    /// When it was about to leave, its data was damaged or differed from that of other members. So no purge deletes it.
+    #[serde(rename = "has_diverged", default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_data_set_aside: bool,
     /// The command `drain` has stopped it, and nothing starts it until `resume`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_drained: bool,
@@ -153,7 +153,7 @@ impl Entry {
             resource_id: None,
             runtimes: Runtimes::only(member.runtime),
             docker_socket: None,
-            has_diverged: false,
+            is_data_set_aside: false,
             is_drained: false,
         }
     }

@@ -152,6 +152,12 @@ impl Runtime for FakeRuntime {
 
     async fn stop(&self, id: &str, _: Duration) -> Result<()> {
         self.call(Effect::Members, "stop", |world, host| {
+            // At worst a crashing container has just started again, and is stopped before it logs why it crashes.
+            if let Some(crashing) =
+                world.container(host, id).filter(|found| found.inspected.status == RunState::Restarting)
+            {
+                crashing.log.clear();
+            }
             world.stop_container(host, id);
             Ok(())
         })
