@@ -63,7 +63,7 @@ impl Observer {
         let mut hashes =
             ask_for_hashes(&members, divergence::revision_to_compare(revisions, &Hashes::new()), observation).await;
         for _ in 0..FURTHER_TRIES {
-            if divergence::is_unanimous(&hashes) {
+            if !divergence::must_ask_again(&hashes, observation.voters().count()) {
                 break;
             }
             let revision = divergence::revision_to_compare(ask_for_revisions(&members).await, &hashes);

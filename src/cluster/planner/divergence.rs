@@ -57,8 +57,14 @@ pub fn repeated(first: &Hashes, second: Hashes) -> Hashes {
     second.into_iter().map(|(id, hash)| (id, hash.filter(|_| first.get(&id) == Some(&hash)))).collect()
 }
 
+/// Whether the answers differ, or one is missing that could make a majority of so many `voters`.
+pub fn must_ask_again(hashes: &Hashes, voters: usize) -> bool {
+    let answers = hashes.values().flatten().count();
+    !is_unanimous(hashes) || answers < hashes.len() && (1..quorum(voters)).contains(&answers)
+}
+
 /// Whether all answers are the same hash.
-pub fn is_unanimous(hashes: &Hashes) -> bool {
+fn is_unanimous(hashes: &Hashes) -> bool {
     let mut answers = hashes.values().flatten();
     answers.next().is_none_or(|first| matches!(first, KeyHash::Hash { .. }) && answers.all(|other| other == first))
 }
@@ -111,7 +117,7 @@ impl Observation {
         let hashes = || voters.iter().filter_map(|peer| self.hash_of(peer));
         let needed = if Rule::OnlyAMajorityOutvotesData.holds() { quorum(voters.len()) } else { 1 };
         let is_common = |hash: &KeyHash| hashes().filter(|other| other == hash).count() >= needed;
-        hashes().filter(|hash| matches!(hash, KeyHash::Hash { .. })).filter(is_common).last()
+        hashes().filter(|hash| matches!(hash, KeyHash::Hash { .. })).rfind(is_common)
     }
 
     /// Whether the member's data differs from the majority's or, if there is no majority, from any other member's.
@@ -123,9 +129,14 @@ impl Observation {
     }
 
     /// Whether the member may be the source of a snapshot, or be made the leader, from which new members get their data.
+    /// Where too few answer for a comparison, a backup that is unchecked is better than none.
     pub fn may_be_copied(&self, peer: &Peer) -> bool {
-        let is_trusted =
-            self.majority_hash().map_or(!self.has_divergence(), |majority| self.hash_of(peer) == Some(majority));
+        let only_others_answered =
+            self.hashes.get(&peer.id) == Some(&None) && self.hashes.values().any(Option::is_some);
+        let is_trusted = match self.majority_hash() {
+            Some(majority) => self.hash_of(peer) == Some(majority),
+            None => !self.has_divergence() && !only_others_answered,
+        };
         is_trusted || !Rule::DivergedDataIsNotCopied.holds()
     }
 
@@ -232,6 +243,23 @@ mod tests {
             observation.voters().map(|peer| observation.may_be_copied(peer)).collect::<Vec<_>>(),
             [true, true, false]
         );
+    }
+
+    #[test]
+    fn without_a_majority_a_member_that_answered_is_copied_rather_than_one_that_did_not() {
+        let copied = |hashes: &[_]| {
+            let observation = observed(hashes);
+            observation.voters().map(|peer| observation.may_be_copied(peer)).collect::<Vec<_>>()
+        };
+        assert_eq!(copied(&[hash(1, 7), None]), [true, false]);
+        assert_eq!(copied(&[None, None]), [true, true]);
+    }
+
+    #[test]
+    fn members_are_asked_again_if_a_missing_answer_leaves_no_majority() {
+        let is_due = |hashes: &[_]| must_ask_again(&observed(hashes).hashes, 3);
+        assert!(is_due(&[hash(1, 7), None]));
+        assert!(!is_due(&[hash(1, 7), hash(1, 7), None]));
     }
 
     #[test]
