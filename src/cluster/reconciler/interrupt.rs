@@ -66,16 +66,7 @@ pub(super) async fn within<T>(
     let cut_off = async {
         timeout_at(deadline, stop.cancelled()).await.ok();
         stop.cancel();
-        sleep(GRACE).await;
-        if downtimes.is_closed() || !Rule::StoppedMembersOutlastCtrlC.holds() {
-            interrupted("a step")
-        } else if timeout(GRACE_FOR_STOPPED_MEMBERS, downtimes.closed()).await.is_ok() {
-            sleep(GRACE).await;
-            interrupted("a step")
-        } else {
-            UserError::new("Interrupted", "A member was stopped and could not be started in time. Apply again now.")
-                .into()
-        }
+        await_end_of_grace(&downtimes).await
     };
     let outcome = tokio::select! {
         biased;
@@ -96,7 +87,39 @@ pub(super) async fn within<T>(
     }
 }
 
+/// A member that is started late in the grace period gets a whole one more in which to serve.
+async fn await_end_of_grace(downtimes: &watch::Sender<()>) -> anyhow::Error {
+    let has_stopped_member = || !downtimes.is_closed() && Rule::StoppedMembersOutlastCtrlC.holds();
+    loop {
+        if has_stopped_member() && timeout(GRACE_FOR_STOPPED_MEMBERS, downtimes.closed()).await.is_err() {
+            let detail = "A member was stopped and could not be started in time. Apply again now.";
+            return UserError::new("Interrupted", detail).into();
+        }
+        sleep(GRACE).await;
+        if !has_stopped_member() {
+            return interrupted("a step");
+        }
+    }
+}
+
 pub(super) fn interrupted(before: &str) -> anyhow::Error {
     let detail = format!("Stopped before the end of {before}. Nothing is lost: apply again to go on.");
     UserError::new("Interrupted", detail).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn the_grace_period_counts_from_the_start_of_a_stopped_member() {
+        let (interruption, began) = (Interruption::new(&CancellationToken::new()), Instant::now());
+        let (downtime, time_to_start) = (interruption.begin_downtime(), GRACE - Duration::from_secs(1));
+        let start = async move {
+            sleep(time_to_start).await;
+            drop(downtime);
+        };
+        tokio::join!(start, await_end_of_grace(&interruption.downtimes));
+        assert_eq!(began.elapsed(), time_to_start + GRACE);
+    }
 }
