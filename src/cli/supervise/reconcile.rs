@@ -10,7 +10,6 @@ use crate::cluster::planner::defragment::Defragment;
 use crate::cluster::planner::divergence::{self, Compare};
 use crate::cluster::planner::inventory::Inventory;
 use crate::cluster::planner::key_loading::{self, IfLost};
-use crate::cluster::planner::observation::Observation;
 use crate::cluster::planner::preconditions::Mode;
 use crate::cluster::planner::{Decision, DesiredState, Goal, History, Note, plan};
 use crate::cluster::reconciler::Reconciler;
@@ -50,7 +49,7 @@ struct ResourceStatus {
     /// These two are what was last logged, so that it is not logged at every check.
     reason_not_to_repair: Option<&'static str>,
     diverged: Vec<String>,
-    /// Each member's file size and bytes in use, when a space alarm was last dealt with. Until they change, nothing new can be done.
+    /// Each member's file size and bytes in use, before a space alarm was last dealt with. Until they change, nothing new can be done.
     sizes_under_alarm: Option<Vec<(i64, i64)>>,
 }
 
@@ -212,11 +211,8 @@ impl ClusterSupervisor {
 
     /// It has a backoff of its own, so that its failures hold up no repair.
     async fn defragment(&self, reconciler: &mut Reconciler, inventory: &Inventory, status: &mut ResourceStatus) {
-        let sizes_under_alarm = |observation: &Observation| {
-            let sizes = observation.statuses.values().map(|member| (member.db_size, member.db_in_use));
-            observation.has_alarm(Alarm::NoSpace).then(|| sizes.collect::<Vec<_>>())
-        };
-        let sizes = sizes_under_alarm(&inventory.observation);
+        let sizes = inventory.observation.statuses.values().map(|member| (member.db_size, member.db_in_use));
+        let sizes = inventory.observation.has_alarm(Alarm::NoSpace).then(|| sizes.collect::<Vec<_>>());
         if sizes.is_some() && sizes == status.sizes_under_alarm {
             return;
         }
@@ -239,8 +235,10 @@ impl ClusterSupervisor {
                 }
             },
         };
-        status.sizes_under_alarm = sizes_under_alarm(&reconciler.last.as_ref().unwrap_or(inventory).observation);
-        if status.sizes_under_alarm.is_none() {
+        // These are the sizes from before the round, so that a compaction during the round leads to another.
+        let has_alarm = reconciler.last.as_ref().unwrap_or(inventory).observation.has_alarm(Alarm::NoSpace);
+        status.sizes_under_alarm = sizes.filter(|_| has_alarm);
+        if !has_alarm {
             return status.defragmentations = Backoff::default();
         }
         status.defragmentations.fail(self.settings.interval);
