@@ -25,6 +25,8 @@ pub(super) struct AwsSettings {
     pub endpoint: Option<String>,
     /// In PEM.
     pub ca_bundle: Option<Vec<u8>>,
+    /// False for a server that rejects an upload with a checksum.
+    pub sends_checksums: bool,
     /// They are looked up only when a request needs them.
     pub credentials: CredentialChain,
 }
@@ -46,6 +48,8 @@ impl AwsSettings {
             std::fs::read(expand_home(&path)).with_context(|| format!("cannot read the CA bundle {path}"))
         };
         let ca_bundle = setting(&["AWS_CA_BUNDLE"], "ca_bundle").map(read).transpose()?;
+        let sends_checksums = setting(&["AWS_REQUEST_CHECKSUM_CALCULATION"], "request_checksum_calculation")
+            .is_none_or(|when| !when.trim().eq_ignore_ascii_case("when_required"));
 
         let mut loader =
             aws_config::defaults(BehaviorVersion::latest()).profile_files(files).region(Region::new(region.clone()));
@@ -70,6 +74,7 @@ impl AwsSettings {
             region,
             endpoint: config.service_config().and_then(|services| services.load_config(key)),
             ca_bundle,
+            sends_checksums,
             credentials: CredentialChain { source, last: Mutex::default() },
         })
     }

@@ -123,14 +123,17 @@ impl S3 {
             None => Arc::new(found.credentials),
         };
         let retry = RetryConfig { max_retries: 4, retry_timeout: Duration::from_secs(30), ..RetryConfig::default() };
-        // Google's S3 has no bulk delete, and a bucket with Object Lock refuses an upload that has no checksum.
+        // Google's S3 has no bulk delete.
         let mut builder = AmazonS3Builder::from_env()
             .with_bucket_name(&self.bucket)
             .with_region(found.region)
             .with_credentials(credentials)
             .with_retry(retry)
-            .with_disable_bulk_delete(true)
-            .with_checksum_algorithm(Checksum::SHA256);
+            .with_disable_bulk_delete(true);
+        // A bucket with Object Lock refuses an upload that has no checksum.
+        if found.sends_checksums {
+            builder = builder.with_checksum_algorithm(Checksum::SHA256);
+        }
         if let Some(endpoint) = self.endpoint.clone().or(found.endpoint) {
             let endpoint = if endpoint.contains("://") { endpoint } else { format!("https://{endpoint}") };
             ensure!(

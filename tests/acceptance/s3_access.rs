@@ -13,6 +13,7 @@ crate::tests![
     a_mistyped_bucket_region_or_endpoint_is_named,
     a_role_and_an_sso_session_give_the_credentials,
     uploads_have_checksums_and_deletions_go_one_by_one,
+    checksums_can_be_turned_off_as_for_the_aws_cli,
     a_download_that_breaks_off_goes_on_where_it_was,
     an_upload_may_take_longer_than_a_minute,
 ];
@@ -121,6 +122,16 @@ fn uploads_have_checksums_and_deletions_go_one_by_one() {
         |start: &str, part: &str| requests.iter().filter(|text| text.starts_with(start) && text.contains(part)).count();
     assert_eq!((count("put", ""), count("put", "x-amz-checksum-sha256: ")), (2, 2));
     assert_eq!((count("delete", ".db"), count("post", "?delete")), (1, 0));
+}
+
+fn checksums_can_be_turned_off_as_for_the_aws_cli() {
+    let lab = Lab::new(1);
+    let (tf, _server, (url, network)) = (one_member(&lab), seaweed(&lab), relay());
+    let mut snapshot = tf.cli(&format!("snapshot --to s3://backups/plain.db --s3-endpoint {url}"));
+    Said::of(snapshot.env("AWS_REQUEST_CHECKSUM_CALCULATION", "WHEN_REQUIRED")).exits(0);
+    let requests = network.requests.lock().unwrap();
+    let uploads = requests.iter().filter(|text| text.starts_with("put"));
+    assert_eq!(uploads.map(|text| text.contains("x-amz-checksum")).collect::<Vec<_>>(), [false]);
 }
 
 fn a_download_that_breaks_off_goes_on_where_it_was() {
