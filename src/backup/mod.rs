@@ -18,7 +18,7 @@ mod unpack;
 pub use database::{Database, Summary};
 pub use encryption::{Identities, Recipients};
 pub use restorable::{Backup, Point, Restorable};
-pub use retention::SnapshotSet;
+pub use retention::{SnapshotSet, Verified};
 pub use s3::S3;
 pub use save::{take, take_temporary};
 pub use store::StorageLocation;

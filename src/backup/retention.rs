@@ -58,14 +58,14 @@ impl SnapshotSet {
 
     /// Deletes all but `keep` snapshots, counting `new` first. On disk, one that has gone bad is neither counted nor
     /// deleted.
-    pub async fn prune(&self, new: &Saved, keep: usize) -> Result<()> {
+    pub async fn prune(&self, new: &Saved, keep: usize, verified: &Verified) -> Result<()> {
         let all = self.snapshots().await?.into_iter().map(|name| self.location.child(&name));
         let older: Vec<_> = all.filter(|old| old.to_string() != new.location.to_string()).collect();
         let mut kept = 1;
         for old in older.iter().filter(|_| older.len() >= keep) {
             if kept >= keep {
                 old.delete().await.with_context(|| format!("cannot delete {old}"))?;
-            } else if is_sound(old).await {
+            } else if verified.is_sound(old).await {
                 kept += 1;
             }
         }
@@ -79,16 +79,21 @@ pub(super) fn may_be_whole(name: &str, size: u64) -> bool {
     if name.ends_with(encryption::SUFFIX) { size > 0 } else { looks_whole(size) }
 }
 
-/// Only a plain file on disk can be verified. That is done only once while it is unchanged, or the supervisor would
-/// reread all after each snapshot.
-pub(super) async fn is_sound(snapshot: &StorageLocation) -> bool {
-    static VERIFIED: Mutex<BTreeMap<PathBuf, SystemTime>> = Mutex::new(BTreeMap::new());
-    let StorageLocation::File(path) = snapshot else { return true };
-    let Ok(modified) = path.metadata().and_then(|file| file.modified()) else { return false };
-    let known = snapshot.to_string().ends_with(encryption::SUFFIX) || lock(&VERIFIED).get(path) == Some(&modified);
-    let sound = known || unpack(snapshot, &Identities::default()).await.is_ok_and(|database| database.had_hash);
-    let mut verified = lock(&VERIFIED);
-    verified.retain(|path, _| path.exists());
-    verified.extend(sound.then(|| (path.clone(), modified)));
-    sound
+/// The snapshots that retention has verified, each with the time of its file's last change. Without them, the supervisor
+/// would reread all after each snapshot.
+#[derive(Default)]
+pub struct Verified(Mutex<BTreeMap<PathBuf, SystemTime>>);
+
+impl Verified {
+    /// Only a plain file on disk can be verified.
+    pub(super) async fn is_sound(&self, snapshot: &StorageLocation) -> bool {
+        let StorageLocation::File(path) = snapshot else { return true };
+        let Ok(modified) = path.metadata().and_then(|file| file.modified()) else { return false };
+        let known = snapshot.to_string().ends_with(encryption::SUFFIX) || lock(&self.0).get(path) == Some(&modified);
+        let sound = known || unpack(snapshot, &Identities::default()).await.is_ok_and(|database| database.had_hash);
+        let mut verified = lock(&self.0);
+        verified.retain(|path, _| path.exists());
+        verified.extend(sound.then(|| (path.clone(), modified)));
+        sound
+    }
 }

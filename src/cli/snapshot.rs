@@ -1,7 +1,7 @@
 //! `snapshot`, and the flags that say where snapshots go.
 
 use super::state::Source;
-use crate::backup::{self, Recipients, S3, SnapshotSet, StorageLocation};
+use crate::backup::{self, Recipients, S3, SnapshotSet, StorageLocation, Verified};
 use crate::cluster::observer::Observer;
 use anyhow::{Context, Result, anyhow, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -91,7 +91,10 @@ pub async fn run(options: Options, stop: &CancellationToken) -> Result<()> {
     eprintln!("Saved revision {}: {} bytes, SHA-256 {}", taken.revision, taken.size, taken.sha256);
     super::print(&taken.location.to_string())?;
     match options.keep {
-        Some(keep) => stop.run_until_cancelled(snapshots.prune(&taken, keep.get())).await.context("interrupted")?,
+        Some(keep) => stop
+            .run_until_cancelled(snapshots.prune(&taken, keep.get(), &Verified::default()))
+            .await
+            .context("interrupted")?,
         None => Ok(()),
     }
 }

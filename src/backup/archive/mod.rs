@@ -12,7 +12,7 @@ pub(super) mod segment;
 pub use catalog::Span;
 pub use recorder::{Ending, Progress, Recorder};
 
-use super::retention::{is_sound, may_be_whole};
+use super::retention::{Verified, may_be_whole};
 use super::save::Saved;
 use super::{Recipients, StorageLocation, Time, take};
 use crate::support::join;
@@ -99,7 +99,7 @@ impl Archive {
 
     /// Deletes all but the newest `keep` snapshots, and the changes that none of those needs. A snapshot that is seen to
     /// have gone bad is not counted, and stays until it is older than all that are kept.
-    pub async fn prune(&self, keep: usize) -> Result<()> {
+    pub async fn prune(&self, keep: usize, verified: &Verified) -> Result<()> {
         let files = self.names_and_sizes().await?;
         let is_cut_off = |snapshot: Name| {
             files.iter().any(|(name, size)| *name == snapshot && !may_be_whole(&name.to_string(), *size))
@@ -113,7 +113,7 @@ impl Archive {
                 );
             } else if kept == keep {
                 break;
-            } else if !is_cut_off(snapshot) && is_sound(&self.locate(&snapshot)).await {
+            } else if !is_cut_off(snapshot) && verified.is_sound(&self.locate(&snapshot)).await {
                 kept += 1;
             } else {
                 catalog.remove(&snapshot);
@@ -153,9 +153,9 @@ mod tests {
             std::fs::write(&path, content).unwrap();
             path
         });
-        archive.prune(2).await.unwrap();
+        archive.prune(2, &Verified::default()).await.unwrap();
         assert_eq!(paths.each_ref().map(|path| path.exists()), [true, true, true]);
-        archive.prune(1).await.unwrap();
+        archive.prune(1, &Verified::default()).await.unwrap();
         assert_eq!(paths.each_ref().map(|path| path.exists()), [false, false, true]);
     }
 }

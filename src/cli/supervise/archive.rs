@@ -2,8 +2,8 @@
 
 use super::backoff::Backoff;
 use super::reconcile::ClusterSupervisor;
-use crate::backup::Time;
 use crate::backup::archive::{Archive, Ending, Progress, Recorder};
+use crate::backup::{Time, Verified};
 use crate::cluster::observer::{Observer, connect};
 use crate::etcd::Etcd;
 use anyhow::{Context, Result};
@@ -19,6 +19,7 @@ struct Shared {
     newest_snapshot: watch::Sender<Option<Time>>,
     /// While it is false, the archive may be unmounted or hold another history, so it gets no further snapshot.
     is_recording: watch::Sender<bool>,
+    verified: Verified,
 }
 
 impl ClusterSupervisor {
@@ -26,8 +27,12 @@ impl ClusterSupervisor {
         let Some(parent) = &self.settings.archive else { return };
         let archive = Archive::of_cluster(parent, &self.observer().actor.spec.incarnation);
         self.metrics.archive_started(&self.address);
-        let shared =
-            Shared { archive, newest_snapshot: watch::Sender::new(None), is_recording: watch::Sender::new(false) };
+        let shared = Shared {
+            archive,
+            newest_snapshot: watch::Sender::new(None),
+            is_recording: watch::Sender::new(false),
+            verified: Verified::default(),
+        };
         tokio::join!(self.record_changes(&shared), self.add_snapshots(&shared));
     }
 
@@ -36,7 +41,7 @@ impl ClusterSupervisor {
     }
 
     async fn record_changes(&self, shared: &Shared) {
-        let Shared { archive, newest_snapshot, is_recording } = shared;
+        let Shared { archive, newest_snapshot, is_recording, .. } = shared;
         let mut recorder = Recorder::new(archive.clone(), self.settings.recipients.clone());
         let (mut complaint, mut failed_snapshots) = (String::new(), Backoff::default());
         let mut comparisons = Backoff::default();
@@ -51,7 +56,7 @@ impl ClusterSupervisor {
                         (pause, failed_snapshots) = (Duration::ZERO, Backoff::default());
                         newest_snapshot.send_replace(Some(time));
                         // After a restore nothing is pruned, so that the history before it stays for a while.
-                        if ending == Ending::NoSnapshot { Ok(()) } else { self.prune(archive).await }
+                        if ending == Ending::NoSnapshot { Ok(()) } else { self.prune(shared).await }
                     }
                     Err(error) => {
                         pause = failed_snapshots.fail(RECONNECT_PAUSE);
@@ -129,7 +134,7 @@ impl ClusterSupervisor {
 
     /// The age counts from the newest snapshot that is there. The first one is the recorder's.
     async fn add_snapshots(&self, shared: &Shared) {
-        let Shared { archive, newest_snapshot: newest, is_recording } = shared;
+        let Shared { archive, newest_snapshot: newest, is_recording, .. } = shared;
         let (mut backoff, mut changes) = (Backoff::default(), newest.subscribe());
         while !self.stop.is_cancelled() {
             let known = *changes.borrow_and_update();
@@ -151,7 +156,7 @@ impl ClusterSupervisor {
                 () = self.stop.cancelled() => return,
             }
             let outcome = match known {
-                Some(_) => self.add_snapshot(archive, newest).await,
+                Some(_) => self.add_snapshot(shared).await,
                 None => match self.stop.run_until_cancelled(archive.newest_snapshot()).await {
                     Some(Ok(Some(found))) => {
                         newest.send_modify(|known| *known = (*known).max(Some(found)));
@@ -174,7 +179,8 @@ impl ClusterSupervisor {
         }
     }
 
-    async fn add_snapshot(&self, archive: &Archive, newest: &watch::Sender<Option<Time>>) -> Result<()> {
+    async fn add_snapshot(&self, shared: &Shared) -> Result<()> {
+        let Shared { archive, newest_snapshot: newest, .. } = shared;
         let add = async {
             let source =
                 self.stop.run_until_cancelled(self.observer().snapshot_source()).await.context("interrupted")??;
@@ -184,11 +190,11 @@ impl ClusterSupervisor {
         self.metrics.snapshotted(&self.address, true);
         tracing::info!("{}: saved {}", self.address, saved.location);
         newest.send_replace(Some(saved.taken_at));
-        self.prune(archive).await
+        self.prune(shared).await
     }
 
-    async fn prune(&self, archive: &Archive) -> Result<()> {
+    async fn prune(&self, Shared { archive, verified, .. }: &Shared) -> Result<()> {
         let Some(keep) = self.settings.keep else { return Ok(()) };
-        self.stop.run_until_cancelled(archive.prune(keep)).await.unwrap_or(Ok(()))
+        self.stop.run_until_cancelled(archive.prune(keep, verified)).await.unwrap_or(Ok(()))
     }
 }

@@ -2,7 +2,7 @@
 
 use super::backoff::Backoff;
 use super::reconcile::ClusterSupervisor;
-use crate::backup::{SnapshotSet, Time};
+use crate::backup::{SnapshotSet, Time, Verified};
 use crate::support::{Timestamp, now};
 use std::time::Duration;
 use tokio::time::Instant;
@@ -16,7 +16,7 @@ impl ClusterSupervisor {
         let snapshots = SnapshotSet { location, incarnation, recipients };
         let mut newest: Option<Timestamp> =
             self.stop.run_until_cancelled(snapshots.newest()).await.and_then(Result::ok).flatten().map(Time::seconds);
-        let mut backoff = Backoff::default();
+        let (mut backoff, verified) = (Backoff::default(), Verified::default());
         loop {
             self.metrics.set_snapshot_time(&self.address, newest);
             let age =
@@ -36,7 +36,7 @@ impl ClusterSupervisor {
                 tracing::info!("{}: saved {}", self.address, taken.location);
                 newest = Some(taken.taken_at.seconds());
                 let Some(keep) = self.settings.keep else { return Ok(()) };
-                self.stop.run_until_cancelled(snapshots.prune(&taken, keep)).await.unwrap_or(Ok(()))
+                self.stop.run_until_cancelled(snapshots.prune(&taken, keep, &verified)).await.unwrap_or(Ok(()))
             };
             let outcome = take.await;
             self.metrics.snapshotted(&self.address, outcome.is_ok());

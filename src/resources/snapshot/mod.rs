@@ -5,7 +5,7 @@ mod model;
 
 use super::common::context::Context;
 use super::model::{read_config, reread_config};
-use crate::backup::{S3, SnapshotSet, StorageLocation};
+use crate::backup::{S3, SnapshotSet, StorageLocation, Verified};
 use crate::cluster::Actor;
 use crate::cluster::observer::Observer;
 use crate::plugin::schema::Block;
@@ -116,7 +116,7 @@ impl Resource for Snapshot {
         };
         let taken = diags.check("The snapshot failed", take.await)?;
         if let Some(keep) = keep
-            && let Err(error) = self.context.unless_stopped(snapshots.prune(&taken, keep)).await
+            && let Err(error) = self.context.unless_stopped(snapshots.prune(&taken, keep, &Verified::default())).await
         {
             diags.warn("Old snapshots were not deleted", format!("{error:#}"));
         }
