@@ -13,6 +13,7 @@ crate::tests![
     steps_say_why_and_are_not_repeated_after_the_apply,
     a_plan_says_that_it_cannot_list_the_steps_for_unknown_hosts,
     what_etcd_would_refuse_fails_the_plan,
+    the_plan_checks_the_version_of_a_new_member_resource,
     no_warning_is_folded_into_another,
     a_warning_of_the_plan_is_not_repeated_by_the_apply,
     data_of_a_newer_etcd_is_named_as_such,
@@ -147,6 +148,19 @@ fn what_etcd_would_refuse_fails_the_plan() {
     ] {
         tf.set(&cluster(&(members(&[1]) + &edit))).run("plan").exits(1).says(&[error]).never_says("Steps for");
     }
+}
+
+fn the_plan_checks_the_version_of_a_new_member_resource() {
+    let lab = Lab::new(1);
+    let tf = lab.terraform();
+    tf.set(&cluster(&members(&[1]))).apply_only();
+    let plan = |image: &str| {
+        let resource = member_resource(2).replace("peer_address", &format!("image = {image:?}\npeer_address"));
+        tf.set(&(cluster(&members(&[1])) + &resource)).run("plan")
+    };
+    plan(&image(0)).exits(0).says(&["likely to be refused", "etcd cannot go back"]);
+    plan("lab/etcd:v3.7.1").exits(1).says(&["cannot skip a minor version"]).never_says("will join");
+    plan(&image(1)).exits(0).says(&["m2 will join"]).never_says("refused");
 }
 
 fn no_warning_is_folded_into_another() {

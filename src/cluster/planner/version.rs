@@ -142,6 +142,21 @@ pub fn check_stated_changes(actor: &Actor, observation: &Observation) -> Result<
     Ok(())
 }
 
+/// Checks the version of a member resource that does not exist yet. Its plan has no refresh, so the cluster counts as running
+/// what its own members' images state. An older minor version gives only a warning, as other member resources may still run it.
+pub fn check_stated_join(actor: &Actor, member: &Member) -> Result<Option<UserError>, UserError> {
+    let stated: Option<Vec<_>> = actor.spec.members.values().map(Member::stated_version).collect();
+    let is_in_use = actor.spec.members.values().any(|other| other.image == member.image);
+    let new = member.stated_version().filter(|_| !is_in_use);
+    let Some((oldest, new)) = stated.and_then(|stated| stated.into_iter().min()).zip(new) else { return Ok(None) };
+    let auth_is_on = actor.spec.auth_enabled == Some(true);
+    match check_change((actor, &Observation::default()), member, (Some(oldest), new), auth_is_on) {
+        Ok(_) => Ok(None),
+        Err(refusal) if new.minor() < oldest.minor() => Ok(Some(refusal)),
+        Err(refusal) => Err(refusal),
+    }
+}
+
 /// Older versions take the whole of `--peer-cert-allowed-cn` for one name, and would reject every peer.
 pub fn check_allowed_names(actor: &Actor, observation: &Observation, oldest: Option<Version>) -> Result<(), UserError> {
     let mut names: BTreeSet<_> =

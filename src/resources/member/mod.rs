@@ -13,9 +13,9 @@ use crate::cluster::Actor;
 use crate::cluster::config::{Member, Spec};
 use crate::cluster::observer::Observer;
 use crate::cluster::observer::report::Report;
-use crate::cluster::planner::Forecast;
 use crate::cluster::planner::divergence::Compare;
 use crate::cluster::planner::inventory::Inventory;
+use crate::cluster::planner::{Forecast, version};
 use crate::cluster::private_state::PrivateState;
 use crate::cluster::reconciler::Reconciler;
 use crate::cluster::reconciler::destroy::leave;
@@ -170,10 +170,13 @@ impl EtcdMember {
         let (old, plan_time) = (private_state.member.as_ref(), private_state.now.unwrap_or_else(now));
         let resolved = read_config(diags, &config, |config| config::resolve(config, old, plan_time))?;
         if prior.is_none() {
+            if let Some((spec, member)) = &resolved {
+                check_version_of_new_member(diags, &private_state.member_actor(spec, Some(member))?, member)?;
+            }
             let program = resolved.as_ref().map_or("etcd".into(), |(_, member)| member.program());
             let detail = format!(
                 "The apply adds it as a learner, starts {program}, and promotes it once it has caught up. The plan has \
-                 not inspected its host, so only the apply checks that, the version and the quorum."
+                 not inspected its host, so only the apply checks that and the quorum."
             );
             self.announce(diags, &config, "join", &detail);
         }
@@ -290,6 +293,14 @@ impl EtcdMember {
         member.route.recorded_keys = Some(entry.host_keys.clone());
         Some(PrivateState { member: Some(member), resource_id: entry.resource_id.clone(), ..PrivateState::default() })
     }
+}
+
+fn check_version_of_new_member(diags: &mut Diagnostics, actor: &Actor, member: &Member) -> Option<()> {
+    let checked = version::check_stated_join(actor, member);
+    if let Some(refusal) = checked.map_err(|error| diags.error(error.summary, error.detail)).ok()? {
+        diags.warn(format!("The apply is likely to be refused. {}", refusal.summary), refusal.detail);
+    }
+    Some(())
 }
 
 /// Returns `None` while the cluster or the name is unknown.
