@@ -15,11 +15,11 @@ crate::tests![
 ];
 
 const THREE: [usize; 3] = [1, 2, 3];
-const RIGHT: &str = "the-right-value";
+pub const RIGHT: &str = "the-right-value";
 const WRONG: &str = "the-wrong-value";
 
-/// `tool` is `docker` or `systemctl`.
-fn change_the_value(lab: &Lab, tf: &Terraform, host: usize, tool: &str) {
+/// `tool` is `docker`, `podman` or `systemctl`.
+pub fn change_the_value(lab: &Lab, tf: &Terraform, host: usize, tool: &str) {
     tf.etcdctl(host, &format!("put key {RIGHT}"));
     let database = format!("/var/lib/etcd/m{host}.etcd/member/snap/db");
     lab.on(
@@ -44,7 +44,7 @@ fn old_data_stays(lab: &Lab, host: usize) -> bool {
     contains(&lab.path(host, &format!("/var/lib/etcd/m{host}.etcd/member/snap/db")), WRONG)
 }
 
-fn make_leader(tf: &Terraform, host: usize) {
+pub fn make_leader(tf: &Terraform, host: usize) {
     let leader = tf.leader(&THREE);
     if leader != host {
         tf.etcdctl(leader, &format!("move-leader {}", tf.member_id(leader, &format!("m{host}"))));

@@ -1,12 +1,15 @@
 //! Podman, and changes of `runtime`.
 
+use crate::divergence::{RIGHT, change_the_value};
 use crate::lab::systemd::{cluster, preinstalled};
-use crate::lab::terraform::{member, members};
+use crate::lab::terraform::{Said, member, members};
 use crate::lab::{Lab, eventually, image};
 
 crate::tests![
     members_under_podman_are_rolled_and_repaired,
     a_member_under_podman_returns_after_a_reboot,
+    day_two_works_under_podman,
+    day_two_works_under_systemd,
     podman_that_starts_nothing_at_boot_is_refused,
     a_killed_change_of_runtime_is_finished_on_the_same_data,
     a_killed_change_of_runtime_is_reverted,
@@ -52,6 +55,34 @@ fn a_member_under_podman_returns_after_a_reboot() {
     let login = tf.credentials();
     eventually("the key", || login.etcdctl(lab.file(""), &login.url(1), "get kept").text.contains("yes"));
     tf.has_no_changes();
+}
+
+fn day_two_works_under_podman() {
+    let lab = Lab::with_systemd(3);
+    THREE.iter().for_each(|&host| lab.enable_podman(host, &[2]));
+    day_two_works(&lab, "podman", "podman");
+}
+
+fn day_two_works_under_systemd() {
+    day_two_works(&Lab::with_systemd(3), "systemd", "systemctl");
+}
+
+/// What `divergence.rs` and `space.rs` check in detail under Docker. `tool` stops and starts a member.
+fn day_two_works(lab: &Lab, runtime: &str, tool: &str) {
+    let tf = lab.terraform();
+    tf.set(&config(runtime, &THREE)).apply_only();
+    change_the_value(lab, &tf, 3, tool);
+    Said::of(&mut tf.cli("doctor")).exits(1).says(&["m3 [divergence]"]).never_says("Not checked");
+    tf.apply_only();
+    assert_eq!(tf.value(3, "key"), RIGHT);
+
+    tf.fill(8);
+    tf.etcdctl(1, "del --prefix bulk/");
+    let size = || lab.path(1, "/var/lib/etcd/m1.etcd/member/snap/db").metadata().unwrap().len();
+    eventually("a large database", || size() > 8 << 20);
+    Said::of(&mut tf.cli("compact")).exits(0);
+    Said::of(&mut tf.cli("defragment")).exits(0);
+    assert!(size() < 4 << 20, "{}", size());
 }
 
 fn podman_that_starts_nothing_at_boot_is_refused() {
