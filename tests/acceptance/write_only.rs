@@ -10,6 +10,7 @@ crate::tests![
     a_write_only_ca_key_is_stored_nowhere,
     a_write_only_ca_key_is_not_stored_on_the_hosts_either,
     the_key_of_the_built_in_ca_cannot_be_write_only,
+    a_write_only_ca_key_is_used_when_its_version_changes,
     a_write_only_password_changes_with_its_version,
     ephemeral_credentials_log_in,
     a_certificate_is_issued_with_the_key_on_the_hosts,
@@ -65,6 +66,26 @@ fn the_key_of_the_built_in_ca_cannot_be_write_only() {
         serde_json::from_str(&read(lab.path(1, "/etc/flexkube/etcd/keys@m1/keys.json"))).unwrap();
     let argument = format!("ca_private_key_wo = {}\n", key_file["keys"]["cas"][0]["identity"]["key"]);
     tf.set(&cluster_with_keys_on_hosts(&(argument + &members(&[1])))).refuses(&["Give ca_certificate too"]);
+}
+
+/// A key that does not fit the CA shows that the apply has read it.
+fn a_write_only_ca_key_is_used_when_its_version_changes() {
+    let lab = Lab::new(1);
+    let tf = lab.terraform();
+    make_ca(&tf);
+    let config = |version: u8| {
+        let ca = format!(
+            "ca_certificate = file(\"ca.crt\")\nca_private_key_wo = file(\"ca.key\")\nca_private_key_wo_version = {version}\n"
+        );
+        cluster_without_secrets(&(ca + &members(&[1])))
+    };
+    tf.set(&config(1)).apply();
+    let runs = lab.runs(&[1]);
+    tf.set(&config(2)).has_changes().says(&["1 to change"]);
+    tf.apply();
+    assert_eq!(lab.runs(&[1]), runs);
+    tf.shell("openssl ecparam -name prime256v1 -genkey -noout -out ca.key");
+    tf.set(&config(3)).refuses(&["ca_private_key_wo"]);
 }
 
 fn user(arguments: &str) -> String {
