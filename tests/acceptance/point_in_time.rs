@@ -3,7 +3,7 @@
 use crate::lab::backups::{restore_block, restored};
 use crate::lab::load::block_on;
 use crate::lab::terraform::{Terraform, cluster, members};
-use crate::lab::{Lab, etcd_tool, eventually, image, run, write};
+use crate::lab::{Lab, etcd_tool, eventually, image, run, systemd, write};
 use crate::runbook::{in_lab, runbook};
 use etcd_client::{Client, DeleteOptions, GetOptions, PutOptions, Txn, TxnOp};
 use nix::sys::signal::Signal;
@@ -12,6 +12,7 @@ crate::tests![
     random_changes_are_restored_exactly_on_the_newest_etcd,
     random_changes_are_restored_exactly_on_the_oldest_etcd,
     a_snapshot_is_rewound_to_before_a_mistaken_deletion,
+    a_revision_is_restored_under_systemd,
     a_time_is_restored_on_new_hosts,
     a_time_at_which_the_archive_was_behind_gives_a_warning,
     a_time_at_which_a_slow_store_held_the_archive_up_gives_a_warning,
@@ -136,6 +137,19 @@ fn a_snapshot_is_rewound_to_before_a_mistaken_deletion() {
     tf.apply().says(&["Users and roles are as in the snapshot"]);
     assert_eq!(tf.etcdctl(1, "get --prefix app/ --print-value-only"), "2\n3");
     assert!(tf.revision(1) > 5);
+}
+
+fn a_revision_is_restored_under_systemd() {
+    let lab = Lab::with_systemd(1);
+    let tf = lab.terraform();
+    let config = |restore: &str| systemd::cluster(&(systemd::preinstalled(2) + &members(&[1]) + restore));
+    tf.set(&config("")).apply_only();
+    let supervisor = tf.start_archiving("archive", "");
+    tf.change(&["put state good", "put state bad"]);
+    tf.await_archive("archive", 1);
+    drop(supervisor);
+    tf.set(&config(&restore_block("archive", "revision = 2"))).apply();
+    assert_eq!(tf.value(1, "state"), "good");
 }
 
 /// In another zone than UTC, as people write it.
