@@ -53,7 +53,8 @@ fn kills_a_new_leader_and_a_new_member_leave_no_gap_and_no_duplicate() {
 
     let segments = segments(&tf);
     assert!(segments.is_sorted_by(|one, next| one.1 + 1 == next.0), "{segments:?}");
-    assert_eq!((segments[0].0, segments[segments.len() - 1].1), (2, last));
+    // A write that the load had in flight at its end may be later still.
+    assert!(segments[0].0 == 2 && segments[segments.len() - 1].1 >= last, "{segments:?}");
     tf.etcdctl(1, "del --from-key !");
     tf.set(&restored(&[1], "archive", "")).apply_only();
     load.verify(&tf.credentials(), &[1]);
@@ -90,6 +91,7 @@ fn a_directory_that_is_away_leaves_no_gap() {
     let tf = lab.terraform();
     tf.set(&cluster(&members(&[1]))).apply_only();
     let _supervisor = tf.start_archiving("archive", "");
+    eventually("the recorder", || tf.supervisor_log().contains("archiving from"));
     tf.shell("mv archive away; mkdir archive");
     tf.etcdctl(1, "put meanwhile yes");
     eventually("the warning", || tf.supervisor_log().contains("Mount it again"));

@@ -1,7 +1,7 @@
 //! Snapshots, on disk and in S3.
 
 use crate::lab::s3::seaweed;
-use crate::lab::terraform::{Said, Terraform, cluster, members};
+use crate::lab::terraform::{STEADY_LEADER, Said, Terraform, cluster, members};
 use crate::lab::{Lab, etcd_tool, eventually, read, run, shell, write};
 use crate::runbook::{in_lab, runbook};
 use std::os::unix::fs::PermissionsExt;
@@ -36,7 +36,7 @@ fn count_files(tf: &Terraform, directory: &str) -> usize {
 fn a_snapshot_comes_from_a_follower_and_is_whole_and_private() {
     let lab = Lab::new(3);
     let tf = lab.terraform();
-    tf.set(&in_lab(&runbook("Take snapshots"))).apply();
+    tf.set(&in_lab(&runbook("Take snapshots")).replacen("size ", &format!("{STEADY_LEADER}size "), 1)).apply();
     let (file, taken) = (tf.directory.join(url(&tf)), tf.resource("flexkube_etcd_snapshot.main"));
     assert_eq!(
         (file.metadata().unwrap().permissions().mode() & 0o777, file.metadata().unwrap().len()),

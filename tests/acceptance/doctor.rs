@@ -78,6 +78,8 @@ fn a_disk_is_named_whose_fsyncs_are_too_slow_for_many_to_be_measured() {
 fn findings_with_fsyncs_of(milliseconds: u32) -> Vec<String> {
     let lab = Lab::new(3);
     let tf = three(&lab, "");
+    // A leader's slow disk holds up doctor's own writes, and so leaves the fewest operations to measure.
+    crate::divergence::make_leader(&tf, 2);
     let mut strace = lab.command_on(2, "strace");
     strace.args([
         "-f",
@@ -111,8 +113,11 @@ fn a_long_round_trip_is_held_against_the_heartbeat() {
             }
         });
     }
-    let (names, text) = findings(&tf);
-    assert!(names.contains(&"round-trip m1".into()) && text.contains("A round trip to m3"), "{text}");
+    // The queue drains whenever one of those threads gets no CPU, and doctor rightly takes the shortest round trip.
+    eventually("the finding", || {
+        let (names, text) = findings(&tf);
+        names.contains(&"round-trip m1".into()) && text.contains("A round trip to m3")
+    });
 }
 
 fn a_blocked_peer_port_is_named() {

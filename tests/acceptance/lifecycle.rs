@@ -1,7 +1,7 @@
 //! Creating, resizing, moving and upgrading.
 
 use crate::lab::load::Credentials;
-use crate::lab::terraform::{addresses, cluster, member, members};
+use crate::lab::terraform::{STEADY_LEADER, addresses, cluster, member, members};
 use crate::lab::{Daemon, Lab, VERSIONS, etcd_tool, eventually, image, ip, read, run};
 use std::os::unix::fs::PermissionsExt;
 
@@ -33,9 +33,10 @@ fn a_new_cluster_keeps_its_keys_private_and_admits_no_anonymous_client() {
 fn any_change_of_members_is_one_apply() {
     let lab = Lab::new(6);
     let tf = lab.terraform();
-    tf.set(&cluster(&members(&[1]))).apply_only();
+    let config = |hosts: &[usize]| cluster(&(members(hosts) + STEADY_LEADER));
+    tf.set(&config(&[1])).apply_only();
     let (load, first_run) = (tf.load(&[1, 2, 3, 4, 5, 6]), lab.runs(&[1]));
-    tf.set(&cluster(&members(&[1, 2, 3, 4, 5]))).apply();
+    tf.set(&config(&[1, 2, 3, 4, 5])).apply();
     assert_eq!(lab.logs(1, "etcd-m1").matches("\"promote member\"").count(), 4, "each joins as a learner");
     assert_eq!((tf.member_names(5).join(" "), lab.runs(&[1])), ("m1 m2 m3 m4 m5".into(), first_run));
     load.verify(&tf.credentials(), &[1, 2, 3, 4, 5]);
@@ -44,7 +45,7 @@ fn any_change_of_members_is_one_apply() {
     let mut stay: Vec<_> = (1..=5).filter(|host| *host != leader).take(3).collect();
     let runs = lab.runs(&stay);
     let handover = format!("received MsgTimeoutNow from {}", tf.member_id(1, &format!("m{leader}")));
-    tf.set(&cluster(&members(&stay))).has_changes().says(&["Fewest failures tolerated on the way: 1."]);
+    tf.set(&config(&stay)).has_changes().says(&["Fewest failures tolerated on the way: 1."]);
     tf.apply();
     assert!(stay.iter().any(|&host| lab.logs(host, &format!("etcd-m{host}")).contains(&handover)));
     assert_eq!((tf.member_names(stay[0]).len(), lab.runs(&stay)), (3, runs.clone()));
@@ -54,14 +55,14 @@ fn any_change_of_members_is_one_apply() {
     );
 
     stay[2] = 6;
-    tf.set(&cluster(&members(&stay))).apply();
+    tf.set(&config(&stay)).apply();
     assert_eq!(lab.runs(&stay[..2]), runs[..2]);
     assert_eq!(tf.member_names(6), stay.iter().map(|host| format!("m{host}")).collect::<Vec<_>>());
     load.verify(&tf.credentials(), &stay);
 
     // Two of these return to hosts that hold their old data.
     let others: Vec<_> = (1..=6).filter(|host| !stay.contains(host)).collect();
-    tf.set(&cluster(&members(&others))).apply().says(&["Old data was left in place"]);
+    tf.set(&config(&others)).apply().says(&["Old data was left in place"]);
     assert_eq!(tf.member_names(others[0]), others.iter().map(|host| format!("m{host}")).collect::<Vec<_>>());
     load.verify(&tf.credentials(), &others);
     tf.destroy();
@@ -99,13 +100,14 @@ fn on_version(version: usize, hosts: &[usize], more: &str) -> String {
 fn etcd_3_4_changes_members_and_is_upgraded_after_a_snapshot_with_the_leader_last() {
     let lab = Lab::new(4);
     let tf = lab.terraform();
-    tf.set(&on_version(0, &[1, 2, 4], "")).apply();
+    tf.set(&on_version(0, &[1, 2, 4], STEADY_LEADER)).apply();
     let load = tf.load(&[1, 2, 3]);
-    tf.set(&on_version(0, &[1, 2, 3], "")).apply();
+    tf.set(&on_version(0, &[1, 2, 3], STEADY_LEADER)).apply();
     assert_eq!(tf.member_names(3), ["m1", "m2", "m3"]);
 
     let (leader, mark) = (tf.leader(&[1, 2, 3]), lab.mark());
-    let said = tf.set(&on_version(1, &[1, 2, 3], "")).apply().says(&["A snapshot was taken before the upgrade"]);
+    let said =
+        tf.set(&on_version(1, &[1, 2, 3], STEADY_LEADER)).apply().says(&["A snapshot was taken before the upgrade"]);
     assert_eq!(lab.started_since(mark)[2..], [format!("m{leader}")]);
     assert_eq!([1, 2, 3].map(|host| tf.version(host)), [VERSIONS[1].as_str(); 3]);
     let kept = said.text.split_whitespace().find(|word| word.contains("/flexkube/before-3.5")).unwrap();

@@ -1,7 +1,7 @@
 //! The tasks of the README and the guides, done with the very examples that those pages show.
 
 use crate::access::with_agent;
-use crate::lab::terraform::{Said, Terraform, cluster, members};
+use crate::lab::terraform::{STEADY_LEADER, Said, Terraform, cluster, members};
 use crate::lab::{Daemon, Lab, PROJECT, etcd_tool, eventually, ip, provider, read, write};
 use crate::runbook::{example, first_cluster, in_lab, runbook};
 use std::path::Path;
@@ -66,12 +66,13 @@ fn readme_output(start: &str) -> Vec<String> {
 fn the_readme_shows_a_real_plan_and_a_real_doctor() {
     let lab = Lab::new(4);
     let tf = lab.terraform();
-    tf.set(&first_cluster()).apply_only();
+    let config = first_cluster().replace("size ", &format!("{STEADY_LEADER}size "));
+    tf.set(&config).apply_only();
     let first = tf.cluster()["members"]["etcd-0000"]["id"].as_str().unwrap().to_owned();
     tf.etcdctl(tf.leader(&THREE), &format!("move-leader {first}"));
     let shows =
         |said: Said, start| drop(said.says(&readme_output(start).iter().map(String::as_str).collect::<Vec<_>>()));
-    shows(tf.set(&first_cluster().replace(&ip(3), &ip(4))).has_changes(), "$ terraform plan");
+    shows(tf.set(&config.replace(&ip(3), &ip(4))).has_changes(), "$ terraform plan");
 
     // Open connections stay, so the member goes on serving.
     lab.on(

@@ -1,7 +1,7 @@
 //! The commands for people, and the status data source.
 
 use crate::lab::load::block_on;
-use crate::lab::terraform::{SSH, Said, cluster, members};
+use crate::lab::terraform::{SSH, STEADY_LEADER, Said, cluster, members};
 use crate::lab::{Daemon, Lab, eventually, image, read, shell, write};
 use serde_json::{Value, json};
 
@@ -14,14 +14,14 @@ crate::tests![
 const THREE: [usize; 3] = [1, 2, 3];
 
 /// A cluster whose state lacks the SSH key.
-pub fn with_the_key_in_the_provider(hosts: &[usize]) -> String {
-    format!("provider \"flexkube\" {{\n{SSH}\n}}\n{}", cluster(&members(hosts)).replace(SSH, "ssh {}"))
+pub fn with_the_key_in_the_provider(body: &str) -> String {
+    format!("provider \"flexkube\" {{\n{SSH}\n}}\n{}", cluster(body).replace(SSH, "ssh {}"))
 }
 
 fn commands_say_what_the_state_lacks() {
     let lab = Lab::new(1);
     let tf = lab.terraform();
-    tf.set(&with_the_key_in_the_provider(&[1])).apply_only();
+    tf.set(&with_the_key_in_the_provider(&members(&[1]))).apply_only();
     Said::of(&mut tf.cli("status")).exits(1).says(&["No credentials were found"]);
     Said::of(&mut tf.cli("supervise --cluster typo")).exits(1).says(&["has no cluster \"typo\""]);
     let in_colour = ["supervise", "--state-command", "terraform apply no-such-plan"];
@@ -40,7 +40,7 @@ fn the_status_command_and_data_source_report_health() {
     let check = format!(
         "check \"etcd\" {{\n{status}\nassert {{\ncondition = data.flexkube_etcd_status.main.healthy\nerror_message = \"etcd is unwell\"\n}}\n}}\n"
     );
-    tf.set(&(cluster(&members(&THREE)) + &check)).apply_only().never_says("etcd is unwell");
+    tf.set(&(cluster(&(members(&THREE) + STEADY_LEADER)) + &check)).apply_only().never_says("etcd is unwell");
     let (seen, leader) = (tf.resource("flexkube_etcd_status.main"), format!("m{}", tf.leader(&THREE)));
     assert_eq!(
         (&seen["leader"], &seen["failures_tolerated"], &seen["alarms"], &seen["members"]["m2"]["status"]),

@@ -284,6 +284,9 @@ fn a_key_on_a_lease_that_the_snapshot_lacks_expires() {
     let supervisor = tf.start_archiving("archive", "");
     let lease = tf.etcdctl(1, "lease grant 15").split(' ').nth(1).unwrap().to_owned();
     tf.etcdctl(1, &format!("put --lease {lease} held yes"));
+    tf.await_archive("archive", 1);
+    // If etcd was too slow to tell the lease's length for that segment, the next one has it.
+    tf.etcdctl(1, "put later yes");
     let revision = tf.await_archive("archive", 1);
     drop(supervisor);
 

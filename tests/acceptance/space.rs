@@ -17,13 +17,24 @@ pub fn full_cluster(lab: &Lab) -> Terraform {
     let tf = lab.terraform();
     tf.set(&cluster(&(members(&THREE) + "extra_args = { quota-backend-bytes = \"12MiB\" }"))).apply_only();
     let login = tf.credentials();
-    block_on(async {
+    tf.etcdctl(1, "put kept yes");
+    let fill = async || {
         let mut client = login.connect(&login.url(1)).await.unwrap();
-        client.put("kept", "yes", None).await.unwrap();
         while client.put("bulk", vec![0; 32 << 10], None).await.is_ok() {}
+    };
+    // An election ends the writes too.
+    eventually("the alarm", || {
+        block_on(fill());
+        alarms(&tf).is_some_and(|alarms| alarms.contains("NOSPACE"))
     });
-    eventually("the alarm", || tf.etcdctl(1, "alarm list").contains("NOSPACE"));
     tf
+}
+
+/// None if etcd has dropped the request, as it does while the leader hands over.
+fn alarms(tf: &Terraform) -> Option<String> {
+    let login = tf.credentials();
+    let said = login.etcdctl(tf.directory.clone(), &login.url(1), "alarm list");
+    (said.code == 0).then(|| said.text.trim().into())
 }
 
 fn compact_and_defragment_end_a_space_alarm() {
@@ -49,7 +60,7 @@ fn the_supervisor_defragments_under_a_space_alarm_or_says_why_not() {
     let _supervisor = Daemon::start(&tf.cli("supervise --interval 1s --defragment"), &log);
     eventually("its reason", || read(&log).contains("Defragmenting has made no room"));
     Said::of(&mut tf.cli("compact --keep 2")).exits(0);
-    eventually("the end of the alarm", || tf.etcdctl(1, "alarm list").is_empty());
+    eventually("the end of the alarm", || alarms(&tf).is_some_and(|alarms| alarms.is_empty()));
     assert_eq!(tf.etcdctl(2, "put new value"), "OK");
     assert!(!read(&log).contains('\u{1b}'));
 }

@@ -1,7 +1,7 @@
 //! The supervisor: its repairs, its backups and its metrics.
 
 use crate::lab::load::block_on;
-use crate::lab::terraform::{Said, Terraform, cluster, member, members};
+use crate::lab::terraform::{STEADY_LEADER, Said, Terraform, cluster, member, members};
 use crate::lab::{Daemon, Lab, VERSIONS, eventually, image, read, write};
 use nix::sys::signal::Signal;
 use std::process::Command;
@@ -82,8 +82,8 @@ fn the_supervisor_never_creates_a_cluster_and_goes_on_with_the_others() {
     let lab = Lab::new(2);
     let (tf, main) = (lab.terraform(), cluster(&members(&[1])));
     tf.set(&(cluster(&member("doomed", 2, "")).replace("\"main\"", "\"doomed\"") + &main)).apply_only();
-    let _supervisor = supervise(&tf, 9379, "");
     lab.on(2, "docker rm -f etcd-doomed; rm -r /var/lib/etcd/doomed.etcd");
+    let _supervisor = supervise(&tf, 9379, "");
     await_metric(9379, &["flexkube_cluster_repair_failing", "doomed"], |failing| failing == 1.0);
     is_repaired(&lab, 1, "docker rm -f etcd-m1");
     assert_eq!(metric(9379, &["flexkube_clusters_failed_total"]), Some(1.0));
@@ -172,7 +172,7 @@ fn the_supervisor_removes_a_helper_container_that_a_reboot_made_it_leave() {
 fn the_supervisor_backs_up_and_defragments() {
     let lab = Lab::new(3);
     let tf = lab.terraform();
-    tf.set(&crate::operator::with_the_key_in_the_provider(&THREE)).apply_only();
+    tf.set(&crate::operator::with_the_key_in_the_provider(&(members(&THREE) + STEADY_LEADER))).apply_only();
     let credentials = tf.credentials();
     block_on(async {
         let mut client = credentials.connect(&credentials.url(1)).await.unwrap();

@@ -48,9 +48,12 @@ fn only_a_host_that_its_peers_cannot_reach_either_is_given_up_early() {
         lab.on(follower, &format!("{chain}; nft add rule ip dead in tcp dport {ports} drop"));
     };
     drop_ports("22");
-    tf.has_no_changes().says(&["does not answer within 10s"]);
+    tf.has_no_changes().says(&["does not answer within"]).never_says("cannot connect to it either");
     drop_ports("2379-2380");
-    tf.has_no_changes().says(&["the other members cannot connect to it either"]);
+    // The probe of a host that is itself slow to answer does not count.
+    eventually("a plan that gives the host up", || {
+        tf.has_no_changes().flowed().contains("cannot connect to it either")
+    });
 }
 
 fn nothing_changes_while_most_hosts_are_dead() {

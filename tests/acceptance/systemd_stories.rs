@@ -167,8 +167,8 @@ fn the_supervisor_repairs_the_unit_of_a_member_resource() {
     let tf = lab.terraform();
     tf.set(&(config(&[1, 2], "") + &member_resource(3))).apply();
     let (load, id) = (tf.load(&THREE), tf.member_id(1, "m3"));
-    let supervisor = Daemon::start(&tf.cli("supervise --listen 9379 --interval 1s"), &lab.file("supervisor.log"));
     lab.on(3, "systemctl disable --quiet --now etcd-m3; rm /etc/systemd/system/etcd-m3.service");
+    let supervisor = Daemon::start(&tf.cli("supervise --listen 9379 --interval 1s"), &lab.file("supervisor.log"));
     eventually("the unit", || lab.unit_property(3, "etcd-m3", "ActiveState") == "active");
     load.verify(&tf.credentials(), &THREE);
     drop(supervisor);

@@ -30,7 +30,7 @@ impl Said {
     }
 
     /// Terraform wraps its lines.
-    fn flowed(&self) -> String {
+    pub fn flowed(&self) -> String {
         self.text.split_whitespace().collect::<Vec<_>>().join(" ")
     }
 
@@ -87,6 +87,9 @@ impl Lab {
 
 /// The `ssh` block that logs in to any lab host.
 pub const SSH: &str = "ssh {\nprivate_key = file(\"id\")\nretry_timeout = \"2s\"\n}";
+
+/// For a test that depends on which member leads. With etcd's default, a busy machine can cause an election.
+pub const STEADY_LEADER: &str = "extra_args = { election-timeout = 5000 }\n";
 
 /// Members named after their hosts: m1 on host 1.
 pub fn members(hosts: &[usize]) -> String {
