@@ -71,7 +71,7 @@ fn a_slow_disk_is_named() {
 }
 
 fn a_disk_is_named_whose_fsyncs_are_too_slow_for_many_to_be_measured() {
-    assert!(findings_with_fsyncs_of(600).contains(&"slow-fsync m2".into()));
+    assert!(findings_with_fsyncs_of(2500).contains(&"slow-fsync m2".into()));
 }
 
 /// Slows the disk of m2 to so many milliseconds, and gives the findings about disks.

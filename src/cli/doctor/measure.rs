@@ -19,7 +19,7 @@ const TRIES: u32 = 5;
 /// A new connection, TLS and the answer take about so many round trips to the host.
 const ROUND_TRIPS_OF_A_SCRAPE: u32 = 6;
 const SAMPLE_DURATION: Duration = Duration::from_secs(2);
-/// The longest time for which a member that seems starved is measured. Its host may only be busy for a moment.
+/// The longest time for which a member is measured while its sample is inconclusive.
 const LONGEST_SAMPLE: Duration = Duration::from_secs(10);
 
 pub async fn sample(host: &Host, options: &ConnectOptions) -> Result<Sample> {
@@ -27,7 +27,7 @@ pub async fn sample(host: &Host, options: &ConnectOptions) -> Result<Sample> {
     let (began, mut tries) = (Instant::now(), 0);
     let mut sample = Sample { after: before.clone(), before, duration: Duration::ZERO, response_time: Duration::MAX };
     let (mut quickest, mut round_trip) = (Duration::MAX, Duration::MAX);
-    while tries < TRIES || sample.is_starved() && sample.duration < LONGEST_SAMPLE {
+    while tries < TRIES || sample.is_inconclusive() && sample.duration < LONGEST_SAMPLE {
         sleep(SAMPLE_DURATION / TRIES).await;
         let sent = Instant::now();
         match scrape(host, url, login).await {

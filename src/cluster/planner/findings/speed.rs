@@ -3,11 +3,14 @@
 
 use super::{Evidence, Finding, Sample};
 use crate::cluster::config::flags;
+use crate::etcd::Metrics;
 use std::time::Duration;
 
 /// etcd needs about 10 ms of CPU for a TLS handshake and its metrics.
 const SLOWEST_RESPONSE: Duration = Duration::from_millis(350);
-/// A disk whose operations take this long in all, about half of a sample, is judged even if they were few.
+/// A disk is judged by so many operations of a sample.
+const FEWEST_OPERATIONS: f64 = 5.0;
+/// A disk whose operations take this long in all is judged even if they were fewer.
 const BUSY_SECONDS: f64 = 1.0;
 const DEFAULT_HEARTBEAT_MILLISECONDS: u64 = 100;
 const LEADER_CHANGES: &str = "etcd_server_leader_changes_seen_total";
@@ -40,9 +43,23 @@ const DISK_CHECKS: [DiskCheck; 2] = [
     },
 ];
 
+impl DiskCheck {
+    /// Few operations of a very slow disk fit into a sample.
+    fn can_be_judged_by(&self, metrics: &Metrics) -> bool {
+        let get = |suffix| metrics.get(&format!("{}_{suffix}", self.histogram)).unwrap_or(0.0);
+        get("count") >= FEWEST_OPERATIONS || get("sum") >= BUSY_SECONDS
+    }
+}
+
 impl Sample {
-    pub fn is_starved(&self) -> bool {
+    fn is_starved(&self) -> bool {
         self.response_time > SLOWEST_RESPONSE
+    }
+
+    /// Whether the member should be measured for longer. If it seems starved, its host may only be busy for a moment.
+    pub fn is_inconclusive(&self) -> bool {
+        let now = self.after.since(&self.before);
+        self.is_starved() || !DISK_CHECKS.iter().all(|disk| disk.can_be_judged_by(&now))
     }
 }
 
@@ -80,10 +97,9 @@ pub fn slow_disks(evidence: &Evidence) -> Vec<Finding> {
 /// The disk is slow now, or it has had long stalls since the member started.
 fn slowness(disk: &DiskCheck, sample: &Sample) -> Option<String> {
     let now = sample.after.since(&sample.before);
-    // Few operations of a very slow disk fit into the sample.
-    let is_busy = now.get(&format!("{}_sum", disk.histogram)).is_some_and(|seconds| seconds >= BUSY_SECONDS);
+    let least_count = if disk.can_be_judged_by(&now) { 1.0 } else { FEWEST_OPERATIONS };
     let periods = [
-        (now, disk.slow, if is_busy { 1.0 } else { 5.0 }, 0.5, "just now"),
+        (now, disk.slow, least_count, 0.5, "just now"),
         (sample.after.clone(), disk.slow * 4.0, 5000.0, 0.01, "since it started"),
     ];
     periods.into_iter().find_map(|(metrics, bound, least_count, largest_share, period)| {
@@ -140,7 +156,6 @@ pub fn elections(evidence: &Evidence) -> Vec<Finding> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::etcd::Metrics;
 
     /// No fsync falls into the sample itself.
     fn sample_after(quick: u32, stalled: u32) -> Sample {
