@@ -12,20 +12,32 @@ crate::tests![
 
 const THREE: [usize; 3] = [1, 2, 3];
 
-/// The history of one key fills the quota.
+/// The history of one key fills the quota, so that defragmenting alone makes no room.
 pub fn full_cluster(lab: &Lab) -> Terraform {
+    const VALUE_BYTES: usize = 32 << 10;
+    /// The provider clears the alarm for a database that is 2 MiB below its quota.
+    const MOST_BYTES_THAT_FIT: usize = 10 << 20;
     let tf = lab.terraform();
     tf.set(&cluster(&(members(&THREE) + "extra_args = { quota-backend-bytes = \"12MiB\" }"))).apply_only();
     let login = tf.credentials();
     tf.etcdctl(1, "put kept yes");
-    let fill = async || {
-        let mut client = login.connect(&login.url(1)).await.unwrap();
-        while client.put("bulk", vec![0; 32 << 10], None).await.is_ok() {}
-    };
-    // An election ends the writes too.
+    let mut written = 0;
     eventually("the alarm", || {
-        block_on(fill());
-        alarms(&tf).is_some_and(|alarms| alarms.contains("NOSPACE"))
+        block_on(async {
+            let mut client = login.connect(&login.url(1)).await.unwrap();
+            while client.put("bulk", vec![0; VALUE_BYTES], None).await.is_ok() {
+                written += VALUE_BYTES;
+            }
+        });
+        if written > MOST_BYTES_THAT_FIT {
+            // An election ends the writes too.
+            return alarms(&tf).is_some_and(|alarms| alarms.contains("NOSPACE"));
+        }
+        // Free pages count towards the quota, and their number depends on the timing of etcd's commits.
+        for command in ["defrag --cluster", "alarm disarm"] {
+            login.etcdctl(tf.directory.clone(), &login.url(1), command);
+        }
+        false
     });
     tf
 }
