@@ -55,8 +55,11 @@ fn compact_and_defragment_end_a_space_alarm() {
     let mark = lab.mark();
     Said::of(&mut tf.cli("doctor")).exits(1).says(&["[alarm]", "m1 [quota]"]).never_says("[fragmentation]");
     Said::of(&mut tf.cli("defragment")).exits(1).says(&["the alarm NOSPACE stays"]);
-    Said::of(&mut tf.cli("compact")).exits(0);
-    Said::of(&mut tf.cli("doctor")).exits(1).says(&["m2 [fragmentation]"]);
+    // etcd counts freed pages a varying number of commits later, and under the alarm only a compaction commits.
+    eventually("etcd's count of free pages", || {
+        Said::of(&mut tf.cli("compact")).exits(0);
+        Said::of(&mut tf.cli("doctor")).exits(1).text.contains("m2 [fragmentation]")
+    });
     Said::of(&mut tf.cli("defragment")).exits(0);
     for host in THREE {
         let size = lab.path(host, &format!("/var/lib/etcd/m{host}.etcd/member/snap/db")).metadata().unwrap().len();
