@@ -57,6 +57,7 @@ const SEEDS_THAT_FOUND_FAULTS: &[(u64, &str)] = &[
     (2_003_454, "the plan left out a step on the sealed key file of a member that was leaving"),
     (2_004_578, "a member that had lost its data could not join again, as its host had the last key file"),
     (2_005_179, "a restore deleted key files without the steps that its plan showed"),
+    (2_009_623, "the leader was restarted with no handover, as its only successor had once failed to give a hash"),
 ];
 
 fn setting(name: &str) -> Option<u64> {
