@@ -30,10 +30,10 @@ pub fn full_cluster(lab: &Lab) -> Terraform {
             }
         });
         if written > MOST_BYTES_THAT_FIT {
-            // An election ends the writes too.
+            // A put also fails during an election, so a failed put does not prove the alarm.
             return alarms(&tf).is_some_and(|alarms| alarms.contains("NOSPACE"));
         }
-        // Free pages count towards the quota, and their number depends on the timing of etcd's commits.
+        // Free pages count towards the quota, so the alarm can come early. Giving them back makes room for more puts.
         for command in ["defrag --cluster", "alarm disarm"] {
             login.etcdctl(tf.directory.clone(), &login.url(1), command);
         }

@@ -52,7 +52,8 @@ impl Observer {
         let Comparison { hashes, had_corruption_alarm } = &mut *lock(&self.comparison);
         let has_alarm = observation.has_alarm(Alarm::Corrupt);
         let is_alarm_new = !std::mem::replace(had_corruption_alarm, has_alarm) && has_alarm;
-        divergence::retain(hashes, |id| !is_alarm_new && observation.serving_voters().any(|peer| peer.id == id));
+        let is_valid = |id| !is_alarm_new && observation.serving_voters().any(|peer| peer.id == id);
+        divergence::forget_outdated_hashes(hashes, is_valid);
         observation.hashes.clone_from(hashes);
     }
 

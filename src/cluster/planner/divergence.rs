@@ -57,9 +57,9 @@ pub fn repeated(first: &Hashes, second: Hashes) -> Hashes {
     second.into_iter().map(|(id, hash)| (id, hash.filter(|_| first.get(&id) == Some(&hash)))).collect()
 }
 
-/// Keeps the answers that are still valid. A missing answer was accepted only because the other answers were enough,
-/// so it is forgotten with any of those, and its member is asked again.
-pub fn retain(hashes: &mut Hashes, is_valid: impl Fn(u64) -> bool) {
+/// Forgets the hashes that are no longer valid. The remaining ones may then be too few for a majority, so the members
+/// that gave no hash are forgotten too, and the next comparison asks them again.
+pub fn forget_outdated_hashes(hashes: &mut Hashes, is_valid: impl Fn(u64) -> bool) {
     let loses_an_answer = hashes.iter().any(|(id, hash)| hash.is_some() && !is_valid(*id));
     hashes.retain(|id, hash| is_valid(*id) && (hash.is_some() || !loses_an_answer));
 }
